@@ -1,0 +1,1 @@
+"""The `core-engine` command, one file for each subcommand."""

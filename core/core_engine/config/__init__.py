@@ -1,0 +1,1 @@
+"""Engine arguments, sampling parameters and the description of a model."""

@@ -1,0 +1,52 @@
+"""Engine arguments. Each is defined here once, and yields the keyword, the flag and the documentation."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def option(default: Any, help: str, *, choices: tuple[Any, ...] = (), minimum: float | None = None) -> Any:
+    return field(default=default, metadata={"help": help, "choices": choices, "minimum": minimum})
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineArgs:
+    model: str
+    tokenizer: str | None = option(None, "A hub name or folder for the tokenizer, if not the model's own.")
+    revision: str | None = option(None, "The branch, tag or commit of a hub model.")
+    trust_remote_code: bool = option(False, "Run Python code that comes with the checkpoint.")
+    dtype: str = option(
+        "auto",
+        "How weights and the cache are stored. auto is the checkpoint's own type; float32 also computes exactly.",
+        choices=("auto", "bfloat16", "float16", "float32"),
+    )
+    quantization: str | None = option(
+        None, "Must agree with the checkpoint. bitsandbytes on a dense checkpoint quantizes it while loading."
+    )
+    quantize_head: int | None = option(None, "Quantize a dense output head to this many bits.", choices=(4, 8))
+    load_format: str = option(
+        "auto", "Which weight files to read.", choices=("auto", "safetensors", "pt", "bitsandbytes")
+    )
+    max_model_len: int | None = option(
+        None, "The most tokens in a prompt and its output. Default: the model's limit, or what fits.", minimum=2
+    )
+    seed: int = option(0, "Seeds the requests that bring no seed of their own.")
+    device: str = option("auto", "The worker plugin: cpu, cuda or another installed one.")
+    attention_backend: str = option("auto", "The attention plugin.")
+    kernel_backend: str = option("auto", "The kernels plugin.")
+    block_size: int | None = option(None, "Tokens in a cache block. Default: the attention backend's.", minimum=1)
+    max_num_seqs: int = option(256, "The most sequences that run at once.", minimum=1)
+    max_num_batched_tokens: int | None = option(
+        None, "The most tokens in one step. Default: 512 on a CPU, 4096 elsewhere.", minimum=1
+    )
+    enable_prefix_caching: bool = option(True, "Reuse the cache of prompts that begin alike.")
+    prompt_lookup_tokens: int = option(
+        0, "Guess up to this many tokens a step from text that repeats. The output stays the same.", minimum=0
+    )
+    gpu_memory_utilization: float = option(0.9, "The share of the device's memory that the engine may fill.")
+    kv_cache_memory_bytes: int | None = option(None, "The cache's size on each worker.", minimum=1)
+    num_gpu_blocks_override: int | None = option(None, "The cache's size in usable blocks, on any device.", minimum=1)
+    enforce_eager: bool = option(False, "Never record and replay steps.")
+    tensor_parallel_size: int = option(1, "How many workers share each layer.", minimum=1)
+    data_parallel_size: int = option(1, "How many replicas of the model serve requests.", minimum=1)
+    distributed_executor_backend: str | None = option(None, "The executor plugin: uni, mp, ray or another.")
+    worker_timeout: float = option(300.0, "Seconds after which a worker that owes a step counts as hung.", minimum=0.1)

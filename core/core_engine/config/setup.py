@@ -1,0 +1,55 @@
+"""How one model is to be run, with every default settled. Selection and the workers derive their specs from it."""
+
+from dataclasses import dataclass
+
+from core_engine.config.model import ModelDescription
+from core_engine.contracts.attention import AttentionSpec
+from core_engine.contracts.kernels import KernelSpec
+from core_engine.contracts.quantization import QuantizationSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSetup:
+    model: ModelDescription
+    activation_dtype: str
+    block_size: int
+    max_sequences: int
+    max_tokens: int
+    max_model_len: int
+    world_size: int = 1
+    quantize_head: int | None = None
+    enforce_eager: bool = False
+
+    def attention_specs(self, device: str) -> list[AttentionSpec]:
+        """One for each cache group."""
+        model = self.model
+        return [
+            AttentionSpec(
+                device=device,
+                dtype=model.dtype,
+                activation_dtype=self.activation_dtype,
+                num_heads=model.num_heads // self.world_size,
+                num_kv_heads=max(1, model.num_kv_heads // self.world_size),
+                head_dim=model.head_dim,
+                scale=model.attention_scale,
+                block_size=self.block_size,
+                max_sequences=self.max_sequences,
+                max_tokens=self.max_tokens,
+                max_sequence_length=self.max_model_len,
+                sliding_window=group.window,
+                soft_cap=model.soft_cap,
+            )
+            for group in model.cache_groups
+        ]
+
+    def kernel_spec(self, device: str) -> KernelSpec:
+        return KernelSpec(
+            device=device,
+            dtype=self.model.dtype,
+            activation_dtype=self.activation_dtype,
+            max_tokens=self.max_tokens,
+            packed_weights=self.model.quantization is not None or self.quantize_head is not None,
+        )
+
+    def quantization_spec(self) -> QuantizationSpec:
+        return QuantizationSpec(settings=self.model.quantization_settings, on_load=self.model.quantize_on_load)

@@ -1,0 +1,104 @@
+"""Attention backends own the KV cache's layout, write it and attend to it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from core_engine.contracts.features import SLIDING_WINDOW, SOFT_CAP
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from core_engine.contracts.step import IntArray
+
+NULL_BLOCK = 0
+"""Never live. It fills tables past their end and behind a window, and padded rows write into it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec:
+    """One group of layers on one rank. Devices and dtypes go by torch's names: "cuda:0", "bfloat16"."""
+
+    device: str
+    dtype: str
+    """How the cache stores keys and values."""
+    activation_dtype: str
+    """Of the query, key, value and output given to `run`."""
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    block_size: int
+    max_sequences: int
+    """No batch has more sequences, more tokens or a longer sequence than these three."""
+    max_tokens: int
+    max_sequence_length: int
+    sliding_window: int | None = None
+    """The query at position p sees the keys at p - sliding_window < position <= p."""
+    soft_cap: float | None = None
+    """Scaled scores become soft_cap * tanh(score / soft_cap)."""
+
+    @property
+    def features(self) -> frozenset[str]:
+        needs = {SLIDING_WINDOW: self.sliding_window, SOFT_CAP: self.soft_cap}
+        return frozenset(feature for feature, value in needs.items() if value is not None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionBatch:
+    """One step's sequences, as int32 arrays on the host. A sequence's queries are its last tokens."""
+
+    query_starts: IntArray
+    """[sequences + 1]: sequence i owns the token rows from query_starts[i] up to query_starts[i + 1]."""
+    sequence_lengths: IntArray
+    """[sequences], counting this step's tokens."""
+    block_tables: IntArray
+    """[sequences, width]: position p lives in block block_tables[i, p // block_size]. Sequences may share blocks."""
+    slots: IntArray
+    """[tokens]: where each row's key and value go, as block * block_size + offset."""
+    captured: bool = False
+    """`run` is recorded once for this number of tokens and replayed after later plans, so `plan` works in place."""
+
+
+class AttentionBackend(ABC):
+    """One instance serves one group of layers. Instances that differ only in their window share caches."""
+
+    def __init__(self, *, spec: AttentionSpec) -> None:
+        self.spec = spec
+
+    @classmethod
+    def unsupported(cls, *, spec: AttentionSpec) -> list[str]:
+        """The reasons why this backend cannot serve `spec`. The core has already compared devices and features."""
+        return []
+
+    @classmethod
+    def default_block_size(cls) -> int:
+        """The block size when the user names none. Refuse the ones you cannot use in `unsupported`."""
+        return 16
+
+    def bytes_per_block(self) -> int:
+        """What one block of one layer's cache takes."""
+        element = 4 if self.spec.dtype == "float32" else 2
+        return 2 * self.spec.block_size * self.spec.num_kv_heads * self.spec.head_dim * element
+
+    @abstractmethod
+    def allocate_cache(self, *, num_blocks: int) -> Any:
+        """One layer's cache, in any layout. `num_blocks` counts the null block. Leave host memory untouched."""
+
+    @abstractmethod
+    def copy_blocks(self, *, cache: Any, sources: IntArray, targets: IntArray) -> None:
+        """Copy whole blocks. No target is also a source."""
+
+    @abstractmethod
+    def plan(self, *, batch: AttentionBatch) -> None:
+        """Once a step, before the layers. The previous step may still be running on the device."""
+
+    @abstractmethod
+    def run(self, *, query: Tensor, key: Tensor, value: Tensor, cache: Any, out: Tensor) -> None:
+        """Store every row's key and value, then attend causally to the cache as stored.
+
+        `query` and `out` are [tokens, heads, head_dim]; `key` and `value` are [tokens, kv_heads, head_dim]. Rows may
+        be strided. A slot that a query may not see can hold anything, NaN included, and must not affect its result.
+        """

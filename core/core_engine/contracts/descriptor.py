@@ -1,0 +1,24 @@
+"""What a hook returns: enough to list, check and choose a backend without importing it."""
+
+from dataclasses import dataclass
+
+from core_engine.contracts.libraries import Library
+
+CONTRACT_VERSION = "1.0"
+"""The minor number grows with optional additions. A plugin fits a core of its major and no lower minor."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Descriptor:
+    name: str
+    implementation: str
+    """The class, as "package.module:Class". It is imported only once it is a candidate."""
+    contract: str
+    """The CONTRACT_VERSION that the plugin was written against, as a literal."""
+    priority: int = 0
+    """Automatic selection tries the highest first. A backend below zero is used only when asked for by name."""
+    devices: tuple[str, ...] = ()
+    """The torch device types it runs on; empty means any. A worker names exactly one."""
+    features: frozenset[str] = frozenset()
+    """What it supports. A feature not named here counts as unsupported."""
+    libraries: tuple[Library, ...] = ()

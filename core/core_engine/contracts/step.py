@@ -1,0 +1,114 @@
+"""One step of the model and its result. Workers keep nothing about requests between steps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+IntArray: TypeAlias = "NDArray[np.int32]"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrawSettings:
+    """The part of a draw that stays the same for a whole request. The defaults are greedy.
+
+    Applied in this order: bias, penalties, masks, temperature, min-p, top-k, top-p.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0
+    """0 keeps every token."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    """This and the frequency penalty count generated tokens; the repetition penalty counts the prompt too."""
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    num_logprobs: int | None = None
+    """Report the chosen token's logprob and this many of the highest."""
+    num_candidates: int = 0
+    """For beams: draw nothing, adjust the logprobs instead of the logits, and report this many of the best."""
+
+    @property
+    def penalized(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1.0)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Draw:
+    """Choose the token that follows one row. Several draws may name the same row."""
+
+    row: int
+    settings: DrawSettings
+    uniform: float = 0.0
+    """In [0, 1): the draw's only randomness."""
+    history: IntArray | None = None
+    """The prompt and the tokens generated so far, where the settings are penalized."""
+    prompt_length: int = 0
+    banned: tuple[int, ...] = ()
+    allowed: IntArray | None = None
+    """A grammar's mask: token t is allowed if bit t % 32 of word t // 32 is set."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring:
+    """Prompt logprobs: score targets[i] as the token that follows row first_row + i."""
+
+    first_row: int
+    targets: IntArray
+    num_logprobs: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    token_ids: IntArray
+    """[tokens]. A negative id stands for the token that draw number -1 - id chose in the step before."""
+    positions: IntArray
+    query_starts: IntArray
+    sequence_lengths: IntArray
+    block_tables: tuple[IntArray, ...]
+    """One [sequences, width] table for each cache group. See `AttentionBatch`."""
+    block_copies: tuple[tuple[int, int], ...] = ()
+    """(source, target) pairs, copied in every layer's cache before anything else. No target is also a source."""
+    draws: Sequence[Draw] = ()
+    scorings: Sequence[Scoring] = ()
+
+
+class TokenScore(NamedTuple):
+    """Under the model's own distribution, before any bias, penalty, mask or temperature. Ranks start at 1."""
+
+    token_id: int
+    logprob: float
+    rank: int
+
+
+class Scores(NamedTuple):
+    """One position: the token that was chosen or given, and the most likely ones in order."""
+
+    token: TokenScore
+    top: Sequence[TokenScore]
+
+
+class Candidate(NamedTuple):
+    """A way to extend a beam. `adjusted` is its logprob after bias, penalties and masks, and is never -inf."""
+
+    adjusted: float
+    scores: Scores
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepResult:
+    token_ids: Sequence[int]
+    """One for each draw."""
+    logprobs: Mapping[int, Scores] = field(default_factory=dict)
+    """By draw number, where `num_logprobs` was given and `num_candidates` was not."""
+    candidates: Mapping[int, Sequence[Candidate]] = field(default_factory=dict)
+    """By draw number, best first."""
+    scored: Sequence[Sequence[Scores]] = ()
+    """For each scoring, one for each target."""

@@ -1,0 +1,1 @@
+"""Requests, scheduling, the block pool and text output. No tensors."""

@@ -1,0 +1,1 @@
+"""Answers `import vllm` under `core-engine as-vllm`."""
