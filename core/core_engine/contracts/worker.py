@@ -95,7 +95,8 @@ class Worker(ABC):
         """Every rank's tensor, all of one shape, in rank order. Called only with the TENSOR_PARALLEL feature."""
         raise NotImplementedError
 
-    def capture_plan(self) -> Capture | None:
+    @classmethod
+    def capture_plan(cls) -> Capture | None:
         """None if this worker runs every step eagerly."""
         return None
 
