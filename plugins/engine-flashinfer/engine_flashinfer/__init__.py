@@ -1,0 +1,26 @@
+"""FlashInfer as an attention backend."""
+
+from core_engine.plugin import Descriptor, Library, features, hookimpl
+
+
+@hookimpl
+def core_engine_attention() -> list[Descriptor]:
+    return [
+        Descriptor(
+            name="flashinfer",
+            implementation="engine_flashinfer.attention:FlashInferAttention",
+            contract="1.0",
+            priority=30,
+            devices=("cuda",),
+            features=frozenset({features.SLIDING_WINDOW, features.SOFT_CAP, features.CUDA_GRAPH}),
+            libraries=(
+                Library(
+                    distribution="flashinfer-python",
+                    module="flashinfer",
+                    versions=">=0.5",
+                    former_names=("flashinfer",),
+                    programs=("nvcc", "ninja"),
+                ),
+            ),
+        )
+    ]
