@@ -1,0 +1,103 @@
+"""From entry points to descriptors. This runs a plugin's hooks and imports nothing else of it."""
+
+import pkgutil
+import sys
+import traceback
+from contextlib import redirect_stdout
+from dataclasses import fields
+from importlib import metadata
+from typing import Any
+
+import pluggy
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+
+from core_engine.contracts import hooks
+from core_engine.contracts.descriptor import Descriptor
+from core_engine.contracts.libraries import Broken, Library
+from core_engine.registry.remedies import update_or_switch_off
+from core_engine.registry.report import BrokenEntry, Finding, Origin, Plugin
+
+
+def installed_origins() -> list[Origin]:
+    """The built-in entry points, then the others by distribution."""
+    origins = []
+    for entry in metadata.entry_points(group=hooks.ENTRY_POINT_GROUP):
+        about: Any = entry.dist.metadata if entry.dist else None
+        name, version = (about and about.get(key) for key in ("Name", "Version"))
+        distribution = canonicalize_name(name or entry.name)
+        origins.append(Origin(name=entry.name, target=entry.value, distribution=distribution, version=version or ""))
+    return sorted(origins, key=lambda origin: (not origin.built_in, origin.distribution, origin.name))
+
+
+def run_hooks(origin: Origin) -> list[Plugin] | BrokenEntry:
+    # A manager for each entry point tells whose descriptors these are, and confines a failing hook to its own plugin.
+    manager = pluggy.PluginManager(hooks.PROJECT)
+    manager.add_hookspecs(hooks)
+    try:
+        with redirect_stdout(sys.stderr):
+            manager.register(pkgutil.resolve_name(origin.target), name=origin.name)
+            manager.check_pending()
+            plugins = [
+                Plugin(kind=kind, descriptor=_validated(kind, descriptor), origin=origin)
+                for kind in hooks.CONTRACTS
+                for result in getattr(manager.hook, f"{hooks.PROJECT}_{kind}")()
+                for descriptor in ([result] if isinstance(result, Descriptor) else result)
+            ]
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        return broken_entry(origin, f"failed: {describe_error(error)}")
+    if not any(caller.get_hookimpls() for caller in vars(manager.hook).values()):
+        return broken_entry(origin, "has no function marked with @hookimpl")
+    return plugins
+
+
+def broken_entry(origin: Origin, what_happened: str) -> BrokenEntry:
+    problem = Finding("incompatible", f"its entry point {origin.target} {what_happened}", update_or_switch_off(origin))
+    return BrokenEntry(origin=origin, problem=problem)
+
+
+def describe_error(error: BaseException) -> str:
+    """The error's own words and the line that raised it."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames and frames[-1].filename != __file__ else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def _validated(kind: hooks.Kind, descriptor: Descriptor) -> Descriptor:
+    """A copy made of the core's own classes, so that holding or unpickling it runs none of the plugin's code."""
+    values = _fields_of(descriptor, Descriptor)
+    module, _, name = descriptor.implementation.partition(":")
+    if not all(part.isidentifier() for part in [*module.split("."), *name.split(".")]):
+        raise ValueError(f"implementation={descriptor.implementation!r} is not of the form 'package.module:Class'")
+    if descriptor.name in ("", "auto"):
+        raise ValueError(f"a backend cannot be named {descriptor.name!r}")
+    if kind == "worker" and len(descriptor.devices) != 1:
+        raise ValueError(f"worker {descriptor.name!r} must name exactly one device, not {descriptor.devices!r}")
+    values["libraries"] = tuple(_validated_library(library) for library in descriptor.libraries)
+    return Descriptor(**values)
+
+
+def _validated_library(library: Library) -> Library:
+    values = _fields_of(library, Library)
+    values["broken"] = tuple(Broken(**_fields_of(broken, Broken)) for broken in library.broken)
+    for versions in (library.versions, *(broken.versions for broken in library.broken)):
+        SpecifierSet(versions)
+    return Library(**values)
+
+
+def _fields_of(value: object, cls: type) -> dict[str, Any]:
+    if not isinstance(value, cls):
+        raise TypeError(f"expected a {cls.__name__}, not {value!r}")
+    values = {}
+    for field in fields(cls):
+        given = getattr(value, field.name)
+        if isinstance(field.default, tuple | frozenset):
+            if isinstance(given, str):
+                raise TypeError(f"{cls.__name__}.{field.name} must be a collection, not the string {given!r}")
+            given = type(field.default)(given)
+        elif not isinstance(given, field.type):  # type: ignore[arg-type]
+            raise TypeError(f"{cls.__name__}.{field.name} cannot be {given!r}")
+        values[field.name] = given
+    return values

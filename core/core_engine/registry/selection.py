@@ -1,0 +1,211 @@
+"""Choosing one backend of each kind for a model, with the reason why every other one lost."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from core_engine.config.args import EngineArgs
+from core_engine.config.model import ModelDescription
+from core_engine.config.setup import ModelSetup
+from core_engine.contracts.errors import PluginError
+from core_engine.contracts.executor import ExecutorSpec
+from core_engine.contracts.hooks import Kind
+from core_engine.contracts.worker import DeviceSpec
+from core_engine.registry.discovery import describe_error
+from core_engine.registry.registry import Registry, refusal
+from core_engine.registry.remedies import update_or_switch_off
+from core_engine.registry.report import Finding, Plugin, problems_in, status_of
+
+logger = logging.getLogger(__name__)
+
+FLAGS: Mapping[Kind, str] = {
+    "worker": "--device",
+    "attention": "--attention-backend",
+    "kernels": "--kernel-backend",
+    "executor": "--distributed-executor-backend",
+}
+CPU_STEP_TOKENS = 512
+ACCELERATOR_STEP_TOKENS = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rejection:
+    kind: Kind
+    name: str
+    reasons: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices:
+    names: Mapping[Kind, str]
+    """Without "quantization" for a dense model."""
+    setup: ModelSetup
+    device: DeviceSpec
+    executor: ExecutorSpec
+    """Of replica 0."""
+    rejected: tuple[Rejection, ...]
+
+
+def choose_backends(registry: Registry, args: EngineArgs, model: ModelDescription) -> Choices:
+    """Only the chosen backends are imported, and those of higher priority that had to be asked."""
+    asked: dict[Kind, str | None] = {
+        "worker": args.device,
+        "attention": args.attention_backend,
+        "kernels": args.kernel_backend,
+        "quantization": model.quantization,
+        "executor": args.distributed_executor_backend,
+    }
+    selector = _Selector(registry, {kind: name for kind, name in asked.items() if name is not None and name != "auto"})
+
+    device = DeviceSpec(
+        dtype=model.dtype,
+        world_size=args.tensor_parallel_size,
+        memory_utilization=args.gpu_memory_utilization,
+        timeout_seconds=args.worker_timeout,
+    )
+    worker = selector.choose("worker", [device])
+    device_type = selector.chosen["worker"].descriptor.devices[0]
+    setup = ModelSetup(
+        model=model,
+        activation_dtype=worker.activation_dtype(dtype=model.dtype),
+        block_size=0,  # until an attention backend is there to say
+        max_sequences=args.max_num_seqs,
+        max_tokens=args.max_num_batched_tokens
+        or (CPU_STEP_TOKENS if device_type == "cpu" else ACCELERATOR_STEP_TOKENS),
+        max_model_len=args.max_model_len or model.max_positions,
+        world_size=args.tensor_parallel_size,
+        quantize_head=args.quantize_head,
+    )
+    executor = ExecutorSpec(
+        device_type=device_type,
+        world_size=args.tensor_parallel_size,
+        num_replicas=args.data_parallel_size,
+        timeout_seconds=args.worker_timeout,
+    )
+
+    def block_size(attention: Any) -> int:
+        return args.block_size or attention.default_block_size()
+
+    attention = selector.choose(
+        "attention", setup.attention_specs(device_type), lambda cls, spec: replace(spec, block_size=block_size(cls))
+    )
+    selector.choose("kernels", [setup.kernel_spec(device_type)])
+    if model.quantization is not None:
+        selector.choose("quantization", [setup.quantization_spec()])
+    selector.choose("executor", [executor])
+
+    capture = worker.capture_plan()
+    recordable = selector.chosen["attention"].descriptor.features & selector.chosen["kernels"].descriptor.features
+    eager = args.enforce_eager or (capture is not None and capture.feature not in recordable)
+    return Choices(
+        names={kind: plugin.name for kind, plugin in selector.chosen.items()},
+        setup=replace(setup, block_size=block_size(attention), enforce_eager=eager),
+        device=device,
+        executor=executor,
+        rejected=tuple(selector.rejected),
+    )
+
+
+class _Selector:
+    def __init__(self, registry: Registry, asked: Mapping[Kind, str]) -> None:
+        self._registry = registry
+        self._asked = self._sound(asked)
+        self.chosen: dict[Kind, Plugin] = {}
+        self.rejected: list[Rejection] = []
+        for entry in registry.broken:
+            logger.warning("%s", refusal(entry, [entry.problem]))
+
+    def _sound(self, asked: Mapping[Kind, str]) -> dict[Kind, Plugin]:
+        """The plugins asked for by name. What is wrong with any of them is said at once, whatever the device."""
+        plugins, refusals = {}, []
+        for kind, name in asked.items():
+            try:
+                plugins[kind] = plugin = self._registry.find(kind, name)
+            except PluginError as error:
+                refusals.append(str(error))
+                continue
+            _, findings = self._registry.checker.load(plugin)
+            if status_of(findings) == "incompatible":
+                refusals.append(_refusal_by_name(plugin, problems_in(findings)))
+        if refusals:
+            raise PluginError("\n".join(refusals))
+        return plugins
+
+    def choose(self, kind: Kind, specs: Sequence[Any], settle: Callable[[Any, Any], Any] = lambda _, spec: spec) -> Any:
+        """The class that serves all of `specs`. `settle(cls, spec)` fills in what depends on the class."""
+        asked, candidates = self._asked.get(kind), self._registry.of_kind(kind)
+        if kind == "worker":
+            candidates.sort(key=lambda worker: bool(self._named_for_other_devices(worker)))
+        winner, losers = None, []
+        for plugin in candidates:
+            problems = self._unfit(plugin, specs)
+            if asked is not None and plugin is not asked:
+                problems.append(_lost(f"{asked.name} was asked for"))
+            elif asked is None and plugin.descriptor.priority < 0:
+                problems.append(_lost("it is used only when asked for by name"))
+            elif asked is None and kind in self.chosen:
+                problems = problems or [self._outranked(plugin)]
+            elif plugin is asked or not problems:
+                cls, findings = self._registry.checker.load(plugin)
+                problems = problems_in(findings + problems) or _objections(plugin, cls, specs, settle)
+            if problems:
+                losers.append((plugin, problems))
+            else:
+                winner, self.chosen[kind] = cls, plugin
+
+        for plugin, problems in losers:
+            if plugin is asked:
+                raise PluginError(_refusal_by_name(plugin, problems))
+        if winner is None:
+            refusals = [refusal(plugin, problems) for plugin, problems in losers] or ["none is installed and enabled"]
+            raise PluginError("\n".join([f"no {kind} backend can serve this model here:", *refusals]))
+        for plugin, problems in losers:
+            self.rejected.append(Rejection(kind=kind, name=plugin.name, reasons=tuple(p.message for p in problems)))
+            if status_of(problems) == "incompatible":
+                logger.warning("%s\n  using %r instead", refusal(plugin, problems), self.chosen[kind].name)
+        return winner
+
+    def _unfit(self, plugin: Plugin, specs: Sequence[Any]) -> list[Finding]:
+        """What the descriptor alone rules out."""
+        descriptor, problems = plugin.descriptor, []
+        if (worker := self.chosen.get("worker")) and plugin.kind != "worker" and not _runs_on(plugin, worker):
+            wanted = {other.name for other in self._registry.of_kind("worker") if _runs_on(plugin, other)}
+            why = [reason for r in self.rejected if r.kind == "worker" and r.name in wanted for reason in r.reasons]
+            message = f"it runs on {' or '.join(descriptor.devices)}, and the device is {worker.descriptor.devices[0]}"
+            problems.append(_lost(f"{message} ({'; '.join(why)})" if why else message))
+        if lacking := {feature for spec in specs for feature in spec.features} - descriptor.features:
+            problems.append(_lost(f"it does not support {', '.join(sorted(lacking))}, which is needed here"))
+        return problems
+
+    def _named_for_other_devices(self, worker: Plugin) -> list[Plugin]:
+        return [plugin for plugin in self._asked.values() if not _runs_on(plugin, worker)]
+
+    def _outranked(self, plugin: Plugin) -> Finding:
+        if plugin.kind == "worker" and (named := self._named_for_other_devices(plugin)):
+            return _lost(f"{named[0]} does not run on it")
+        winner = self.chosen[plugin.kind]
+        return _lost(f"{winner.name} comes first: priority {winner.descriptor.priority} to {plugin.descriptor.priority}")
+
+
+def _runs_on(plugin: Plugin, worker: Plugin) -> bool:
+    return not plugin.descriptor.devices or worker.descriptor.devices[0] in plugin.descriptor.devices
+
+
+def _lost(reason: str) -> Finding:
+    return Finding("unavailable", reason)
+
+
+def _objections(plugin: Plugin, cls: Any, specs: Sequence[Any], settle: Callable[[Any, Any], Any]) -> list[Finding]:
+    try:
+        return problems_in([_lost(reason) for spec in specs for reason in cls.unsupported(spec=settle(cls, spec))])
+    except (Exception, SystemExit) as error:
+        remedy = update_or_switch_off(plugin.origin, f"{plugin.kind}:{plugin.name}")
+        return [Finding("incompatible", f"asking what it supports failed: {describe_error(error)}", remedy)]
+
+
+def _refusal_by_name(plugin: Plugin, problems: Sequence[Finding]) -> str:
+    if plugin.kind not in FLAGS:
+        return refusal(plugin, problems)
+    lead = "or: " if any(problem.remedy for problem in problems) else "fix:"
+    return f"{refusal(plugin, problems)}\n  {lead} {FLAGS[plugin.kind]} auto"
