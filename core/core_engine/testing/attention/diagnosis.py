@@ -1,0 +1,83 @@
+"""Names the cause of wrong attention by making the usual mistakes on purpose and seeing which one fits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from core_engine.testing.attention.trial import Output
+from core_engine.testing.tensors import wrong_elements
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """One way to understand the contract."""
+
+    scale: float
+    window: int | None
+    soft_cap: float | None
+    lookahead: int = 0
+    """How many positions past its own a query sees."""
+    interleaved_heads: bool = False
+
+
+def likely_mistake(output: Output, expected: Tensor, tolerance: float) -> str | None:
+    if output.found.isnan().all():
+        return "`out` is not written, or is added to instead of overwritten"
+    wrong = wrong_elements(output.found, expected, tolerance).any(-1)
+    for cause, reading in _mistakes(output):
+        explained = ~wrong_elements(output.found, attend(output, reading), tolerance).any(-1)
+        # Not all: a row that a wrong mask leaves empty, or lets past the sequence's end, can hold anything.
+        if 2 * explained[wrong].sum() > wrong.sum() and explained[~wrong].all():
+            return cause
+    return None
+
+
+def attend(output: Output, reading: Reading) -> Tensor:
+    chunk, spec = output.chunk, output.spec
+    heads = torch.arange(spec.num_heads)
+    kv_heads = heads % spec.num_kv_heads if reading.interleaved_heads else heads * spec.num_kv_heads // spec.num_heads
+    keys, values = output.tokens.key[: chunk.stop, kv_heads], output.tokens.value[: chunk.stop, kv_heads]
+    scores = torch.einsum("qhd,khd->hqk", output.tokens.query[chunk.start : chunk.stop], keys) * reading.scale
+    if reading.soft_cap is not None:
+        scores = reading.soft_cap * torch.tanh(scores / reading.soft_cap)
+    distance = torch.arange(chunk.start, chunk.stop)[:, None] - torch.arange(chunk.stop)
+    hidden = (distance < -reading.lookahead) | (distance >= (chunk.stop if reading.window is None else reading.window))
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values)
+
+
+def _mistakes(output: Output) -> Iterator[tuple[str, Reading]]:
+    spec, chunk = output.spec, output.chunk
+    right = Reading(scale=spec.scale, window=spec.sliding_window, soft_cap=spec.soft_cap)
+    yield "there is no causal mask: queries see later tokens", replace(right, lookahead=chunk.stop)
+    yield "the mask is off by one: a query sees the token after it", replace(right, lookahead=1)
+    yield "the mask is off by one: a query does not see its own token", replace(right, lookahead=-1)
+    yield (
+        "the mask starts at position 0, but queries are a sequence's last tokens",
+        replace(right, lookahead=-chunk.start),
+    )
+    yield "query head h uses KV head h % kv_heads; neighbours should share one", replace(right, interleaved_heads=True)
+    if window := spec.sliding_window:
+        yield "the sliding window is ignored", replace(right, window=None)
+        yield "the sliding window is off by one: it shows a token too many", replace(right, window=window + 1)
+        yield "the sliding window is off by one: it shows a token too few", replace(right, window=window - 1)
+    if spec.soft_cap is not None:
+        yield "the soft cap is ignored", replace(right, soft_cap=None)
+    scale = _best_scale(output, right)
+    yield (
+        f"wrong scale: scores are multiplied by {scale:.3g}, not spec.scale = {spec.scale:.3g}",
+        replace(right, scale=scale),
+    )
+
+
+def _best_scale(output: Output, reading: Reading) -> float:
+    """By a search that looks at a range eight times narrower each round."""
+
+    def error(scale: float) -> float:
+        return float((attend(output, replace(reading, scale=scale)) - output.found).nan_to_num().square().sum())
+
+    best = reading.scale
+    for zoom in range(7):
+        best = min([best * 2 ** (step / 8**zoom) for step in range(-10, 11)], key=error)
+    return best

@@ -1,0 +1,78 @@
+"""What an attention backend is put through, smallest first."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    steps: Sequence[Mapping[str, int]]
+    """How many new tokens each sequence brings, in batch order."""
+    spec: Mapping[str, Any] = field(default_factory=dict)
+    """What differs from the kit's plain AttentionSpec."""
+    forks: Mapping[str, tuple[str, int]] = field(default_factory=dict)
+    """Sequences that begin as so many tokens of another. Full blocks are shared and a partial one is copied."""
+    windows: tuple[int | None, ...] = (None,)
+    """One backend instance for each, all on the same caches."""
+    layers: int = 1
+    captured_sizes: tuple[int, ...] = ()
+    """Steps that fit one of these token counts are padded to it and replayed."""
+    slack: float = 1.0
+    """How much wider the tolerance is, where the scenario magnifies rounding errors."""
+
+
+def scenarios(block: int) -> list[Scenario]:
+    """For a backend whose usual block holds `block` tokens."""
+    short = [{"a": 5}, {"a": 1, "b": 3}, {"a": 1, "b": 1}]
+    mixed = [{"a": 19, "b": 1}, {"b": 1, "c": 5, "a": 15}, {"a": 1, "b": 1, "c": 1}]
+    decodes = [{"a": 1, "b": 1, "c": 1}, {"c": 1, "a": 1}, {"d": 3, "a": 1}, {"a": 1}, dict.fromkeys("dcba", 1)]
+    replays = [{"a": 2 * block - 2, "b": 3, "c": block}, *decodes, {"b": block}, {"b": 1, "c": 1, "d": 1}]
+    past_window = [{"a": 2 * block + 3, "b": 2}, {"a": 1, "b": 1}, {"a": block + 2, "b": 1}, {"a": 1, "b": 1}]
+    shapes = [(4, 2, 64), (9, 3, 64), (7, 1, 64), (2, 1, 8), (2, 2, 20), (2, 1, 80), (4, 1, 128), (2, 1, 256)]
+    return [
+        Scenario("one prompt", [{"a": 4}]),
+        Scenario("decoding from one token", [{"a": 1}] * 4),
+        Scenario("a scale other than 1/sqrt(head_dim)", short, {"scale": 0.2}),
+        Scenario("a soft cap", short, {"soft_cap": 1.5}),
+        Scenario("a window shorter than the prompt", [{"a": 8}, {"a": 1}], windows=(3,)),
+        Scenario("a window of one", short, windows=(1,)),
+        Scenario("a prompt in chunks", [{"a": 3}, {"a": 4}, {"a": block}]),
+        Scenario("decoding across a block's end", [{"a": block + 1, "b": block}, {"a": 1, "b": 1}, {"b": block}]),
+        Scenario("a ragged batch of prompts", [{"a": 3, "b": 2 * block + 1, "c": 1, "d": block}]),
+        Scenario("prompts and decoding in one batch", mixed),
+        Scenario("two layers after one plan", short, layers=2),
+        Scenario("shared blocks", [{"a": block + 2}, {"b": 2, "a": 1}, {"a": 1, "b": 1}], forks={"b": ("a", block)}),
+        Scenario(
+            "blocks that one sequence writes and another reads in the same step",
+            [{"b": 2, "a": 2 * block + 1, "c": 1}],
+            forks={"b": ("a", 2 * block), "c": ("a", block)},
+        ),
+        Scenario(
+            "copied blocks",
+            [{"a": block + 3, "d": 2}, {"b": 1, "a": 1, "c": 2, "e": 1}],
+            forks={"b": ("a", block + 3), "c": ("a", block + 3), "e": ("d", 2)},
+        ),
+        Scenario("a window that releases blocks", past_window, windows=(5,)),
+        Scenario("a window of exactly one block", past_window, windows=(block,)),
+        Scenario("a window longer than the sequence", short, windows=(4096,)),
+        Scenario("a window with a soft cap", mixed, {"soft_cap": 1.5, "num_heads": 4}, windows=(7,)),
+        Scenario("one cache under two windows", past_window, windows=(None, 5)),
+        *(
+            Scenario(
+                f"{heads} heads of {dim} on {kv_heads} KV heads",
+                mixed,
+                {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": dim, "scale": dim**-0.5},
+            )
+            for heads, kv_heads, dim in shapes
+        ),
+        *(Scenario(f"blocks of {size}", mixed, {"block_size": size}) for size in (1, 4, 5, 32) if size != block),
+        Scenario("a window over blocks of 4", mixed, {"block_size": 4}, windows=(8,)),
+        Scenario("scores that overflow exp", mixed, {"scale": 8.0}, slack=10.0),
+        Scenario("padded steps, replayed after new plans", replays, layers=2, captured_sizes=(2, 4)),
+        Scenario("padded steps, replayed under two windows", replays, windows=(None, 5), captured_sizes=(4,)),
+        Scenario("many sequences", [{f"s{i}": 1 + i % 3 for i in range(35)}, {f"s{i}": 1 for i in range(35)}]),
+        Scenario("a long window", [{"a": 200}, {"a": 70}, {"a": 1}], windows=(100,)),
+        Scenario("a long sequence", [{"a": 400}, {"a": 200, "b": 2}, {"a": 1, "b": 1}], {"num_kv_heads": 1}),
+    ]

@@ -1,0 +1,71 @@
+"""One scenario's data, and what `reference` makes of it when nothing is paged, shared or chunked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from core_engine.contracts.attention import AttentionBackend, AttentionSpec
+from core_engine.testing.attention.layout import Chunk, Layout, make_batch
+from core_engine.testing.tensors import torch_dtype
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Queries, keys and values by position, in float32 and already rounded to the cache's dtype."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """What a backend gave for one chunk in one layer."""
+
+    step: int
+    spec: AttentionSpec
+    chunk: Chunk
+    tokens: Tokens
+    """Of the whole sequence."""
+    found: Tensor
+
+    def expected(self, reference: type[AttentionBackend]) -> Tensor:
+        length = self.chunk.stop
+        backend = reference(
+            spec=replace(
+                self.spec,
+                device="cpu",
+                dtype="float32",
+                activation_dtype="float32",
+                block_size=length,
+                max_tokens=length,
+            )
+        )
+        query, key, value = self.tokens.query[:length], self.tokens.key[:length], self.tokens.value[:length]
+        out = torch.empty_like(query)
+        backend.plan(batch=make_batch([Chunk("", 0, length)], [[1]], length))
+        backend.run(query=query, key=key, value=value, cache=backend.allocate_cache(num_blocks=2), out=out)
+        return out[self.chunk.start :]
+
+
+def draw_tokens(layout: Layout, spec: AttentionSpec, generator: torch.Generator) -> dict[str, Tokens]:
+    heads = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
+    drawn = {
+        name: torch.randn(length, sum(heads), spec.head_dim, generator=generator).to(torch_dtype(spec.dtype)).float()
+        for name, length in layout.lengths.items()
+    }
+    for name, (parent, inherited) in layout.forks.items():
+        drawn[name][:inherited] = drawn[parent][:inherited]
+    return {name: Tokens(*merged.split(heads, dim=1)) for name, merged in drawn.items()}
+
+
+def gather(tokens: dict[str, Tokens], chunks: Sequence[Chunk]) -> Tokens:
+    """A step's rows."""
+    parts = [(tokens[chunk.sequence], slice(chunk.start, chunk.stop)) for chunk in chunks]
+    return Tokens(
+        torch.cat([whole.query[rows] for whole, rows in parts]),
+        torch.cat([whole.key[rows] for whole, rows in parts]),
+        torch.cat([whole.value[rows] for whole, rows in parts]),
+    )

@@ -1,0 +1,60 @@
+"""A case, the two ways in which it ends early, and the running of many."""
+
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from core_engine.testing.report import Result
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    run: Callable[[], None]
+
+
+class Skipped(Exception):
+    """The plugin says that it cannot serve this case."""
+
+
+class Failed(Exception):
+    """The plugin broke its contract. `diagnose` runs further experiments to name the cause."""
+
+    def __init__(self, message: str, diagnose: Callable[[], str | None] = lambda: None) -> None:
+        super().__init__(message)
+        self.diagnose = diagnose
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise Failed(message)
+
+
+def skip_for(reasons: Sequence[str]) -> None:
+    if reasons:
+        raise Skipped("; ".join(reasons))
+
+
+def run_cases(cases: Iterable[Case]) -> Iterator[Result]:
+    """Only the first failure is diagnosed: it is the smallest, and the others mostly follow from it."""
+    first_failure = True
+    for case in cases:
+        try:
+            case.run()
+        except Skipped as reason:
+            yield Result(case=case.name, status="skipped", detail=str(reason))
+        except Exception as error:
+            yield Result(case=case.name, status="failed", detail=_explain(error, diagnose=first_failure))
+            first_failure = False
+        else:
+            yield Result(case=case.name, status="passed")
+
+
+def _explain(error: Exception, *, diagnose: bool) -> str:
+    if not isinstance(error, Failed):
+        return "".join(traceback.format_exception(error, limit=-4)).rstrip()
+    try:
+        cause = error.diagnose() if diagnose else None
+    except Exception as crash:
+        return f"{error}\nrunning it again to find the cause raised {crash!r}"
+    return f"{error}\nlikely cause: {cause}" if cause else str(error)

@@ -1,0 +1,131 @@
+"""Seeded operands, the same for the kernels under test and for `reference`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from core_engine.contracts.kernels import KernelSpec
+from core_engine.contracts.packed import PackedWeight
+from core_engine.testing.tensors import Buffers, torch_dtype
+
+
+@dataclass(frozen=True, kw_only=True)
+class Form:
+    """How a weight is stored. Dense unless it has `bits`."""
+
+    bits: int | None = None
+    group_size: int | None = 32
+    """None is one group for all inputs."""
+    scales: str = "float16"
+    code_book: bool = False
+    act_order: bool = False
+    shard: bool = False
+    """Cut from a larger weight along both axes, which leaves partial and uneven groups."""
+    empty_groups: bool = False
+    transposed: bool = False
+
+
+DENSE = Form()
+
+
+class Operands:
+    """Values are rounded as `spec` says. `exact` then holds them in float32 on the host, for the oracle."""
+
+    def __init__(self, spec: KernelSpec, tokens: int, *, strided: bool = True, exact: bool = False) -> None:
+        self.tokens = tokens
+        self._spec, self._exact, self._strided = spec, exact, strided
+        self._device = "cpu" if exact else spec.device
+        self._generator = torch.Generator().manual_seed(tokens)
+        self._draws: list[tuple[Tensor, Callable[[], Tensor]]] = []
+        self.buffers = Buffers(self._device, "float32" if exact else spec.activation_dtype, strided=strided)
+        self.tensors: dict[str, Tensor] = {}
+        """Everything that an operation may touch, by its argument's name. All of it is compared afterwards."""
+
+    def refill(self) -> None:
+        """New values in the same memory, as before a replay."""
+        for tensor, draw in self._draws:
+            tensor.copy_(draw())
+
+    def input(self, name: str, *shape: int, size: float = 1.0) -> Tensor:
+        """[tokens, *shape]."""
+        tensor = self.buffers.new(self.tokens, *shape)
+        return self._track(name, tensor, lambda: self._round(self._normal(*tensor.shape) * size))
+
+    def out(self, *shape: int) -> Tensor:
+        return self._track("out", self.buffers.new(self.tokens, *shape), lambda: torch.tensor(torch.nan))
+
+    def indices(self, name: str, limit: int) -> Tensor:
+        tensor = torch.empty(self.tokens, dtype=torch.int32, device=self._device)
+        return self._track(name, tensor, lambda: self._integers(limit, self.tokens))
+
+    def router_logits(self, experts: int) -> Tensor:
+        """Without ties, which may be broken either way."""
+
+        def draw() -> Tensor:
+            return self._normal(self.tokens, experts).argsort() * 0.25
+
+        return self._track("router_logits", self.buffers.new(self.tokens, experts), draw)
+
+    def cos_sin(self, positions: int, head_dim: int) -> Tensor:
+        angles = self._normal(positions, head_dim // 2) * 3
+        table = self.buffers.new(positions, head_dim, dtype=torch.float32)
+        return table.copy_(torch.cat([angles.cos(), angles.sin()], dim=-1))
+
+    def bias(self, width: int) -> Tensor:
+        return self._round(self._normal(width))
+
+    def norm_weight(self, width: int) -> Tensor:
+        return self._round(1 + self._normal(width) / 2).to(self._device)
+
+    def dense(self, outputs: int, inputs: int) -> Tensor:
+        return self._round(self._normal(outputs, inputs) * inputs**-0.5, self._spec.dtype)
+
+    def weight(self, outputs: int, inputs: int, form: Form) -> Tensor | PackedWeight:
+        if form.shard:
+            whole = self.weight(outputs + 5, inputs + 40, replace(form, shard=False))
+            if isinstance(whole, PackedWeight):
+                return whole.outputs(5, 5 + outputs).inputs(24, 24 + inputs)
+            return self._lay_out(whole[5:, 24 : 24 + inputs])
+        if form.bits is None:
+            dense = self.dense(outputs, inputs)
+            return self._lay_out(dense.T.contiguous().T) if form.transposed else dense
+        packed = self._packed(outputs, inputs, form.bits, form)
+        return replace(packed, codes=self._lay_out(packed.codes.T.contiguous().T)) if form.transposed else packed
+
+    def _packed(self, outputs: int, inputs: int, bits: int, form: Form) -> PackedWeight:
+        levels = 2**bits
+        groups = torch.arange(inputs) // (form.group_size or inputs)
+        if form.act_order:
+            groups = groups[self._normal(inputs).argsort()]
+        if form.empty_groups:
+            groups = 2 * groups + 1
+        shape = outputs, int(groups.max()) + 1 + form.empty_groups
+        scales = (0.5 + torch.rand(shape, generator=self._generator)) * inputs**-0.5 * 2
+        return PackedWeight(
+            codes=self._integers(levels, outputs, inputs).byte(),
+            bits=bits,
+            scales=(scales if form.code_book else scales / levels).to(torch_dtype(form.scales)),
+            groups=groups.int(),
+            zeros=None if form.code_book else self._integers(levels, *shape).byte(),
+            code_book=(self._normal(levels) / 2).tanh() if form.code_book else None,
+        )
+
+    def _lay_out(self, weight: Tensor) -> Tensor:
+        return weight if self._strided else weight.contiguous()
+
+    def _track(self, name: str, tensor: Tensor, draw: Callable[[], Tensor]) -> Tensor:
+        self.tensors[name] = tensor.copy_(draw())
+        self._draws.append((tensor, draw))
+        return tensor
+
+    def _round(self, values: Tensor, dtype: str | None = None) -> Tensor:
+        rounded = values.to(torch_dtype(dtype or self._spec.activation_dtype))
+        return rounded.float() if self._exact else rounded
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator)
+
+    def _integers(self, limit: int, *shape: int) -> Tensor:
+        return torch.randint(limit, shape, generator=self._generator)

@@ -1,0 +1,58 @@
+"""Tensors laid out to expose a careless backend, and their comparison with the expected ones."""
+
+import torch
+from torch import Tensor
+
+from core_engine.testing.cases import require
+
+MARGIN = 8
+"""Elements on each side of a row. Eight keep 16-byte alignment, as the slices of a merged projection do."""
+
+TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
+"""As a share of an element's size plus its row's typical size."""
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+class Buffers:
+    """Hands out views with NaN all around them: a stray read spoils the result and a stray write can be seen."""
+
+    def __init__(self, device: str, dtype: str, *, strided: bool) -> None:
+        self._device, self._dtype = device, torch_dtype(dtype)
+        self._margin = MARGIN if strided else 0
+        self._surroundings: list[Tensor] = []
+
+    def new(self, *shape: int, contiguous_dims: int = 1, dtype: torch.dtype | None = None) -> Tensor:
+        """Filled with NaN."""
+        outer, inner = shape[:-contiguous_dims], shape[-contiguous_dims:]
+        width, margin = torch.Size(inner).numel(), self._margin
+        padded = (outer[0] + 1, *outer[1:], width + 2 * margin)
+        whole = torch.full(padded, torch.nan, dtype=dtype or self._dtype, device=self._device)
+        self._surroundings += [whole[-1], whole[..., :margin], whole[..., margin + width :]]
+        return whole[:-1, ..., margin : margin + width].unflatten(-1, inner)
+
+    def check_surroundings(self) -> None:
+        require(all(part.isnan().all() for part in self._surroundings), "it wrote outside the tensors it was given")
+
+
+def wrong_elements(found: Tensor, expected: Tensor, tolerance: float) -> Tensor:
+    """A mask, in which NaN always counts as wrong."""
+    typical = expected.square().mean(-1, keepdim=True).sqrt()
+    return ~((found - expected).abs() <= tolerance * (expected.abs() + typical))
+
+
+def difference(found: Tensor, expected: Tensor, tolerance: float) -> str | None:
+    """The first wrong element and how many there are, or None if the two agree."""
+    if found.shape != expected.shape:
+        return f"has shape {list(found.shape)}, expected {list(expected.shape)}"
+    wrong = wrong_elements(found, expected, tolerance).nonzero()
+    if not len(wrong):
+        return None
+    first = tuple(wrong[0].tolist())
+    return (
+        f"has {float(found[first]):.6g} at {list(first)}, expected {float(expected[first]):.6g} "
+        f"({len(wrong)} of {found.numel()} values are wrong)"
+    )
