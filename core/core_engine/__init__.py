@@ -1,1 +1,25 @@
-"""core-engine."""
+"""An LLM inference engine whose plugins are checked before any weight is read."""
+
+from importlib.metadata import version
+
+from core_engine.config.sampling import SamplingParams, StructuredOutputs
+from core_engine.contracts.errors import ConfigError, EngineError, PluginError, RequestError
+from core_engine.engine.async_llm import AsyncLLM
+from core_engine.engine.llm import LLM
+from core_engine.engine.outputs import CompletionOutput, Logprob, RequestOutput
+
+__version__ = version("core-engine")
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "ConfigError",
+    "EngineError",
+    "Logprob",
+    "PluginError",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputs",
+]

@@ -1,7 +1,14 @@
 """Engine arguments. Each is defined here once, and yields the keyword, the flag and the documentation."""
 
-from dataclasses import dataclass, field
-from typing import Any
+import math
+import os
+from dataclasses import Field, dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any, get_args
+
+from core_engine.contracts.errors import ConfigError
+
+_DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
 
 
 def option(default: Any, help: str, *, choices: tuple[Any, ...] = (), minimum: float | None = None) -> Any:
@@ -50,3 +57,34 @@ class EngineArgs:
     data_parallel_size: int = option(1, "How many replicas of the model serve requests.", minimum=1)
     distributed_executor_backend: str | None = option(None, "The executor plugin: uni, mp, ray or another.")
     worker_timeout: float = option(300.0, "Seconds after which a worker that owes a step counts as hung.", minimum=0.1)
+
+    def __post_init__(self) -> None:
+        for argument in fields(self):
+            if (value := getattr(self, argument.name)) is not None:
+                object.__setattr__(self, argument.name, _checked(argument, value))
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise ConfigError(
+                f"gpu_memory_utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}"
+            )
+
+
+def value_type(argument: Field[Any]) -> Any:
+    """The argument's type, less None."""
+    return (get_args(argument.type) or [argument.type])[0]
+
+
+def _checked(argument: Field[Any], value: Any) -> Any:
+    name, kind = argument.name, value_type(argument)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if name == "dtype":
+        value = str(value).removeprefix("torch.")
+        value = _DTYPE_SPELLINGS.get(value, value)
+    accepted = {int: Integral, float: Real}.get(kind, kind)
+    if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
+        raise ConfigError(f"{name} must be of type {kind.__name__}, not {value!r}")
+    if (choices := argument.metadata.get("choices")) and value not in choices:
+        raise ConfigError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
+    if (minimum := argument.metadata.get("minimum")) is not None and not minimum <= value < math.inf:
+        raise ConfigError(f"{name} must be at least {minimum} and finite, not {value}")
+    return kind(value)

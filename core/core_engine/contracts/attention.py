@@ -59,7 +59,10 @@ class AttentionBatch:
     slots: IntArray
     """[tokens]: where each row's key and value go, as block * block_size + offset."""
     captured: bool = False
-    """`run` is recorded once for this number of tokens and replayed after later plans, so `plan` works in place."""
+    """`run` is recorded once for this number of tokens and replayed after later plans, so `plan` works in place.
+
+    Each padding row is a sequence of its own, of length 1, in the null block.
+    """
 
 
 class AttentionBackend(ABC):
@@ -100,5 +103,6 @@ class AttentionBackend(ABC):
         """Store every row's key and value, then attend causally to the cache as stored.
 
         `query` and `out` are [tokens, heads, head_dim]; `key` and `value` are [tokens, kv_heads, head_dim]. Rows may
-        be strided. A slot that a query may not see can hold anything, NaN included, and must not affect its result.
+        be strided. A slot that a query may not see must not affect its result. Past a sequence's end and in the null
+        block it can hold anything, NaN included; behind the window in a block that is still live, it is finite.
         """

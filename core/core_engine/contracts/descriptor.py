@@ -22,3 +22,5 @@ class Descriptor:
     features: frozenset[str] = frozenset()
     """What it supports. A feature not named here counts as unsupported."""
     libraries: tuple[Library, ...] = ()
+    note: str = ""
+    """What `doctor` says beside it, such as the hardware that it has and has not run on."""

@@ -1,0 +1,54 @@
+"""A flag for every engine argument, old names included."""
+
+from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
+from dataclasses import fields
+from typing import Any
+
+from core_engine.config.aliases import ALIASES
+from core_engine.config.args import EngineArgs, value_type
+
+_SHORT_FLAGS = {"quantization": ["-q"], "tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"]}
+
+
+def spellings(name: str) -> list[str]:
+    return list(dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]))
+
+
+def add_engine_arguments(parser: ArgumentParser, model_required: bool = True) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face name or a folder")
+    parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same, as vLLM writes it")
+    parser.set_defaults(model_required=model_required, usage_error=parser.error)
+    group = parser.add_argument_group("engine")
+    for argument in fields(EngineArgs):
+        if argument.name == "model":
+            continue
+        kind, text = value_type(argument), argument.metadata["help"]
+        if argument.default is not None and kind is not bool:
+            text += f" Default: {argument.default}."
+        if choices := argument.metadata["choices"]:
+            text += f" One of {', '.join(map(str, choices))}."
+        flags = [*spellings(argument.name), *_SHORT_FLAGS.get(argument.name, ())]
+        group.add_argument(*flags, dest=argument.name, help=text, **_taking(kind))
+    for name, alias in ALIASES["LLM"].items():
+        group.add_argument(*spellings(name), dest=name, help=SUPPRESS, **_taking(alias.flag_type))
+
+
+def model_named(args: Namespace) -> str | None:
+    if args.model and args.model_flag:
+        args.usage_error("give the model once, either as MODEL or with --model")
+    if args.model_required and not (args.model or args.model_flag):
+        args.usage_error("MODEL is required")
+    return args.model or args.model_flag or None
+
+
+def engine_options(args: Namespace) -> dict[str, Any]:
+    """The keywords that were given, for `LLM`."""
+    names = [*(argument.name for argument in fields(EngineArgs)), *ALIASES["LLM"]]
+    given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    return given | {"model": model_named(args)}
+
+
+def _taking(kind: type) -> dict[str, Any]:
+    if kind is bool:
+        return {"action": BooleanOptionalAction}
+    return {"type": kind, "metavar": "NAME" if kind is str else "N"}

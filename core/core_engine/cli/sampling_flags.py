@@ -1,0 +1,36 @@
+"""The sampling flags of `generate` and `chat`."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from core_engine.cli.engine_flags import spellings
+
+_FLAGS: dict[str, dict[str, Any]] = {
+    "max_tokens": {"type": int, "help": "The most new tokens."},
+    "min_tokens": {"type": int, "help": "Do not stop before this many."},
+    "temperature": {"type": float, "help": "0 is greedy. Default: 1."},
+    "top_p": {"type": float, "help": "Sample from the likeliest tokens that add up to this probability."},
+    "top_k": {"type": int, "help": "Sample from this many of the likeliest tokens."},
+    "min_p": {"type": float, "help": "Drop tokens less likely than this share of the likeliest."},
+    "presence_penalty": {"type": float, "help": "Taken off the logit of every token already generated."},
+    "frequency_penalty": {"type": float, "help": "The same, for each time that it was."},
+    "repetition_penalty": {"type": float, "help": "Above 1 discourages tokens of the prompt and the output."},
+    "stop": {"action": "append", "metavar": "TEXT", "help": "Stop at this text. May be repeated."},
+    "ignore_eos": {"action": "store_true", "default": None, "help": "Go on past the end-of-text token."},
+    "structured_outputs": {"type": json.loads, "metavar": "JSON", "help": 'Such as {"choice": ["yes", "no"]}.'},
+}
+
+
+def add_sampling_arguments(parser: ArgumentParser, *, max_tokens: int | None) -> None:
+    group = parser.add_argument_group("sampling")
+    for name, options in _FLAGS.items():
+        group.add_argument(
+            *spellings(name), **(options | {"metavar": "N"} if options.get("type") in (int, float) else options)
+        )
+    parser.set_defaults(max_tokens=max_tokens)
+
+
+def sampling_options(args: Namespace) -> dict[str, Any]:
+    given = {name: getattr(args, name) for name in _FLAGS if getattr(args, name) is not None}
+    return given | {"max_tokens": args.max_tokens}

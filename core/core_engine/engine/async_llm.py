@@ -1,0 +1,102 @@
+"""The asyncio interface. Steps run on the engine's own thread, so the event loop stays free."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from core_engine.config.sampling import SamplingParams
+from core_engine.contracts.errors import EngineError
+from core_engine.engine.frontend import Frontend, Params
+from core_engine.engine.outputs import RequestOutput, is_last
+from core_engine.engine.prompts import PromptInput
+
+if TYPE_CHECKING:
+    from core_engine.engine.batcher import Delivery
+    from core_engine.engine.engine import Engine
+    from core_engine.engine.request import Request
+
+
+class ResultStream:
+    """One request's outputs. They are cumulative, so only the newest is kept for a reader that falls behind."""
+
+    def __init__(self, engine: Engine, request: Request) -> None:
+        self.request = request
+        self._engine = engine
+        self._arrived = asyncio.Event()
+        self._newest: RequestOutput | EngineError
+        self._ended = False
+
+    def __aiter__(self) -> ResultStream:
+        return self
+
+    async def __anext__(self) -> RequestOutput:
+        if self._ended:
+            raise StopAsyncIteration
+        await self._arrived.wait()
+        self._arrived.clear()
+        self._ended = is_last(self._newest)
+        if isinstance(self._newest, EngineError):
+            raise self._newest
+        return self._newest
+
+    def abort(self) -> None:
+        self._engine.cancel(self.request)
+
+    def put(self, outcome: RequestOutput | EngineError) -> None:
+        self._newest = outcome
+        self._arrived.set()
+
+
+@dataclass(frozen=True)
+class _LoopSink:
+    """Equal for one event loop, so that a step wakes it once however many requests advanced."""
+
+    loop: asyncio.AbstractEventLoop
+    streams: dict[Request, ResultStream] = field(compare=False)
+
+    def __call__(self, deliveries: list[Delivery]) -> None:
+        with suppress(RuntimeError):  # the loop has closed, and nobody is listening
+            self.loop.call_soon_threadsafe(self._hand_over, deliveries)
+
+    def _hand_over(self, deliveries: list[Delivery]) -> None:
+        for request, outcome in deliveries:
+            (self.streams.pop(request) if is_last(outcome) else self.streams[request]).put(outcome)
+
+
+class AsyncLLM(Frontend):
+    """Loads a model and streams results to coroutines."""
+
+    async def generate(
+        self, prompt: PromptInput, sampling_params: SamplingParams | None = None, request_id: str | None = None
+    ) -> AsyncGenerator[RequestOutput]:
+        """Cumulative outputs, the last with `finished` set. Leaving the loop early aborts the request."""
+        params = SamplingParams() if sampling_params is None else sampling_params
+        [stream] = self._submit([self.engine.prepare(prompt, params, request_id, stream=True)])
+        try:
+            async for output in stream:
+                yield output
+        finally:
+            stream.abort()
+
+    def submit(self, prompts: Sequence[PromptInput], params_list: Params, *, stream: bool) -> list[ResultStream]:
+        """Queue all the prompts, or refuse them at once. Without `stream`, each yields only its last output."""
+        return self._submit(self._prepare(prompts, params_list, stream=stream))
+
+    async def abort(self, request_id: str) -> None:
+        """End a request with the finish reason "abort". One that has already ended is left alone."""
+        self.engine.abort(request_id)
+
+    @cached_property
+    def _streams(self) -> dict[Request, ResultStream]:
+        return {}
+
+    def _submit(self, requests: list[Request]) -> list[ResultStream]:
+        self.engine.submit(requests, _LoopSink(asyncio.get_running_loop(), self._streams))
+        streams = [ResultStream(self.engine, request) for request in requests]
+        self._streams.update(zip(requests, streams, strict=True))
+        return streams

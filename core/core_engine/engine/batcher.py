@@ -1,0 +1,149 @@
+"""Turns one replica's requests into steps, and the steps' results into outputs. It has no threads and no model."""
+
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+
+from core_engine.contracts.errors import EngineError, RequestError
+from core_engine.contracts.step import Draw, Scoring, Step, StepResult
+from core_engine.engine.beam_search import BeamJob
+from core_engine.engine.decoding import DecodingJob
+from core_engine.engine.generation import Generation
+from core_engine.engine.job import Plan
+from core_engine.engine.masks import MaskStream
+from core_engine.engine.outputs import EngineStats, RequestOutput
+from core_engine.engine.request import Request
+from core_engine.engine.sampling import SampleJob
+from core_engine.engine.scheduler import Scheduler
+from core_engine.engine.sequence import Sequence
+from core_engine.engine.text import Detokenizer
+
+Delivery = tuple[Request, RequestOutput | EngineError]
+
+
+class Batcher:
+    def __init__(self, scheduler: Scheduler, detokenizer: Detokenizer) -> None:
+        self.scheduler = scheduler
+        self._detokenizer = detokenizer
+        self._generations: dict[Request, Generation] = {}
+        self._counters = EngineStats()
+
+    def add(self, request: Request, masks: MaskStream | None = None) -> None:
+        generation = self._generations[request] = Generation(request, self._detokenizer, masks)
+        sequence = Sequence(request.prompt_token_ids.copy(), request.cache_salt)
+        if request.params.use_beam_search:
+            self.scheduler.add(BeamJob(generation, self.scheduler, sequence))
+        else:
+            self.scheduler.add(SampleJob(generation, self.scheduler, sequence, range(request.width)))
+
+    def abort(self, request: Request) -> list[Delivery]:
+        if request not in self._generations:
+            return []
+        return [(request, self._stop(self._generations[request], "abort").output())]
+
+    def drop_failed_grammars(self) -> list[Delivery]:
+        errors = {
+            job.request: error
+            for job in cast(list[DecodingJob], self.scheduler.running)
+            if job.request.params.structured_outputs
+            for sequence in job.sequences
+            if (masks := job.completion(sequence).masks) and (error := masks.error())
+        }
+        for request in errors:
+            self.abort(request)
+        return [(request, grammar_error(error)) for request, error in errors.items()]
+
+    def build_step(self, plan: Plan) -> Step:
+        token_ids: list[int] = []
+        positions: list[int] = []
+        starts = [0]
+        draws: list[Draw] = []
+        scorings: list[Scoring] = []
+        for chunk in plan.chunks:
+            job, first_row = cast(DecodingJob, chunk.job), len(token_ids)
+            token_ids += chunk.token_ids
+            positions += range(chunk.start, chunk.stop)
+            starts.append(len(token_ids))
+            if chunk.stop >= len(chunk.sequence.token_ids):
+                first_draw = len(draws)
+                draws += job.draws(chunk, first_row)
+                chunk.draws = range(first_draw, len(draws))
+            if chunk.token_ids[0] >= 0 and (scoring := job.scoring(chunk, first_row)):
+                chunk.scoring = len(scorings)
+                scorings.append(scoring)
+        return Step(
+            token_ids=np.array(token_ids, np.int32),
+            positions=np.array(positions, np.int32),
+            query_starts=np.array(starts, np.int32),
+            sequence_lengths=np.array([chunk.stop for chunk in plan.chunks], np.int32),
+            block_tables=self._block_tables([chunk.sequence for chunk in plan.chunks]),
+            block_copies=tuple(plan.copies),
+            draws=draws,
+            scorings=scorings,
+        )
+
+    def apply(self, plan: Plan, result: StepResult) -> list[Delivery]:
+        advanced: dict[Generation, None] = {}
+        for chunk in plan.chunks:
+            job = cast(DecodingJob, chunk.job)
+            generation = job.generation
+            if job not in generation.jobs:  # it ended while the step was in flight
+                continue
+            if chunk.scoring is not None:
+                generation.add_prompt_scores(list(result.scored[chunk.scoring]))
+            if not chunk.draws:
+                self.scheduler.cache.commit(chunk.sequence, chunk.stop)
+                continue
+            if not generation.completions[0].token_ids:
+                self._count_prompt(generation)
+            if job.request.max_tokens:
+                self._counters.generation_tokens += job.advance(chunk, result)
+            else:
+                self.scheduler.cache.commit(chunk.sequence, chunk.stop)
+                self._stop(generation, "length")
+            advanced[generation] = None
+
+        deliveries: list[Delivery] = []
+        for generation in advanced:
+            generation.note_token()
+            if not generation.jobs:
+                self._generations.pop(generation.request, None)
+            if generation.request.stream or not generation.jobs:
+                deliveries.append((generation.request, generation.output()))
+        return deliveries
+
+    def stats(self) -> EngineStats:
+        scheduler, pool = self.scheduler, self.scheduler.cache.pool
+        running = len({job.request for job in cast(list[DecodingJob], scheduler.running.copy())})
+        return replace(
+            self._counters,
+            running=running,
+            blocks_used=pool.size - pool.free,
+            blocks_total=pool.size,
+            preemptions=scheduler.preemptions,
+        )
+
+    def _count_prompt(self, generation: Generation) -> None:
+        self._counters.prompt_tokens += len(generation.request.prompt_token_ids)
+        self._counters.prefix_cache_queries += len(generation.request.prompt_token_ids)
+        self._counters.prefix_cache_hits += generation.cached_tokens or 0
+
+    def _stop(self, generation: Generation, reason: str) -> Generation:
+        for job in cast(list[DecodingJob], list(generation.jobs)):
+            job.end()
+        generation.finish(reason)
+        del self._generations[generation.request]
+        return generation
+
+    def _block_tables(self, sequences: list[Sequence]) -> tuple[np.ndarray, ...]:
+        width = max(len(sequence.tables[0]) for sequence in sequences)
+        tables = np.zeros((len(self.scheduler.cache.layout.windows), len(sequences), width), np.int32)
+        for row, sequence in enumerate(sequences):
+            for group, table in enumerate(sequence.tables):
+                tables[group, row, : len(table)] = table
+        return tuple(tables)
+
+
+def grammar_error(error: BaseException) -> EngineError:
+    return error if isinstance(error, EngineError) else RequestError(f"the output's grammar failed: {error}")

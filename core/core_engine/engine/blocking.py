@@ -1,0 +1,29 @@
+"""Waits for requests on the caller's thread."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+from core_engine.contracts.errors import EngineError
+from core_engine.engine.outputs import RequestOutput, is_last
+
+if TYPE_CHECKING:
+    from core_engine.engine.batcher import Delivery
+    from core_engine.engine.engine import Engine
+    from core_engine.engine.request import Request
+
+
+def outcomes(engine: Engine, requests: Sequence[Request]) -> Generator[tuple[int, RequestOutput | EngineError]]:
+    """Submit the requests and yield (index, output or error) as they come. Leaving early aborts the rest."""
+    arrived: SimpleQueue[list[Delivery]] = SimpleQueue()
+    unfinished = {request: index for index, request in enumerate(requests)}
+    try:
+        engine.submit(requests, arrived.put)
+        while unfinished:
+            for request, outcome in arrived.get():
+                yield unfinished.pop(request) if is_last(outcome) else unfinished[request], outcome
+    finally:
+        for request in unfinished:
+            engine.cancel(request)

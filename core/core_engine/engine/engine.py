@@ -1,0 +1,201 @@
+"""Accepts requests from any thread, hands them to replicas, and passes their outputs back."""
+
+import itertools
+import logging
+import random
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+
+from core_engine.config.args import EngineArgs
+from core_engine.config.sampling import SamplingParams, checked
+from core_engine.contracts.errors import EngineError, RequestError
+from core_engine.engine.batcher import Batcher, Delivery
+from core_engine.engine.beam_search import worst_case_blocks
+from core_engine.engine.grammar import GrammarCompiler
+from core_engine.engine.kv_cache import KVCache
+from core_engine.engine.outputs import EngineStats, is_last
+from core_engine.engine.prompts import PromptInput, Prompts
+from core_engine.engine.replica import Replica
+from core_engine.engine.request import Request
+from core_engine.engine.router import Router
+from core_engine.engine.scheduler import Scheduler
+from core_engine.engine.startup import start
+from core_engine.engine.text import Detokenizer
+
+logger = logging.getLogger(__name__)
+
+Sink = Callable[[list[Delivery]], None]
+"""Called on an engine thread with one step's outputs. It must not block or raise."""
+
+
+@dataclass
+class _Ticket:
+    sink: Sink
+    has_sent: bool = False
+
+
+class Engine:
+    def __init__(self, args: EngineArgs) -> None:
+        started = start(args)
+        self.model = started.setup.model
+        self.tokenizer = started.tokenizer
+        self.max_model_len = started.max_model_len
+        self.prompts = Prompts(self.tokenizer, self.model.vocab_size, self.max_model_len)
+        self.failure: EngineError | None = None
+        self._layout, self._num_blocks = started.layout, started.num_blocks
+        self._max_sequences = started.setup.max_sequences
+        eos_token_ids = {*self.model.eos_token_ids, self.tokenizer.eos_token_id}
+        self._eos_token_ids = frozenset(id for id in eos_token_ids if id is not None and id < self.model.vocab_size)
+        self._seeds = random.Random(args.seed)
+        self._numbers = itertools.count()
+
+        # Reentrant, because the garbage collector may close an engine on a thread that holds it.
+        self._lock = threading.RLock()
+        self._tickets: dict[Request, _Ticket] = {}
+        self._by_id: dict[str, Request] = {}
+        self._router = Router(len(started.executors))
+        detokenizer = Detokenizer(self.tokenizer)
+        grammars = GrammarCompiler(self.tokenizer, self.model.vocab_size, self._eos_token_ids)
+        self._replicas: list[Replica] = []
+        for executor in started.executors:
+            scheduler = Scheduler(
+                KVCache(started.layout, started.num_blocks, prefix_caching=args.enable_prefix_caching),
+                max_sequences=started.setup.max_sequences,
+                max_tokens=started.setup.max_tokens,
+                max_drafts=args.prompt_lookup_tokens,
+            )
+            self._replicas.append(
+                Replica(
+                    executor,
+                    Batcher(scheduler, detokenizer),
+                    grammars,
+                    run_ahead=started.asynchronous,
+                    deliver=self._deliver,
+                    on_failure=self._replace,
+                )
+            )
+
+    def prepare(
+        self, prompt: PromptInput, params: SamplingParams, request_id: str | None = None, *, stream: bool = False
+    ) -> Request:
+        """Check and tokenize a request. One that passes will finish."""
+        params = checked(params, self.model.vocab_size)
+        keep = params.truncate_prompt_tokens
+        read = self.prompts.read(prompt, truncating=keep is not None)
+        ids = read.token_ids
+        if keep is not None:
+            ids = ids[-(self.max_model_len - 1 if keep == -1 else keep) :]
+        room = self.max_model_len - len(ids)
+        least = max(params.min_tokens, params.max_tokens != 0)
+        if room < least:
+            raise RequestError(
+                f"the prompt has {len(ids)} tokens, and max_model_len is {self.max_model_len} for it and its output"
+                f"{f' of at least {least}' if least > 1 else ''}; shorten it, set truncate_prompt_tokens, or start "
+                "the engine with a larger max_model_len and a cache that holds it"
+            )
+        request = Request(
+            id=f"auto-{next(self._numbers)}" if request_id is None else request_id,
+            prompt=read.text,
+            prompt_token_ids=ids,
+            params=params,
+            max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
+            seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
+            eos_token_ids=frozenset() if params.ignore_eos else self._eos_token_ids,
+            cache_salt=read.cache_salt,
+            stream=stream,
+        )
+        if params.use_beam_search:
+            self._check_beams_fit(request)
+        return request
+
+    def submit(self, requests: Sequence[Request], sink: Sink) -> None:
+        """Queue all of them, or none."""
+        with self._lock:
+            if self.failure:
+                raise EngineError(f"the engine has stopped: {self.failure}")
+            for request in requests:
+                if request.id in self._by_id:
+                    raise RequestError(f"request id {request.id!r} is in use; give each request its own")
+            for request in requests:
+                self._tickets[request], self._by_id[request.id] = _Ticket(sink), request
+            self._route(requests)
+
+    def abort(self, request_id: str) -> None:
+        """Its last output follows, with the finish reason "abort". An id that is not running is ignored."""
+        with self._lock:
+            if request := self._by_id.pop(request_id, None):
+                self._tickets[request].has_sent = True  # so that no other replica takes it over
+                self._replicas[self._router.replica_of(request)].abort(request)
+
+    def cancel(self, request: Request) -> None:
+        """Abort this very request, and not a later one that has taken its id."""
+        with self._lock:
+            if self._by_id.get(request.id) is request:
+                self.abort(request.id)
+
+    def stats(self) -> EngineStats:
+        each = [replica.stats() for replica in self._replicas]
+        total = EngineStats(**{f.name: sum(getattr(stats, f.name) for stats in each) for f in fields(EngineStats)})
+        # Requests still in an inbox, or waiting for their grammar, are waiting too.
+        return replace(total, waiting=max(0, len(self._tickets) - total.running))
+
+    def close(self) -> None:
+        with self._lock:
+            failure = self.failure = self.failure or EngineError("it was closed")
+        for replica in self._replicas:
+            replica.close()
+        self._deliver([(request, EngineError(f"the engine has stopped: {failure}")) for request in list(self._tickets)])
+
+    def _check_beams_fit(self, request: Request) -> None:
+        if request.width > self._max_sequences:
+            raise RequestError(
+                f"{request.width} beams must run together, and max_num_seqs is {self._max_sequences}; "
+                "use fewer beams or raise max_num_seqs"
+            )
+        if (needed := worst_case_blocks(request, self._layout)) > self._num_blocks:
+            raise RequestError(
+                f"{request.width} beams of up to {request.max_tokens} tokens may need {needed} cache blocks, and there "
+                f"are {self._num_blocks}; use fewer beams, a lower max_tokens or a larger cache"
+            )
+
+    def _route(self, requests: Sequence[Request]) -> None:
+        by_replica = defaultdict(list)
+        for request in requests:
+            by_replica[self._router.assign(request)].append(request)
+        for replica, share in by_replica.items():
+            self._replicas[replica].add(share)
+
+    def _deliver(self, deliveries: list[Delivery]) -> None:
+        if not deliveries:
+            return
+        by_sink = defaultdict(list)
+        with self._lock:
+            for request, outcome in deliveries:
+                if (ticket := self._tickets.get(request)) is None:
+                    continue
+                ticket.has_sent = True
+                by_sink[ticket.sink].append((request, outcome))
+                if is_last(outcome):
+                    del self._tickets[request]
+                    self._router.finished(request)
+                    if self._by_id.get(request.id) is request:
+                        del self._by_id[request.id]
+        for sink, share in by_sink.items():
+            sink(share)
+
+    def _replace(self, replica: Replica, error: EngineError) -> None:
+        """The other replicas take over a failed one's requests, but for those that have already sent something."""
+        with self._lock:
+            orphans = self._router.retire(self._replicas.index(replica))
+            if self._router.replicas_left:
+                logger.error("a replica failed, and %d go on: %s", self._router.replicas_left, error)
+                unsent = [request for request in orphans if not self._tickets[request].has_sent]
+                orphans = [request for request in orphans if self._tickets[request].has_sent]
+                for request in unsent:
+                    self._router.finished(request)
+                self._route(unsent)
+            else:
+                self.failure = self.failure or error
+        self._deliver([(request, error) for request in orphans])

@@ -1,0 +1,70 @@
+"""What `LLM` and `AsyncLLM` have in common: an engine that lives as long as they do."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Self
+
+from core_engine.config.aliases import engine_args
+from core_engine.config.sampling import SamplingParams
+from core_engine.contracts.errors import RequestError
+from core_engine.logs import show_logs
+
+if TYPE_CHECKING:
+    from core_engine.engine.prompts import PromptInput
+    from core_engine.engine.request import Request
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class Frontend:
+    def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        """`model` is a Hugging Face name or a folder. `options` are the fields of `EngineArgs`."""
+        args = engine_args(model=model, **options)
+        show_logs()
+        from core_engine.engine.engine import Engine  # heavy, and so not imported with the package
+
+        self.engine = Engine(args)
+        self._close = weakref.finalize(self, self.engine.close)
+
+    @property
+    def max_model_len(self) -> int:
+        return self.engine.max_model_len
+
+    @property
+    def llm_engine(self) -> SimpleNamespace:
+        """Where vLLM's callers look for the length limit."""
+        return SimpleNamespace(model_config=SimpleNamespace(max_model_len=self.max_model_len))
+
+    def get_tokenizer(self) -> Any:
+        return self.engine.tokenizer
+
+    def close(self) -> None:
+        """Stop the workers and free the model. Requests that are still running get an error."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _prepare(self, prompts: Sequence[PromptInput], params: Params, *, stream: bool = False) -> list[Request]:
+        requests = []
+        for index, (prompt, own) in enumerate(zip(prompts, one_each(params, len(prompts)), strict=True)):
+            try:
+                requests.append(self.engine.prepare(prompt, own, stream=stream))
+            except RequestError as error:
+                raise RequestError(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error)) from None
+        return requests
+
+
+def one_each(params: Params, count: int) -> Sequence[SamplingParams]:
+    if not isinstance(params, Sequence):
+        return [SamplingParams() if params is None else params] * count
+    if len(params) != count:
+        raise RequestError(f"there are {count} prompts and {len(params)} SamplingParams; give one, or one for each")
+    return params

@@ -1,0 +1,76 @@
+"""The blocking interface."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from core_engine.config.aliases import current_names
+from core_engine.contracts.errors import EngineError, RequestError
+from core_engine.engine.blocking import outcomes
+from core_engine.engine.frontend import Frontend, Params, one_each
+from core_engine.engine.outputs import RequestOutput
+from core_engine.engine.progress import Progress
+from core_engine.engine.prompts import Messages, PromptInput
+
+_ARGUMENTS = ("prompts", "sampling_params", "use_tqdm")
+
+
+class LLM(Frontend):
+    """Loads a model and runs batches of prompts through it. Several threads may call it at once."""
+
+    def generate(
+        self,
+        prompts: PromptInput | Iterable[PromptInput] | None = None,
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        **old_names: Any,
+    ) -> list[RequestOutput]:
+        """One result for each prompt, in order. If any prompt is refused, none is run."""
+        prompts = current_names("generate", {"prompts": prompts, **old_names}, _ARGUMENTS, RequestError)["prompts"]
+        if prompts is None:
+            raise RequestError("no prompts were given")
+        batch = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
+        requests = self._prepare(batch, sampling_params)
+        results: dict[int, RequestOutput] = {}
+        with (
+            closing(Progress(len(requests), show=bool(use_tqdm))) as progress,
+            closing(outcomes(self.engine, requests)) as arrivals,
+        ):
+            for index, outcome in arrivals:
+                if isinstance(outcome, EngineError):
+                    raise outcome
+                results[index] = outcome
+                progress.add(outcome)
+        return [results[index] for index in range(len(requests))]
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **old_names: Any,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or a list of them, through the model's chat template."""
+        is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        conversations: Sequence[Any] = messages if is_batch else [messages]
+        prompts = [
+            self.engine.prompts.from_chat(
+                conversation,
+                truncating=getattr(params, "truncate_prompt_tokens", None) is not None,
+                chat_template=chat_template,
+                tools=tools,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                chat_template_kwargs=chat_template_kwargs,
+            )
+            for conversation, params in zip(conversations, one_each(sampling_params, len(conversations)), strict=True)
+        ]
+        return self.generate(prompts, sampling_params, use_tqdm, **old_names)

@@ -1,0 +1,67 @@
+"""What callers get back. All of it can be pickled."""
+
+from dataclasses import dataclass
+
+from core_engine.contracts.errors import EngineError
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int
+    decoded_token: str | None
+
+
+@dataclass(kw_only=True)
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]] | None
+    """For each position, the chosen token and then the most likely ones."""
+    cumulative_logprob: float | None
+    """Known where `logprobs`, `best_of` or beam search was asked for."""
+    finish_reason: str | None
+    """One of "stop", "length" or "abort"; None while it goes on."""
+    stop_reason: int | str | None
+    """The stop string or the id from `stop_token_ids` that ended it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestMetrics:
+    """Readings of `time.monotonic`."""
+
+    arrival_time: float
+    first_token_time: float | None
+    last_token_time: float | None
+
+
+@dataclass(kw_only=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int
+    metrics: RequestMetrics
+
+
+@dataclass(kw_only=True)
+class EngineStats:
+    """Four gauges, then counters since start-up."""
+
+    running: int = 0
+    waiting: int = 0
+    blocks_used: int = 0
+    blocks_total: int = 0
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    prefix_cache_queries: int = 0
+    prefix_cache_hits: int = 0
+    preemptions: int = 0
+
+
+def is_last(outcome: RequestOutput | EngineError) -> bool:
+    return isinstance(outcome, EngineError) or outcome.finished

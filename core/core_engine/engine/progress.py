@@ -1,0 +1,39 @@
+"""A progress bar for a batch, with its speed."""
+
+import time
+
+from core_engine.contracts.errors import EngineError
+from core_engine.engine.outputs import RequestOutput
+
+
+class Progress:
+    def __init__(self, total: int, *, show: bool) -> None:
+        from tqdm.auto import tqdm
+
+        self._bar = tqdm(total=total, desc="Generating", unit="prompt", disable=not show)
+        self._started = time.perf_counter()
+        self._prompt_tokens = self._generated_tokens = 0
+
+    def add(self, outcome: RequestOutput | EngineError) -> None:
+        if isinstance(outcome, RequestOutput):
+            self._prompt_tokens += len(outcome.prompt_token_ids)
+            self._generated_tokens += sum(len(output.token_ids) for output in outcome.outputs)
+        self._bar.set_postfix_str(f"{self._rate():.1f} tokens/s", refresh=False)
+        self._bar.update()
+
+    def print(self, line: str) -> None:
+        """Write to standard output without tearing the bar."""
+        with self._bar.external_write_mode():
+            print(line, flush=True)
+
+    def summary(self) -> str:
+        return (
+            f"{self._prompt_tokens:,} prompt tokens and {self._generated_tokens:,} new tokens in "
+            f"{time.perf_counter() - self._started:.2f} s: {self._rate():.1f} tokens/s"
+        )
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _rate(self) -> float:
+        return self._generated_tokens / (time.perf_counter() - self._started)

@@ -1,0 +1,63 @@
+"""A request that has been checked and accepted."""
+
+import hashlib
+import struct
+import time
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from core_engine.config.sampling import SamplingParams
+from core_engine.contracts.step import DrawSettings
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Request:
+    id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    max_tokens: int
+    """The caller's limit, or what the model's length leaves."""
+    seed: int
+    eos_token_ids: frozenset[int]
+    """Empty with `ignore_eos`."""
+    cache_salt: str = ""
+    stream: bool = False
+    arrival_time: float = field(default_factory=time.monotonic)
+
+    @property
+    def width(self) -> int:
+        """How many samples or beams are explored."""
+        return self.params.best_of or self.params.n
+
+    @property
+    def ranked(self) -> bool:
+        """Whether the outputs are picked, at the end, from among what was explored."""
+        return self.params.use_beam_search or self.width > self.params.n
+
+    @cached_property
+    def stop_ids(self) -> tuple[int, ...]:
+        return tuple(sorted(self.eos_token_ids.union(self.params.stop_token_ids or ())))
+
+    @cached_property
+    def draw_settings(self) -> DrawSettings:
+        params = self.params
+        # Enough for one beam to fill every place, even if each way to stop is among its best.
+        candidates = 2 * self.width + len(self.stop_ids) if params.use_beam_search else 0
+        return DrawSettings(
+            temperature=0.0 if params.use_beam_search else params.temperature,
+            top_k=params.top_k,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=params.repetition_penalty,
+            logit_bias=params.logit_bias or {},
+            num_logprobs=0 if params.logprobs is None and (self.ranked or params.best_of) else params.logprobs,
+            num_candidates=candidates,
+        )
+
+    def uniform(self, sample: int, position: int) -> float:
+        """Keyed, not drawn from a stream, so that batching, preemption and drafts cannot change it."""
+        digest = hashlib.blake2b(struct.pack("<qqq", self.seed, sample, position), digest_size=8).digest()
+        return (int.from_bytes(digest, "little") >> 11) / 2**53
