@@ -14,6 +14,10 @@ class Broken:
 
     versions: str
     reason: str
+    beside: str | None = None
+    """A requirement, such as "transformers>=5". The releases are broken only where that is installed."""
+    remedy: str | None = None
+    """What to do, if not to install another release."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,10 +32,16 @@ class Library:
     """Names that the distribution was published under before."""
     pip_options: str = ""
     """What `pip install` needs besides the requirement, such as "--no-build-isolation"."""
+    companions: tuple[str, ...] = ()
+    """Requirements to install in a second command, where `pip_options` holds "--no-deps"."""
     capability: str | None = None
     """The one feature that needs this library. The backend does everything else without it."""
     programs: tuple[str, ...] = ()
     """Executables that it needs at run time, such as a compiler."""
+    program_folders: tuple[str, ...] = ()
+    """Where it looks for them besides PATH, such as "$CUDA_HOME/bin"."""
+    one_of: str | None = None
+    """Libraries with the same label stand in for each other: one that fits is enough. List the preferred first."""
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,19 @@
 """From entry points to descriptors. This runs a plugin's hooks and imports nothing else of it."""
 
 import pkgutil
-import sys
-import traceback
-from contextlib import redirect_stdout
 from dataclasses import fields
 from importlib import metadata
 from typing import Any
 
 import pluggy
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from core_engine.contracts import hooks
 from core_engine.contracts.descriptor import Descriptor
 from core_engine.contracts.libraries import Broken, Library
+from core_engine.registry.plugin_code import PluginCode
 from core_engine.registry.remedies import update_or_switch_off
 from core_engine.registry.report import BrokenEntry, Finding, Origin, Plugin
 
@@ -34,20 +33,17 @@ def run_hooks(origin: Origin) -> list[Plugin] | BrokenEntry:
     # A manager for each entry point tells whose descriptors these are, and confines a failing hook to its own plugin.
     manager = pluggy.PluginManager(hooks.PROJECT)
     manager.add_hookspecs(hooks)
-    try:
-        with redirect_stdout(sys.stderr):
-            manager.register(pkgutil.resolve_name(origin.target), name=origin.name)
-            manager.check_pending()
-            plugins = [
-                Plugin(kind=kind, descriptor=_validated(kind, descriptor), origin=origin)
-                for kind in hooks.CONTRACTS
-                for result in getattr(manager.hook, f"{hooks.PROJECT}_{kind}")()
-                for descriptor in ([result] if isinstance(result, Descriptor) else result)
-            ]
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:
-        return broken_entry(origin, f"failed: {describe_error(error)}")
+    with PluginCode() as attempt:
+        manager.register(pkgutil.resolve_name(origin.target), name=origin.name)
+        manager.check_pending()
+        plugins = [
+            Plugin(kind=kind, descriptor=_validated(kind, descriptor), origin=origin)
+            for kind in hooks.CONTRACTS
+            for result in getattr(manager.hook, f"{hooks.PROJECT}_{kind}")()
+            for descriptor in ([result] if isinstance(result, Descriptor) else result)
+        ]
+    if attempt.error is not None:
+        return broken_entry(origin, f"failed: {attempt.description}")
     if not any(caller.get_hookimpls() for caller in vars(manager.hook).values()):
         return broken_entry(origin, "has no function marked with @hookimpl")
     return plugins
@@ -56,13 +52,6 @@ def run_hooks(origin: Origin) -> list[Plugin] | BrokenEntry:
 def broken_entry(origin: Origin, what_happened: str) -> BrokenEntry:
     problem = Finding("incompatible", f"its entry point {origin.target} {what_happened}", update_or_switch_off(origin))
     return BrokenEntry(origin=origin, problem=problem)
-
-
-def describe_error(error: BaseException) -> str:
-    """The error's own words and the line that raised it."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames and frames[-1].filename != __file__ else ""
-    return f"{type(error).__name__}: {error}{place}"
 
 
 def _validated(kind: hooks.Kind, descriptor: Descriptor) -> Descriptor:
@@ -84,6 +73,10 @@ def _validated_library(library: Library) -> Library:
     values["broken"] = tuple(Broken(**_fields_of(broken, Broken)) for broken in library.broken)
     for versions in (library.versions, *(broken.versions for broken in library.broken)):
         SpecifierSet(versions)
+    for beside in filter(None, (broken.beside for broken in library.broken)):
+        Requirement(beside)
+    if not all(part.isidentifier() for part in library.module.split(".")) or not library.distribution:
+        raise ValueError(f"{library.distribution!r} with module {library.module!r} does not name a library")
     return Library(**values)
 
 

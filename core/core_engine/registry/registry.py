@@ -30,6 +30,10 @@ def discover() -> "Registry":
     return Registry(run_hooks(origin) for origin in enabled_origins())
 
 
+def core_version() -> str:
+    return metadata.version(CORE_DISTRIBUTION)
+
+
 def disabled_names() -> list[str]:
     return [name.strip() for name in os.environ.get(DISABLE_VARIABLE, "").split(",") if name.strip()]
 
@@ -61,6 +65,9 @@ class Registry:
         """Highest priority first."""
         return sorted((p for p in self.plugins if p.kind == kind), key=lambda plugin: -plugin.descriptor.priority)
 
+    def has(self, kind: Kind, name: str) -> bool:
+        return any(plugin.name == name for plugin in self.of_kind(kind))
+
     def find(self, kind: Kind, name: str) -> Plugin:
         if kind not in CONTRACTS:
             raise PluginError(f"there is no kind of plugin named {kind!r}: the kinds are {', '.join(CONTRACTS)}")
@@ -84,7 +91,7 @@ class Registry:
 
     def versions(self, names: Mapping[Kind, str]) -> dict[str, str]:
         """By distribution: the core, these plugins, and the libraries that they need to run a model."""
-        versions = {CORE_DISTRIBUTION: metadata.version(CORE_DISTRIBUTION)}
+        versions = {CORE_DISTRIBUTION: core_version()}
         for kind, name in names.items():
             plugin = self.find(kind, name)
             versions[plugin.origin.distribution] = plugin.origin.version

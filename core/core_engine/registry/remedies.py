@@ -1,6 +1,9 @@
 """Commands that put a problem right, ready to paste into a shell."""
 
 import shlex
+import shutil
+import sysconfig
+from collections.abc import Sequence
 from contextlib import suppress
 
 from packaging.specifiers import SpecifierSet
@@ -8,7 +11,7 @@ from packaging.version import InvalidVersion, Version
 
 from core_engine.contracts.hooks import Kind
 from core_engine.contracts.libraries import Library
-from core_engine.registry.report import DISABLE_VARIABLE, Origin
+from core_engine.registry.report import DISABLE_VARIABLE, Origin, Plugin
 
 # Only for advice: the core knows nothing else of these.
 SEPARATE_PLUGINS: dict[tuple[Kind, str], str] = {
@@ -21,26 +24,48 @@ SEPARATE_PLUGINS: dict[tuple[Kind, str], str] = {
 }
 
 
-def switch_off(origin: Origin, name: str | None = None) -> str:
-    """Adds to the names that are switched off already. An entry point of the core's is named, never the whole core."""
-    name = name or (origin.name if origin.built_in else origin.distribution)
+def switch_off(name: str) -> str:
     return f"export {DISABLE_VARIABLE}=${DISABLE_VARIABLE},{shlex.quote(name)}"
 
 
-def update_or_switch_off(origin: Origin, name: str | None = None) -> str:
-    return f"{switch_off(origin, name)}  # until {origin.distribution} is updated or corrected"
+def update_or_switch_off(culprit: Plugin | Origin) -> str:
+    """For a fault in the plugin itself, which no installed version of anything else can mend."""
+    origin = culprit.origin if isinstance(culprit, Plugin) else culprit
+    if isinstance(culprit, Plugin):
+        name = f"{culprit.kind}:{culprit.name}"
+    else:
+        name = origin.name if origin.built_in else origin.distribution
+    return f"{switch_off(name)}  # to do without it until {origin.distribution} is updated or corrected"
 
 
-def install_library(library: Library, *, instead_of: str | None = None, options: str = "") -> str:
+def install_program(program: str) -> str:
+    """Programs that pip installs land beside Python, which is on PATH only in an activated environment."""
+    scripts = sysconfig.get_path("scripts")
+    if shutil.which(program, path=scripts):
+        return f'export PATH={shlex.quote(scripts)}:"$PATH"'
+    return f"install {program} and add its folder to PATH"
+
+
+def install_library(
+    library: Library, *, instead_of: str | None = None, uninstall: Sequence[str] = (), afresh: bool = False
+) -> str:
     """`instead_of` is a release that does not fit, and that pip would keep if the range allowed it."""
     wanted = SpecifierSet(library.versions)
     for broken in library.broken:
-        wanted &= _avoiding(SpecifierSet(broken.versions), wanted)
+        if broken.beside is None:
+            wanted &= _avoiding(SpecifierSet(broken.versions), wanted)
     with suppress(InvalidVersion):
         if instead_of is not None and wanted.contains(Version(instead_of), prereleases=True):
             wanted &= f"!={Version(instead_of).public}"
-    words = ["pip install", options, library.pip_options, shlex.quote(f"{library.distribution}{wanted}")]
-    return " ".join(word for word in words if word)
+    options = shlex.split(library.pip_options)
+    if afresh:  # without its dependencies, or pip would replace torch too
+        options += ["--force-reinstall", "--no-deps", "--no-cache-dir"]
+    commands = [["pip", "install", *dict.fromkeys(options), f"{library.distribution}{wanted}"]]
+    if uninstall:
+        commands.insert(0, ["pip", "uninstall", "-y", *uninstall])
+    if library.companions:
+        commands.append(["pip", "install", *library.companions])
+    return " && ".join(shlex.join(command) for command in commands)
 
 
 def _avoiding(broken: SpecifierSet, supported: SpecifierSet) -> str:

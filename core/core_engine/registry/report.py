@@ -1,8 +1,8 @@
 """What the checks find out about a plugin."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 from core_engine.contracts.descriptor import Descriptor
 from core_engine.contracts.hooks import Kind
@@ -85,9 +85,18 @@ class BrokenEntry:
 class LibraryReport:
     library: Library
     version: str | None
+    present: bool = False
+    """Whether it can be imported here, as far as is known."""
     findings: tuple[Finding, ...] = ()
     calls: Mapping[str, Verdict] = field(default_factory=dict)
     """By target. Empty if the library is not there to compare with."""
+
+    def adding(self, *findings: Finding) -> Self:
+        return replace(self, findings=self.findings + findings)
+
+    def stands_in_for(self, other: Self) -> bool:
+        label = self.library.one_of
+        return label is not None and label == other.library.one_of and status_of(self.findings) == "ok"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +106,21 @@ class Report:
     """About the plugin itself, whatever its libraries."""
     libraries: tuple[LibraryReport, ...] = ()
 
-    def findings(self, capability: str | None = None) -> list[Finding]:
-        """All that bears on the plugin's ordinary use, and on one capability besides."""
-        needed = [report for report in self.libraries if report.library.capability in (None, capability)]
-        return [*self.own, *(finding for report in needed for finding in report.findings)]
+    @property
+    def needed(self) -> list[LibraryReport]:
+        """Of libraries that stand in for each other: one that fits, or else the preferred and the installed ones."""
+        groups: dict[object, list[LibraryReport]] = {}
+        for report in self.libraries:
+            groups.setdefault(report.library.one_of or report.library, []).append(report)
+        needed = []
+        for preferred, *others in groups.values():
+            fitting = [report for report in (preferred, *others) if status_of(report.findings) == "ok"]
+            needed += fitting[:1] or [preferred, *(report for report in others if report.present)]
+        return needed
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [*self.own, *(finding for library in self.needed for finding in library.findings)]
+
+    def adding(self, *findings: Finding) -> Self:
+        return replace(self, own=self.own + findings)

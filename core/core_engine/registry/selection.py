@@ -12,7 +12,7 @@ from core_engine.contracts.errors import PluginError
 from core_engine.contracts.executor import ExecutorSpec
 from core_engine.contracts.hooks import Kind
 from core_engine.contracts.worker import DeviceSpec
-from core_engine.registry.discovery import describe_error
+from core_engine.registry.plugin_code import PluginCode
 from core_engine.registry.registry import Registry, refusal
 from core_engine.registry.remedies import update_or_switch_off
 from core_engine.registry.report import Finding, Plugin, problems_in, status_of
@@ -27,6 +27,9 @@ FLAGS: Mapping[Kind, str] = {
 }
 CPU_STEP_TOKENS = 512
 ACCELERATOR_STEP_TOKENS = 4096
+
+Settle = Callable[[Any, Any], Any]
+"""Given a candidate's class and a spec, the spec with what depends on that class filled in."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +110,10 @@ def choose_backends(registry: Registry, args: EngineArgs, model: ModelDescriptio
     )
 
 
+def _as_it_is(cls: Any, spec: Any) -> Any:
+    return spec
+
+
 class _Selector:
     def __init__(self, registry: Registry, asked: Mapping[Kind, str]) -> None:
         self._registry = registry
@@ -125,16 +132,16 @@ class _Selector:
             except PluginError as error:
                 refusals.append(str(error))
                 continue
-            _, findings = self._registry.checker.load(plugin)
+            findings = self._registry.checker.load(plugin)[1]
             if status_of(findings) == "incompatible":
                 refusals.append(_refusal_by_name(plugin, problems_in(findings)))
         if refusals:
             raise PluginError("\n".join(refusals))
         return plugins
 
-    def choose(self, kind: Kind, specs: Sequence[Any], settle: Callable[[Any, Any], Any] = lambda _, spec: spec) -> Any:
-        """The class that serves all of `specs`. `settle(cls, spec)` fills in what depends on the class."""
-        asked, candidates = self._asked.get(kind), self._registry.of_kind(kind)
+    def choose(self, kind: Kind, specs: Sequence[Any], settle: Settle = _as_it_is) -> Any:
+        """The class that serves all of `specs`."""
+        asked, candidates, checker = self._asked.get(kind), self._registry.of_kind(kind), self._registry.checker
         if kind == "worker":
             candidates.sort(key=lambda worker: bool(self._named_for_other_devices(worker)))
         winner, losers = None, []
@@ -146,9 +153,9 @@ class _Selector:
                 problems.append(_lost("it is used only when asked for by name"))
             elif asked is None and kind in self.chosen:
                 problems = problems or [self._outranked(plugin)]
-            elif plugin is asked or not problems:
-                cls, findings = self._registry.checker.load(plugin)
-                problems = problems_in(findings + problems) or _objections(plugin, cls, specs, settle)
+            elif plugin is asked or not (problems := problems or problems_in(checker.read(plugin).findings)):
+                cls, findings = checker.load(plugin)
+                problems = problems_in(findings + problems) or objections(plugin, cls, specs, settle)
             if problems:
                 losers.append((plugin, problems))
             else:
@@ -185,7 +192,9 @@ class _Selector:
         if plugin.kind == "worker" and (named := self._named_for_other_devices(plugin)):
             return _lost(f"{named[0]} does not run on it")
         winner = self.chosen[plugin.kind]
-        return _lost(f"{winner.name} comes first: priority {winner.descriptor.priority} to {plugin.descriptor.priority}")
+        return _lost(
+            f"{winner.name} comes first: priority {winner.descriptor.priority} to {plugin.descriptor.priority}"
+        )
 
 
 def _runs_on(plugin: Plugin, worker: Plugin) -> bool:
@@ -196,12 +205,14 @@ def _lost(reason: str) -> Finding:
     return Finding("unavailable", reason)
 
 
-def _objections(plugin: Plugin, cls: Any, specs: Sequence[Any], settle: Callable[[Any, Any], Any]) -> list[Finding]:
-    try:
-        return problems_in([_lost(reason) for spec in specs for reason in cls.unsupported(spec=settle(cls, spec))])
-    except (Exception, SystemExit) as error:
-        remedy = update_or_switch_off(plugin.origin, f"{plugin.kind}:{plugin.name}")
-        return [Finding("incompatible", f"asking what it supports failed: {describe_error(error)}", remedy)]
+def objections(plugin: Plugin, cls: Any, specs: Sequence[Any], settle: Settle = _as_it_is) -> list[Finding]:
+    """The class's own reasons for not serving `specs`."""
+    with PluginCode() as attempt:
+        answers = [cls.unsupported(spec=settle(cls, spec)) for spec in specs]
+        if not any(isinstance(answer, str) for answer in answers):
+            return problems_in(_lost(str(reason)) for answer in answers for reason in answer)
+    fault = attempt.description if attempt.error else "it returned a string, not a list of them"
+    return [Finding("incompatible", f"{cls.__name__}.unsupported() failed: {fault}", update_or_switch_off(plugin))]
 
 
 def _refusal_by_name(plugin: Plugin, problems: Sequence[Finding]) -> str:

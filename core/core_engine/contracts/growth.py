@@ -1,0 +1,17 @@
+"""How a contract grows without breaking the plugins that were written before.
+
+A new argument is keyword-only, has a default and bears the name of a new feature. A new method has a body. The core
+uses either only where a spec needs the feature, and selection refuses a backend that does not name it. So only the
+plugins that claim a feature are held to the arguments and methods that come with it.
+"""
+
+from collections.abc import Mapping
+
+from core_engine.contracts import features
+
+FEATURE_METHODS: Mapping[tuple[str, str], tuple[str, ...]] = {
+    ("quantization", features.QUANTIZE_ON_LOAD): ("quantize",),
+    ("quantization", features.WRITE_CHECKPOINTS): ("write",),
+    ("worker", features.TENSOR_PARALLEL): ("all_reduce", "all_gather"),
+}
+"""By kind and feature: the methods that a plugin must write itself if it claims the feature."""

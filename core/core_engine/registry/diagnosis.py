@@ -1,0 +1,146 @@
+"""What `doctor` finds. No plugin's code runs in the calling process, so no plugin can spoil the report."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
+
+from packaging.utils import canonicalize_name
+
+from core_engine.config.args import EngineArgs
+from core_engine.config.model import ModelDescription
+from core_engine.contracts.errors import EngineError, PluginError
+from core_engine.contracts.hooks import CONTRACTS
+from core_engine.contracts.libraries import Library
+from core_engine.contracts.worker import DeviceSpec
+from core_engine.registry.checks import Checker
+from core_engine.registry.discovery import broken_entry, run_hooks
+from core_engine.registry.isolation import Crash, run_isolated
+from core_engine.registry.libraries import compare_release
+from core_engine.registry.registry import Registry, enabled_origins
+from core_engine.registry.remedies import install_library, update_or_switch_off
+from core_engine.registry.report import Finding, LibraryReport, Plugin, Report, problems_in, status_of
+from core_engine.registry.selection import Choices, choose_backends, objections
+from core_engine.registry.source.files import Archive
+from core_engine.registry.source.names import Sources
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    report: Report
+    """Of ordinary use. This alone decides the plugin's status."""
+    capabilities: Mapping[str, Report] = field(default_factory=dict)
+    """The libraries that only one capability needs."""
+
+
+def discover_in_isolation(*, timeout: float) -> Registry:
+    origins = enabled_origins()
+    outcomes = run_isolated([partial(run_hooks, origin) for origin in origins], timeout=timeout)
+    return Registry(
+        broken_entry(origin, outcome.what_happened) if isinstance(outcome, Crash) else outcome
+        for origin, outcome in zip(origins, outcomes, strict=True)
+    )
+
+
+def diagnose(registry: Registry, *, timeout: float) -> list[Diagnosis]:
+    """Every plugin is read and then imported, with every library that it has."""
+    checker = registry.checker
+    plugins = [plugin for kind in CONTRACTS for plugin in registry.of_kind(kind)]
+    with suppress(Exception):  # if it is broken, the plugins that need it will say so
+        import_module("torch")
+    jobs = {(plugin, None): partial(_examine, checker, plugin) for plugin in plugins} | {
+        (plugin, library): partial(_examine_apart, checker, plugin, library)
+        for plugin in plugins
+        for library in plugin.descriptor.libraries
+        if library.capability is not None
+    }
+    reports: dict[Plugin, Report] = {}
+    apart: dict[Plugin, list[LibraryReport]] = {plugin: [] for plugin in plugins}
+    for (plugin, library), outcome in zip(jobs, run_isolated(list(jobs.values()), timeout=timeout), strict=True):
+        if library is None:
+            reports[plugin] = _after_crash(checker, plugin, outcome) if isinstance(outcome, Crash) else outcome
+            if status_of(reports[plugin].findings) == "incompatible":
+                checker.rule_out(reports[plugin])
+        elif isinstance(outcome, Crash):
+            message = f"importing {library.distribution} {outcome.what_happened}"
+            problem = Finding("incompatible", message, install_library(library, afresh=True))
+            apart[plugin].append(checker.read_library(plugin, library).adding(problem))
+        else:
+            apart[plugin] += outcome.libraries
+    workers = [report for plugin, report in reports.items() if plugin.kind == "worker"]
+    return [
+        Diagnosis(report=report.adding(*_lacks_device(plugin, workers)), capabilities=_grouped(plugin, apart[plugin]))
+        for plugin, report in reports.items()
+    ]
+
+
+def choose_in_isolation(registry: Registry, args: EngineArgs, model: ModelDescription, *, timeout: float) -> Choices:
+    def choose() -> Choices | EngineError:
+        try:
+            return choose_backends(registry, args, model)
+        except EngineError as error:
+            return error
+
+    [outcome] = run_isolated([choose], timeout=timeout)
+    if isinstance(outcome, Crash):
+        raise PluginError(f"a backend that was asked about this model {outcome.what_happened}")
+    if isinstance(outcome, EngineError):
+        raise outcome
+    return outcome
+
+
+def against(registry: Registry, archive: Archive) -> list[Report]:
+    """How a release that is not installed would suit each plugin that uses its library."""
+    sources, reports = Sources(archive.file), []
+    for plugin in registry.plugins:
+        for library in plugin.descriptor.libraries:
+            names = map(canonicalize_name, (library.distribution, *library.former_names))
+            if canonicalize_name(archive.distribution) in names:
+                release = compare_release(
+                    library,
+                    registry.checker.calls(plugin, library),
+                    sources,
+                    name=archive.distribution,
+                    version=archive.version,
+                    remedy=install_library(library, instead_of=archive.version),
+                )
+                reports.append(Report(plugin=plugin, libraries=(release,)))
+    if not reports:
+        used = sorted({library.distribution for plugin in registry.plugins for library in plugin.descriptor.libraries})
+        raise PluginError(f"no installed plugin uses {archive.distribution} (they use: {', '.join(used) or 'nothing'})")
+    return reports
+
+
+def _examine(checker: Checker, plugin: Plugin) -> Report:
+    implementation, report = checker.examine(plugin)
+    if plugin.kind == "worker" and implementation is not None:
+        return report.adding(*objections(plugin, implementation, [DeviceSpec(dtype="float32")]))
+    return report
+
+
+def _examine_apart(checker: Checker, plugin: Plugin, library: Library) -> Report:
+    return Report(plugin=plugin, libraries=(checker.import_library(plugin, checker.read_library(plugin, library)),))
+
+
+def _after_crash(checker: Checker, plugin: Plugin, crash: Crash) -> Report:
+    message = f"importing {plugin.descriptor.implementation} or its libraries {crash.what_happened}"
+    return checker.read(plugin).adding(Finding("incompatible", message, update_or_switch_off(plugin)))
+
+
+def _lacks_device(plugin: Plugin, workers: list[Report]) -> list[Finding]:
+    devices = plugin.descriptor.devices
+    own = [worker for worker in workers if worker.plugin.descriptor.devices[0] in devices]
+    if plugin.kind == "worker" or not devices or any(status_of(worker.findings) == "ok" for worker in own):
+        return []
+    reasons = [problem.message for worker in own for problem in problems_in(worker.findings)]
+    why = "; ".join(reasons) or "no worker for it is installed and enabled"
+    return [Finding("unavailable", f"it runs on {' or '.join(devices)}: {why}")]
+
+
+def _grouped(plugin: Plugin, libraries: list[LibraryReport]) -> dict[str, Report]:
+    capabilities = dict.fromkeys(str(report.library.capability) for report in libraries)
+    return {
+        capability: Report(plugin=plugin, libraries=tuple(r for r in libraries if r.library.capability == capability))
+        for capability in capabilities
+    }

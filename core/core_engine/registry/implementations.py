@@ -1,0 +1,137 @@
+"""A plugin's class against its contract: first in source, then as imported."""
+
+import ast
+import inspect
+import pkgutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from packaging.version import InvalidVersion, Version
+
+from core_engine.contracts.descriptor import CONTRACT_VERSION
+from core_engine.contracts.growth import FEATURE_METHODS
+from core_engine.contracts.hooks import CONTRACTS
+from core_engine.registry.parameters import Parameters
+from core_engine.registry.plugin_code import PluginCode
+from core_engine.registry.remedies import update_or_switch_off
+from core_engine.registry.report import Finding, Plugin
+from core_engine.registry.source.names import Definition, Gap, Sources
+from core_engine.registry.source.signatures import parameters_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Method:
+    """One of the contract's methods, as the core will call it on this plugin."""
+
+    name: str
+    keywords: tuple[str, ...]
+    on_class: bool
+    must_be_written: bool
+
+
+def read_implementation(plugin: Plugin, sources: Sources) -> list[Finding]:
+    findings = [_drift(plugin, message) for message in _version_problems(plugin.descriptor.contract)]
+    target, contract = plugin.descriptor.implementation, CONTRACTS[plugin.kind]
+    cls = sources.find(target)
+    if cls is Gap.MISSING:
+        return [*findings, _drift(plugin, f"its implementation {target} does not exist")]
+    if not isinstance(cls, Definition):
+        return [*findings, Finding("unverified", f"{target} is not a class that can be read from source")]
+    contract_path = f"{contract.__module__}:{contract.__name__}"
+    if not any(isinstance(base, Gap) or base.path == contract_path for base in sources.lineage(cls)):
+        findings.append(_drift(plugin, _not_derived(plugin)))
+
+    for method in _methods(plugin):
+        label = _label(plugin, method)
+        found = cls if method.name == "__init__" else sources.attribute(cls, method.name)
+        inherited = isinstance(found, Definition) and found.owner is not None and found.owner.path == contract_path
+        parameters = parameters_of(sources, found, bound=True)
+        if found is Gap.MISSING or inherited:
+            phrases = ["is not implemented"] if method.must_be_written else []
+        elif not isinstance(found, Definition) or parameters is None:
+            findings.append(Finding("unverified", f"{label} cannot be read from source"))
+            continue
+        else:
+            phrases = _manner_problems(found, method) or parameters.mismatches(0, method.keywords)
+            findings += [Finding("unverified", f"{label} {doubt}") for doubt in parameters.doubts(method.keywords)]
+        findings += [_mismatch(plugin, method, phrase) for phrase in phrases]
+    return findings
+
+
+def import_implementation(plugin: Plugin) -> tuple[type | None, list[Finding]]:
+    """Catches what source cannot show, such as a class that is generated or patched."""
+    target, contract = plugin.descriptor.implementation, CONTRACTS[plugin.kind]
+    with PluginCode() as attempt:
+        cls = pkgutil.resolve_name(target)
+    if attempt.error is not None:
+        message = f"importing {target} failed: {attempt.description}"
+        return None, [Finding("unavailable", message) if attempt.lacks_driver else _drift(plugin, message)]
+    if not (isinstance(cls, type) and issubclass(cls, contract)):
+        return None, [_drift(plugin, _not_derived(plugin))]
+
+    findings = []
+    for method in _methods(plugin):
+        written = inspect.getattr_static(cls, method.name)
+        if written is inspect.getattr_static(contract, method.name):
+            phrases = ["is not implemented"] if method.must_be_written else []
+        elif not callable(getattr(cls, method.name)):
+            phrases = ["must be a method"]
+        else:
+            parameters = Parameters.of(getattr(cls, method.name))
+            instance = int(inspect.isfunction(written) and not method.on_class)
+            phrases = parameters.mismatches(instance, method.keywords) if parameters else []
+        findings += [_mismatch(plugin, method, phrase) for phrase in phrases]
+    return None if findings else cls, findings
+
+
+def _methods(plugin: Plugin) -> Iterator[_Method]:
+    """An optional argument, or a method of a feature, binds only the plugins that claim it: see contracts/growth.py."""
+    contract, claimed = CONTRACTS[plugin.kind], plugin.descriptor.features
+    promised = {name for feature in claimed for name in FEATURE_METHODS.get((plugin.kind, feature), ())}
+    for name, function in inspect.getmembers(contract, lambda m: inspect.isfunction(m) or inspect.ismethod(m)):
+        if name == "__init__" or not name.startswith("_"):
+            arguments = [p for p in inspect.signature(function).parameters.values() if p.kind == p.KEYWORD_ONLY]
+            yield _Method(
+                name=name,
+                keywords=tuple(p.name for p in arguments if p.default is p.empty or p.name in claimed),
+                on_class=inspect.ismethod(function),
+                must_be_written=name in promised or getattr(function, "__isabstractmethod__", False),
+            )
+
+
+def _version_problems(declared: str) -> list[str]:
+    try:
+        theirs, ours = Version(declared), Version(CONTRACT_VERSION)
+    except InvalidVersion:
+        return [f"it gives contract={declared!r}, which is not a version such as {CONTRACT_VERSION!r}"]
+    if theirs.major == ours.major and theirs.minor <= ours.minor:
+        return []
+    behind = "core-engine" if theirs > ours else "the plugin"
+    return [f"it was written for contract {declared}, and this core has {CONTRACT_VERSION}: {behind} is too old"]
+
+
+def _manner_problems(found: Definition, method: _Method) -> list[str]:
+    if isinstance(found.node, ast.AsyncFunctionDef):
+        return ["must not be async"]
+    if found.decorators & {"property", "cached_property"}:
+        return ["must be a method, not a property"]
+    if method.on_class and not found.decorators & {"classmethod", "staticmethod"}:
+        return ["must be a classmethod"]
+    return []
+
+
+def _label(plugin: Plugin, method: _Method) -> str:
+    return f"{plugin.descriptor.implementation.partition(':')[2]}.{method.name}()"
+
+
+def _not_derived(plugin: Plugin) -> str:
+    return f"{plugin.descriptor.implementation} is not a subclass of {CONTRACTS[plugin.kind].__name__}"
+
+
+def _mismatch(plugin: Plugin, method: _Method, phrase: str) -> Finding:
+    call = ", ".join(f"{keyword}=..." for keyword in method.keywords)
+    return _drift(plugin, f"{_label(plugin, method)} {phrase}; the core calls {method.name}({call})")
+
+
+def _drift(plugin: Plugin, message: str) -> Finding:
+    return Finding("incompatible", message, update_or_switch_off(plugin))

@@ -1,0 +1,131 @@
+"""A library against what a plugin declares of it: its version, the programs it runs, and every call."""
+
+import os
+import pkgutil
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import import_module, metadata
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from core_engine.contracts.libraries import Broken, Library, LibraryCall
+from core_engine.registry.parameters import Parameters
+from core_engine.registry.plugin_code import PluginCode
+from core_engine.registry.remedies import install_library, install_program
+from core_engine.registry.report import Finding, LibraryReport, Verdict
+from core_engine.registry.source.files import installed_path
+from core_engine.registry.source.names import Gap, Sources
+from core_engine.registry.source.signatures import parameters_of
+
+
+def read_library(library: Library, calls: Sequence[LibraryCall], sources: Sources) -> LibraryReport:
+    """The library as it is installed. None of its code runs."""
+    installed = _installed_versions(library)
+    path = installed_path(library.module)
+    # A bare folder of that name, such as a checkout beside the user's script, is importable and is not the library.
+    if path is None or (not installed and path.is_dir() and not any(path.glob("__init__.*"))):
+        if not installed:
+            absent = Finding("unavailable", f"{library.distribution} is not installed", install_library(library))
+            return LibraryReport(library=library, version=None, findings=(absent,))
+        message = f"{' and '.join(installed)} is installed, but its module {library.module} is gone"
+        gone = Finding("incompatible", message, install_library(library, afresh=True))
+        return LibraryReport(library=library, version=None, findings=(gone,))
+
+    name, version = next(iter(installed.items()), (library.distribution, None))
+    former = [other for other in installed if other != library.distribution]
+    remedy = install_library(library, instead_of=installed.get(library.distribution), uninstall=former)
+    report = compare_release(library, calls, sources, name=name, version=version, remedy=remedy)
+    findings = list(report.findings)
+    if len(installed) > 1:
+        message = f"{' and '.join(installed)} are both installed, and overwrite each other's files"
+        findings.append(Finding("incompatible", message, install_library(library, uninstall=former, afresh=True)))
+    search_path = os.pathsep.join([*os.get_exec_path(), *map(os.path.expandvars, library.program_folders)])
+    for program in library.programs:
+        if shutil.which(program, path=search_path) is None:
+            message = f"{library.distribution} runs {program}, which is not on PATH"
+            findings.append(Finding("unavailable", message, install_program(program)))
+    return replace(report, findings=tuple(findings), present=True)
+
+
+def compare_release(
+    library: Library, calls: Sequence[LibraryCall], sources: Sources, *, name: str, version: str | None, remedy: str
+) -> LibraryReport:
+    """One release, installed or not. Its calls are compared whatever its version number says."""
+    release = f"{name} {version}" if version else name
+    findings = _version_findings(library, version, release, remedy)
+    verdicts: dict[str, Verdict] = {}
+    for call in calls:
+        found = sources.find(call.target)
+        parameters = parameters_of(sources, found)
+        if found is Gap.MISSING:
+            mismatches, doubts = ["does not exist"], []
+        elif parameters is None:
+            mismatches, doubts = [], ["cannot be read from source"]
+        else:
+            mismatches, doubts = parameters.mismatches(call.positional, call.keywords), parameters.doubts(call.keywords)
+        findings += [Finding("incompatible", _about(release, call, phrase), remedy) for phrase in mismatches]
+        findings += [Finding("unverified", _about(release, call, phrase)) for phrase in doubts]
+        verdict: Verdict = "mismatched" if mismatches else "unverified" if doubts else "verified"
+        worst_first: list[Verdict] = ["mismatched", "unverified", "verified"]
+        verdicts[call.target] = min(verdict, verdicts.get(call.target, verdict), key=worst_first.index)
+    return LibraryReport(library=library, version=version, findings=tuple(findings), calls=verdicts)
+
+
+def import_library(report: LibraryReport, calls: Sequence[LibraryCall]) -> LibraryReport:
+    """Import the library and all that is called in it, so that nothing is left to fail at its first use."""
+    library = report.library
+    release = f"{library.distribution} {report.version or ''}".rstrip()
+    with PluginCode() as attempt:
+        import_module(library.module)
+        signatures = [Parameters.of(pkgutil.resolve_name(call.target)) for call in calls]
+    if attempt.error is not None:
+        message = f"{release} fails at import: {attempt.description}"
+        if attempt.lacks_driver:
+            return replace(report.adding(Finding("unavailable", message)), present=False)
+        lacks_dependency = isinstance(attempt.error, ModuleNotFoundError) and not str(attempt.error.name).startswith(
+            library.module
+        )
+        remedy = install_library(library, afresh=not lacks_dependency)
+        return report.adding(Finding("incompatible", message, remedy))
+    for call, parameters in zip(calls, signatures, strict=True):
+        for phrase in parameters.mismatches(call.positional, call.keywords) if parameters else ():
+            remedy = install_library(library, instead_of=report.version)
+            report = report.adding(Finding("incompatible", _about(release, call, phrase), remedy))
+            report = replace(report, calls={**report.calls, call.target: "mismatched"})
+    return report
+
+
+def _version_findings(library: Library, version: str | None, release: str, remedy: str) -> list[Finding]:
+    try:
+        number = Version(version or "")
+    except InvalidVersion:
+        return [Finding("unverified", f"{release} has no version number to compare with the supported range")]
+    findings = []
+    if not SpecifierSet(library.versions).contains(number, prereleases=True):
+        findings.append(Finding("incompatible", f"{release} is outside the supported range {library.versions}", remedy))
+    for broken in library.broken:
+        if SpecifierSet(broken.versions).contains(number, prereleases=True) and _applies(broken):
+            message = f"{release} is known to be broken{f' beside {broken.beside}' if broken.beside else ''}"
+            findings.append(Finding("incompatible", f"{message}: {broken.reason}", broken.remedy or remedy))
+    return findings
+
+
+def _applies(broken: Broken) -> bool:
+    if broken.beside is None:
+        return True
+    neighbour = Requirement(broken.beside)
+    installed = next(iter(metadata.distributions(name=neighbour.name)), None)
+    return installed is not None and neighbour.specifier.contains(installed.version, prereleases=True)
+
+
+def _installed_versions(library: Library) -> dict[str, str]:
+    names = (library.distribution, *library.former_names)
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in names}
+    return {name: distribution.version for name, distribution in found.items() if distribution is not None}
+
+
+def _about(release: str, call: LibraryCall, phrase: str) -> str:
+    return f"{release}: {call.target.partition(':')[2]}() {phrase}"

@@ -1,0 +1,44 @@
+"""Running a stranger's code in our process."""
+
+import re
+import sys
+import traceback
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Self
+
+# A missing runtime, such as libcudart, is not among these: it means a build for another toolkit.
+_NO_DRIVER = re.compile(
+    r"\b(libcuda|libnvidia-ml|libhsa-runtime64|libze_loader)\.so\S*:? cannot|(no|not find) \w+ driver|no CUDA GPUs",
+    re.IGNORECASE,
+)
+
+
+class PluginCode:
+    """A context that keeps what its body raises, SystemExit included, and sends what it prints to standard error."""
+
+    def __init__(self) -> None:
+        self.error: BaseException | None = None
+        self._redirection = redirect_stdout(sys.stderr)
+
+    def __enter__(self) -> Self:
+        self._redirection.__enter__()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        self._redirection.__exit__(None, None, None)
+        self.error = error
+        return not isinstance(error, KeyboardInterrupt)
+
+    @property
+    def description(self) -> str:
+        """The error's own words, and the line that raised it unless that is ours or Python's import machinery."""
+        *_, last = [None, *traceback.extract_tb(self.error and self.error.__traceback__)]
+        words = f"{type(self.error).__name__}: {self.error}"
+        if last is None or last.filename.startswith(("<", str(Path(__file__).parent))):
+            return words
+        return f"{words} ({last.filename}, line {last.lineno})"
+
+    @property
+    def lacks_driver(self) -> bool:
+        return _NO_DRIVER.search(str(self.error)) is not None

@@ -1,0 +1,1 @@
+"""Reading signatures from Python source without running it."""
