@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 
@@ -19,7 +19,7 @@ from core_engine.registry.discovery import broken_entry, run_hooks
 from core_engine.registry.isolation import Crash, run_isolated
 from core_engine.registry.libraries import compare_release
 from core_engine.registry.registry import Registry, enabled_origins
-from core_engine.registry.remedies import install_library, update_or_switch_off
+from core_engine.registry.remedies import find_device, install_library, update_or_switch_off
 from core_engine.registry.report import Finding, LibraryReport, Plugin, Report, problems_in, status_of
 from core_engine.registry.selection import Choices, choose_backends, objections
 from core_engine.registry.source.files import Archive
@@ -115,7 +115,8 @@ def against(registry: Registry, archive: Archive) -> list[Report]:
 def _examine(checker: Checker, plugin: Plugin) -> Report:
     implementation, report = checker.examine(plugin)
     if plugin.kind == "worker" and implementation is not None:
-        return report.adding(*objections(plugin, implementation, [DeviceSpec(dtype="float32")]))
+        reasons = objections(plugin, implementation, [DeviceSpec(dtype="float32")])
+        return report.adding(*(replace(reason, remedy=reason.remedy or find_device(plugin)) for reason in reasons))
     return report
 
 
@@ -135,7 +136,7 @@ def _lacks_device(plugin: Plugin, workers: list[Report]) -> list[Finding]:
         return []
     reasons = [problem.message for worker in own for problem in problems_in(worker.findings)]
     why = "; ".join(reasons) or "no worker for it is installed and enabled"
-    return [Finding("unavailable", f"it runs on {' or '.join(devices)}: {why}")]
+    return [Finding("unavailable", f"it runs on {' or '.join(devices)}: {why}", find_device(plugin))]
 
 
 def _grouped(plugin: Plugin, libraries: list[LibraryReport]) -> dict[str, Report]:

@@ -13,7 +13,7 @@ from core_engine.contracts.growth import FEATURE_METHODS
 from core_engine.contracts.hooks import CONTRACTS
 from core_engine.registry.parameters import Parameters
 from core_engine.registry.plugin_code import PluginCode
-from core_engine.registry.remedies import update_or_switch_off
+from core_engine.registry.remedies import INSTALL_DRIVER, update_or_switch_off
 from core_engine.registry.report import Finding, Plugin
 from core_engine.registry.source.names import Definition, Gap, Sources
 from core_engine.registry.source.signatures import parameters_of
@@ -65,7 +65,8 @@ def import_implementation(plugin: Plugin) -> tuple[type | None, list[Finding]]:
         cls = pkgutil.resolve_name(target)
     if attempt.error is not None:
         message = f"importing {target} failed: {attempt.description}"
-        return None, [Finding("unavailable", message) if attempt.lacks_driver else _drift(plugin, message)]
+        no_driver = Finding("unavailable", message, INSTALL_DRIVER)
+        return None, [no_driver if attempt.lacks_driver else _drift(plugin, message)]
     if not (isinstance(cls, type) and issubclass(cls, contract)):
         return None, [_drift(plugin, _not_derived(plugin))]
 

@@ -14,7 +14,7 @@ from packaging.version import InvalidVersion, Version
 from core_engine.contracts.libraries import Broken, Library, LibraryCall
 from core_engine.registry.parameters import Parameters
 from core_engine.registry.plugin_code import PluginCode
-from core_engine.registry.remedies import install_library, install_program
+from core_engine.registry.remedies import INSTALL_DRIVER, install_library, install_program
 from core_engine.registry.report import Finding, LibraryReport, Verdict
 from core_engine.registry.source.files import installed_path
 from core_engine.registry.source.names import Gap, Sources
@@ -84,7 +84,7 @@ def import_library(report: LibraryReport, calls: Sequence[LibraryCall]) -> Libra
     if attempt.error is not None:
         message = f"{release} fails at import: {attempt.description}"
         if attempt.lacks_driver:
-            return replace(report.adding(Finding("unavailable", message)), present=False)
+            return replace(report.adding(Finding("unavailable", message, INSTALL_DRIVER)), present=False)
         lacks_dependency = isinstance(attempt.error, ModuleNotFoundError) and not str(attempt.error.name).startswith(
             library.module
         )

@@ -13,6 +13,8 @@ from core_engine.contracts.hooks import Kind
 from core_engine.contracts.libraries import Library
 from core_engine.registry.report import DISABLE_VARIABLE, Origin, Plugin
 
+INSTALL_DRIVER = "install the device's driver, or give the container access to it"
+
 # Only for advice: the core knows nothing else of these.
 SEPARATE_PLUGINS: dict[tuple[Kind, str], str] = {
     ("attention", "flashinfer"): "engine-flashinfer",
@@ -36,6 +38,10 @@ def update_or_switch_off(culprit: Plugin | Origin) -> str:
     else:
         name = origin.name if origin.built_in else origin.distribution
     return f"{switch_off(name)}  # to do without it until {origin.distribution} is updated or corrected"
+
+
+def find_device(plugin: Plugin) -> str:
+    return f"use a machine with a {' or '.join(plugin.descriptor.devices)} device, its driver and a torch built for it"
 
 
 def install_program(program: str) -> str:

@@ -35,11 +35,12 @@ def status_of(findings: Iterable[Finding]) -> Status:
 
 
 def explain(problems: Iterable[Finding]) -> list[str]:
-    """A line for each problem. Those with one remedy stand together above it."""
+    """A line for each problem. Those with one remedy stand together above it, and those with none come last."""
     by_remedy: dict[str, list[str]] = {}
     for problem in problems:
         by_remedy.setdefault(problem.remedy, []).append(problem.message)
-    return [line for fix, messages in by_remedy.items() for line in messages + ([f"fix: {fix}"] if fix else [])]
+    last = by_remedy.pop("", [])
+    return [line for remedy, messages in by_remedy.items() for line in (*messages, f"fix: {remedy}")] + last
 
 
 @dataclass(frozen=True, kw_only=True)
