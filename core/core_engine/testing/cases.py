@@ -1,9 +1,10 @@
-"""A case, the two ways in which it ends early, and the running of many."""
+"""A case, the ways in which it ends early, and the running of many."""
 
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from core_engine.contracts.errors import PluginError
 from core_engine.testing.report import Result
 
 
@@ -11,6 +12,10 @@ from core_engine.testing.report import Result
 class Case:
     name: str
     run: Callable[[], None]
+
+
+class Unavailable(Exception):
+    """This machine lacks the plugin's device."""
 
 
 class Skipped(Exception):
@@ -37,17 +42,26 @@ def skip_for(reasons: Sequence[str]) -> None:
 
 def run_cases(cases: Iterable[Case]) -> Iterator[Result]:
     """Only the first failure is diagnosed: it is the smallest, and the others mostly follow from it."""
-    first_failure = True
-    for case in cases:
-        try:
-            case.run()
-        except Skipped as reason:
-            yield Result(case=case.name, status="skipped", detail=str(reason))
-        except Exception as error:
-            yield Result(case=case.name, status="failed", detail=_explain(error, diagnose=first_failure))
-            first_failure = False
-        else:
-            yield Result(case=case.name, status="passed")
+    diagnose = True
+    try:
+        for case in cases:
+            result = _run(case, diagnose=diagnose)
+            diagnose &= result.status != "failed"
+            yield result
+    except (Unavailable, PluginError):
+        raise
+    except Exception as error:  # Listing the cases asks the plugin too: for its samples, or its block size.
+        yield Result(case="listing the cases", status="failed", detail=_explain(error, diagnose=False))
+
+
+def _run(case: Case, *, diagnose: bool) -> Result:
+    try:
+        case.run()
+    except Skipped as reason:
+        return Result(case=case.name, status="skipped", detail=str(reason))
+    except Exception as error:
+        return Result(case=case.name, status="failed", detail=_explain(error, diagnose=diagnose))
+    return Result(case=case.name, status="passed")
 
 
 def _explain(error: Exception, *, diagnose: bool) -> str:

@@ -8,9 +8,9 @@ from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.hooks import CONTRACTS, Kind
 from core_engine.registry import discover
 from core_engine.registry.report import explain, problems_in, status_of
-from core_engine.testing.cases import run_cases
+from core_engine.testing.cases import Unavailable, run_cases
 from core_engine.testing.report import Report, Result
-from core_engine.testing.subject import DTYPES, Subject, Unavailable
+from core_engine.testing.subject import DTYPES, Subject
 
 
 def check(

@@ -10,12 +10,9 @@ from core_engine.contracts.errors import PluginError
 from core_engine.contracts.hooks import Kind
 from core_engine.contracts.worker import Capture, DeviceSpec, Worker
 from core_engine.registry import Registry
+from core_engine.testing.cases import Unavailable
 
 DTYPES = ("float32", "bfloat16", "float16")
-
-
-class Unavailable(Exception):
-    """This machine lacks the plugin's device."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,3 +56,8 @@ def difference(found: Tensor, expected: Tensor, tolerance: float) -> str | None:
         f"has {float(found[first]):.6g} at {list(first)}, expected {float(expected[first]):.6g} "
         f"({len(wrong)} of {found.numel()} values are wrong)"
     )
+
+
+def constant_factor(found: Tensor, expected: Tensor) -> float:
+    """The multiple of `expected` that is nearest to `found`."""
+    return float((found * expected).sum() / expected.square().sum())

@@ -14,7 +14,7 @@ from core_engine.testing.kernels.mistakes import Mistake, mistakes
 from core_engine.testing.kernels.operands import Operands
 from core_engine.testing.kernels.scenarios import Scenario, dense_scenarios, packed_scenarios
 from core_engine.testing.subject import Device, Subject
-from core_engine.testing.tensors import TOLERANCES, difference
+from core_engine.testing.tensors import TOLERANCES, constant_factor, difference
 
 INT8_TOLERANCE = 6e-2
 """Packed kernels may round their inputs to int8, except in float32."""
@@ -111,7 +111,7 @@ class Experiment:
             return "`out` is not written, or is added to instead of overwritten"
         if not self._difference({"out": found["out"]}, expected):
             return "an operand other than `out` is left with the wrong values"
-        factor = float((found["out"] * expected["out"]).sum() / expected["out"].square().sum())
+        factor = constant_factor(found["out"], expected["out"])
         if not self._difference(found, {**expected, "out": factor * expected["out"]}):
             return f"wrong scale: the result is {factor:.4g} times what it should be"
         return None
