@@ -1,0 +1,164 @@
+"""A checkpoint's tensors by name, read one at a time into memory of their own."""
+
+import zipfile
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from tqdm import tqdm
+
+from core_engine.config.model_files import ModelFiles, first_line
+from core_engine.contracts.errors import ConfigError
+
+_MOST_MAPPED_BYTES = 256 << 20
+
+
+class _SafetensorsFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = safe_open(path, framework="pt", backend="pread")  # mapped pages would stay resident
+        self.names: list[str] = self._file.keys()
+
+    def read(self, name: str) -> Tensor:
+        tensor: Tensor = self._file.get_tensor(name)
+        return tensor
+
+    def release(self) -> None:
+        """Nothing is held between reads."""
+
+
+class _PickleFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._mappable = zipfile.is_zipfile(path)
+        self.names = [name for name, value in self._load().items() if isinstance(value, Tensor)]
+        self.release()
+
+    def _load(self) -> dict[str, Tensor]:
+        return dict(torch.load(self.path, map_location="cpu", weights_only=True, mmap=self._mappable))
+
+    def read(self, name: str) -> Tensor:
+        self._tensors = self._tensors or self._load()
+        tensor = self._tensors[name].detach().clone()
+        self._touched += tensor.nbytes
+        if self._mappable and self._touched > _MOST_MAPPED_BYTES:
+            self.release()
+        return tensor
+
+    def release(self) -> None:
+        self._tensors: dict[str, Tensor] = {}
+        self._touched = 0
+
+
+class Checkpoint:
+    def __init__(self, files: ModelFiles, *, load_format: str, show_progress: bool) -> None:
+        self.source = files.source
+        paths, index = _weight_files(files, load_format)
+        self._homes: dict[str, _SafetensorsFile | _PickleFile] = {}
+        for path in paths:
+            with _reading(path):
+                file = _SafetensorsFile(path) if path.suffix == ".safetensors" else _PickleFile(path)
+            self._homes |= {name: file for name in file.names if index.get(name, path) == path}
+            self._latest = file
+        self._names = sorted(self._homes)
+        size = sum(path.stat().st_size for path in paths)
+        self._progress = tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, disable=not show_progress)
+
+    def __enter__(self) -> "Checkpoint":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure is None:
+            self._progress.update(self._progress.total - self._progress.n)
+        self._progress.close()
+        self._homes.clear()
+        self._latest.release()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._homes
+
+    def read(self, name: str) -> Tensor:
+        file = self._homes.get(name)
+        if file is None:
+            raise ConfigError(f"the tensor {name} is missing from '{self.source}', whose config.json calls for it")
+        if file is not self._latest:
+            self._latest.release()
+            self._latest = file
+        with _reading(file.path):
+            tensor = file.read(name)
+        self._progress.update(min(tensor.nbytes, self._progress.total - self._progress.n))
+        return tensor
+
+    def under(self, module: str) -> list[str]:
+        """The rest of the name of each tensor in `module`."""
+        start, stop = bisect_left(self._names, module + "."), bisect_left(self._names, module + "/")  # "/" follows "."
+        return [name[len(module) + 1 :] for name in self._names[start:stop]]
+
+    def find(self, *spellings: str) -> str:
+        """The first spelling of a module or tensor that this checkpoint uses, or else the first of all."""
+        return next((name for name in spellings if name in self or self.under(name)), spellings[0])
+
+
+class ModuleTensors(Mapping[str, Tensor]):
+    """One module's tensors, read when looked up."""
+
+    def __init__(self, checkpoint: Checkpoint, module: str) -> None:
+        self._checkpoint, self._module = checkpoint, module
+        self._names = checkpoint.under(module)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._checkpoint.read(f"{self._module}.{name}")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        if "weights_only" in str(error):
+            raise ConfigError(f"{path} is damaged or holds more than tensors, and is not safe to load") from error
+        raise ConfigError(
+            f"cannot read {path}, which may be cut off or damaged; copy or download it again ({first_line(error)})"
+        ) from error
+
+
+def _weight_files(files: ModelFiles, load_format: str) -> tuple[list[Path], dict[str, Path]]:
+    """The files to read and, where there is an index, the file of each tensor."""
+    safetensors, pickle = "model.safetensors", "pytorch_model.bin"
+    usual = {"safetensors": [safetensors], "pt": [pickle]}.get(load_format, [safetensors, pickle])
+    for name in usual:
+        if path := files.path(name):
+            return [path], {}
+        if index := files.json(f"{name}.index.json"):
+            homes = index.get("weight_map")
+            if not homes or not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
+                raise ConfigError(f"{name}.index.json of '{files.source}' has no weight_map from tensors to files")
+            shards = {shard: _listed(files, shard) for shard in sorted(set(homes.values()))}
+            return list(shards.values()), {tensor: shards[shard] for tensor, shard in homes.items()}
+    # Quantizers name their one file after its settings: gptq_model-4bit-128g.safetensors.
+    others = [name for name in files.names() if name.endswith(".safetensors")] if safetensors in usual else []
+    if len(others) == 1:
+        return [_listed(files, others[0])], {}
+    raise ConfigError(f"found no weights in '{files.source}': it needs {' or '.join(usual)}, or shards with an index")
+
+
+def _listed(files: ModelFiles, name: str) -> Path:
+    path = files.path(name)
+    if path is None:
+        raise ConfigError(f"the weight file {name} is missing from '{files.source}'; copy or download it again")
+    return path

@@ -1,0 +1,89 @@
+"""Runs a step's tokens through the model: replayed from a recording where the worker makes them, else eagerly."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from core_engine.config.setup import ModelSetup
+from core_engine.contracts.step import Step
+from core_engine.contracts.worker import Worker
+from core_engine.model.paged import PagedAttention, padded
+from core_engine.model.rehearsal import null_step
+from core_engine.model.transfers import Transfers
+
+
+class Model(Protocol):
+    hidden: Tensor
+    recordable: bool
+
+    def forward(self, token_ids: Tensor, positions: Tensor) -> None:
+        """Leave each token's last state in the first rows of `hidden`."""
+
+    @property
+    def logits(self) -> Callable[[Tensor, Tensor], None]:
+        """From rows of `hidden` into [rows, vocabulary]."""
+
+
+class Forward:
+    def __init__(self, model: Model, attention: PagedAttention, worker: Worker, setup: ModelSetup) -> None:
+        self._model, self._attention, self._worker, self._setup = model, attention, worker, setup
+        self._transfers = Transfers(worker.device())
+        self._inputs = torch.zeros(2, setup.max_tokens, dtype=torch.int32, device=worker.device())
+        self._host_inputs = self._inputs.numpy() if self._inputs.is_cpu else None
+        self._replays: dict[int, Callable[[], None]] = {}
+
+        plan = worker.capture_plan() if model.recordable and not setup.enforce_eager else None
+        self._decode_only = plan is not None and plan.decode_only
+        self._at_start_up = plan is not None and plan.at_start_up
+        largest = min(setup.max_tokens, setup.max_sequences) if self._decode_only else setup.max_tokens
+        self._sizes = sorted({min(size, largest) for size in plan.sizes}) if plan else []
+
+    def run(self, step: Step, drawn: Sequence[Sequence[int] | Tensor]) -> None:
+        """`drawn` holds the tokens that the step before chose, in pieces, on the device."""
+        size = self._recorded_size(step)
+        if size is not None and size > len(step.token_ids):
+            step = padded(step, size)
+        self._stage(step, drawn)
+        self._attention.plan(step, captured=size is not None)
+        if size is None:
+            self._model.forward(*self._inputs[:, : len(step.token_ids)])
+            return
+        if size not in self._replays:
+            self._replays[size] = self._worker.capture(run=partial(self._model.forward, *self._inputs[:, :size]))
+        self._replays[size]()
+
+    def record_start_up_sizes(self) -> None:
+        """Largest first, so that the others fit in the memory that it took."""
+        for size in reversed(self._sizes if self._at_start_up else []):
+            self.run(null_step(self._setup, tokens=size, sequences=self._setup.max_sequences), ())
+
+    def forget_recordings(self) -> None:
+        """They hold the addresses of the caches."""
+        self._replays.clear()
+
+    def _recorded_size(self, step: Step) -> int | None:
+        tokens, sequences = len(step.token_ids), len(step.sequence_lengths)
+        index = bisect_left(self._sizes, tokens)
+        if index == len(self._sizes) or (self._decode_only and tokens != sequences):
+            return None
+        size = self._sizes[index]
+        return size if sequences + size - tokens <= self._setup.max_sequences else None
+
+    def _stage(self, step: Step, drawn: Sequence[Sequence[int] | Tensor]) -> None:
+        token_ids, count = step.token_ids, len(step.token_ids)
+        carried = (token_ids < 0).nonzero()[0]
+        if self._host_inputs is not None:
+            self._host_inputs[0, :count] = token_ids
+            self._host_inputs[1, :count] = step.positions
+            if len(carried):
+                self._host_inputs[0, carried] = np.concatenate(drawn)[-1 - token_ids[carried]]
+            return
+        self._inputs[:, :count] = self._transfers.upload(np.stack([token_ids, step.positions]))
+        if len(carried):
+            rows, draws = self._transfers.upload(np.stack([carried, -1 - token_ids[carried]]))
+            self._inputs[0, rows] = torch.cat([torch.as_tensor(piece) for piece in drawn])[draws].int()

@@ -1,0 +1,29 @@
+"""From logits to tokens and logprobs. Tokens are ordered by logit, and those that tie by id."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from core_engine.contracts.step import Candidate, Draw, IntArray, Scores
+
+
+class Outcome(NamedTuple):
+    token_id: int
+    scores: Scores | None = None
+    candidates: Sequence[Candidate] | None = None
+
+
+class Drawn(NamedTuple):
+    token_ids: Sequence[int] | Tensor
+    """On the device, for the next step."""
+    read: Callable[[], Sequence[Outcome]]
+
+
+class Sampler(Protocol):
+    """No method waits for the device or keeps `logits`. Call what they return once the device is done."""
+
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> Drawn:
+        """Row i of `logits` belongs to draws[i]."""
+
+    def score(self, logits: Tensor, targets: IntArray, num_logprobs: int) -> Callable[[], list[Scores]]: ...
