@@ -17,6 +17,8 @@ from core_engine.contracts.quantization import (
     StoredLinear,
     WriteJob,
 )
+from core_engine.contracts.remote.executor import RemoteExecutor, RemoteWorker
+from core_engine.contracts.remote.process import WorkerProcess
 from core_engine.contracts.step import IntArray, Step, StepResult
 from core_engine.contracts.worker import Capture, DeviceSpec, Placement, Worker
 
@@ -48,12 +50,15 @@ __all__ = [
     "QuantizationMethod",
     "QuantizationSpec",
     "QuantizedSample",
+    "RemoteExecutor",
+    "RemoteWorker",
     "Routing",
     "Runner",
     "Step",
     "StepResult",
     "StoredLinear",
     "Worker",
+    "WorkerProcess",
     "WorkerSpec",
     "WriteJob",
     "features",
