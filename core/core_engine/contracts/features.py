@@ -13,6 +13,7 @@ CUDA_GRAPH = "cuda_graph"
 # quantization
 QUANTIZE_ON_LOAD = "quantize_on_load"
 WRITE_CHECKPOINTS = "write_checkpoints"
+CALIBRATION = "calibration"
 
 # worker and executor
 TENSOR_PARALLEL = "tensor_parallel"

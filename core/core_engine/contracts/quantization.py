@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.features import QUANTIZE_ON_LOAD
 from core_engine.contracts.packed import PackedWeight
 
@@ -38,6 +39,24 @@ class StoredLinear:
     in_features: int
     out_features: int
 
+    def tensor(self, part: str, *, shape: tuple[int, ...] | None = None, dtype: str | None = None) -> Tensor:
+        """`tensors[part]`, or a ConfigError that names it. `dtype` is torch's name, or "float" for finite floats."""
+        name = f"{self.name}.{part}"
+        remedy = "\n  fix: download the checkpoint again, or check its quantization settings against its source"
+        if part not in self.tensors:
+            raise ConfigError(f"the checkpoint lacks the tensor {name}{remedy}")
+        tensor = self.tensors[part]
+        if shape is not None and tuple(tensor.shape) != shape:
+            raise ConfigError(
+                f"{name} has shape {list(tensor.shape)}, and the checkpoint's settings need {list(shape)}{remedy}"
+            )
+        found = str(tensor.dtype).removeprefix("torch.")
+        if dtype not in (None, found, "float" if tensor.is_floating_point() else None):
+            raise ConfigError(f"{name} holds {found}, and the format needs {dtype}{remedy}")
+        if dtype == "float" and not tensor.isfinite().all():
+            raise ConfigError(f"{name} holds values that are not finite{remedy}")
+        return tensor
+
 
 @dataclass(frozen=True, kw_only=True)
 class CustomLinear:
@@ -59,13 +78,28 @@ class QuantizedSample:
 @dataclass(frozen=True, kw_only=True)
 class WriteJob:
     model: str
+    """A local folder with a dense checkpoint."""
     out: Path
     """An empty folder, which the core moves into place once it is whole."""
     bits: int
     group_size: int | None
     """None leaves it to the method."""
-    calibration: Sequence[str]
+    input_widths: Sequence[int]
+    """The numbers of inputs that the model's linear layers have."""
+    calibration: Sequence[Sequence[int]]
+    """Windows of token ids, all of one length. Empty without the CALIBRATION feature."""
     trust_remote_code: bool = False
+
+    def fitting_group_size(self) -> int:
+        """The size asked for, or else the largest usual one, provided that it divides every layer's inputs."""
+        fitting = [size for size in (128, 64, 32, 16) if not any(width % size for width in self.input_widths)]
+        size = self.group_size or max(fitting, default=128)
+        if size != -1 and any(width % size for width in self.input_widths):
+            raise ConfigError(
+                f"groups of {size} do not divide this model's layers, which have {list(self.input_widths)} inputs\n"
+                f"  fix: --group-size {max(fitting, default=-1)}"
+            )
+        return size
 
 
 class QuantizationMethod(ABC):
@@ -92,5 +126,5 @@ class QuantizationMethod(ABC):
 
     @classmethod
     def write(cls, *, job: WriteJob) -> None:
-        """Write a quantized checkpoint. Called only with the WRITE_CHECKPOINTS feature."""
+        """Write a quantized checkpoint. The core adds the tokenizer. Called only with WRITE_CHECKPOINTS."""
         raise NotImplementedError
