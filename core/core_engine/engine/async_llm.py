@@ -76,16 +76,23 @@ class AsyncLLM(Frontend):
     ) -> AsyncGenerator[RequestOutput]:
         """Cumulative outputs, the last with `finished` set. Leaving the loop early aborts the request."""
         params = SamplingParams() if sampling_params is None else sampling_params
-        [stream] = self._submit([self.engine.prepare(prompt, params, request_id, stream=True)])
+        [stream] = self.submit([self.engine.prepare(prompt, params, request_id, stream=True)])
         try:
             async for output in stream:
                 yield output
         finally:
             stream.abort()
 
-    def submit(self, prompts: Sequence[PromptInput], params_list: Params, *, stream: bool) -> list[ResultStream]:
-        """Queue all the prompts, or refuse them at once. Without `stream`, each yields only its last output."""
-        return self._submit(self._prepare(prompts, params_list, stream=stream))
+    def prepare(self, prompts: Sequence[PromptInput], params: Params, *, stream: bool) -> list[Request]:
+        """Check all the prompts, on any thread. Without `stream`, each request will yield only its last output."""
+        return self._prepare(prompts, params, stream=stream)
+
+    def submit(self, requests: list[Request]) -> list[ResultStream]:
+        """Queue all the prepared requests, or none."""
+        self.engine.submit(requests, _LoopSink(asyncio.get_running_loop(), self._streams))
+        streams = [ResultStream(self.engine, request) for request in requests]
+        self._streams.update(zip(requests, streams, strict=True))
+        return streams
 
     async def abort(self, request_id: str) -> None:
         """End a request with the finish reason "abort". One that has already ended is left alone."""
@@ -94,9 +101,3 @@ class AsyncLLM(Frontend):
     @cached_property
     def _streams(self) -> dict[Request, ResultStream]:
         return {}
-
-    def _submit(self, requests: list[Request]) -> list[ResultStream]:
-        self.engine.submit(requests, _LoopSink(asyncio.get_running_loop(), self._streams))
-        streams = [ResultStream(self.engine, request) for request in requests]
-        self._streams.update(zip(requests, streams, strict=True))
-        return streams

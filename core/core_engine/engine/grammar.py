@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -43,9 +43,7 @@ class Grammar:
     def mask(self) -> IntArray:
         """The tokens that may come next, as in `Draw.allowed`. Only EOS, once the text can go no further."""
         unread, self._unread = self._unread, []
-        for token_id in unread:
-            if not self._matcher.is_stopped():  # with ignore_eos, more tokens follow the end
-                self._matcher.consume_token(token_id)
+        self._matcher.consume_tokens(unread)
         bits = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             raise RequestError(f"the structured output cannot be continued: {self._matcher.get_error()}")
@@ -95,13 +93,13 @@ class GrammarCompiler:
             return self._vocabulary
 
 
-def prepared_schema(schema: dict[str, Any] | str) -> str:
+def prepared_schema(schema: Mapping[str, Any] | str) -> str:
     """The schema as JSON text, checked against the limits, with the compiler's options inside it."""
     try:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
-        if not isinstance(parsed, dict):
+        if not isinstance(parsed, Mapping):
             raise TypeError(f"found {type(parsed).__name__}")
-        if nested_deeper_than(parsed, MAX_SCHEMA_DEPTH):
+        if _nested_deeper_than(parsed, MAX_SCHEMA_DEPTH):
             raise ValueError(f"it is nested more than {MAX_SCHEMA_DEPTH} levels deep")
         # Left free to write whitespace, a small model may write nothing else.
         options = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -110,7 +108,7 @@ def prepared_schema(schema: dict[str, Any] | str) -> str:
         raise RequestError(f"the JSON schema is not a usable JSON object: {error}") from error
 
 
-def nested_deeper_than(value: object, limit: int) -> bool:
+def _nested_deeper_than(value: object, limit: int) -> bool:
     """Whether lists and dicts nest more than `limit` levels deep, found without recursion."""
     level = [value]
     for _ in range(limit + 1):
@@ -122,17 +120,19 @@ def nested_deeper_than(value: object, limit: int) -> bool:
 
 
 def _source(structured: StructuredOutputs) -> str:
-    from llguidance import grammar_from
+    from llguidance import grammar_from, regex_to_lark
 
     try:
         if structured.regex is not None:
-            return grammar_from("regex", structured.regex)
+            return grammar_from("regex", regex_to_lark(structured.regex, use_ascii="d"))  # \d is 0 to 9 alone
         if structured.choice is not None:
             choices = " | ".join(json.dumps(text) for text in structured.choice)
+            if isinstance(structured.choice, str) or {*map(type, structured.choice)} != {str}:
+                raise RequestError("choice must be a list of one or more strings")
             return grammar_from("lark", f"start: CHOICE\nCHOICE: {choices}")
         if structured.grammar is not None:
             return grammar_from("lark", structured.grammar)
         schema = {"type": "object"} if structured.json is None else structured.json
         return grammar_from("json_schema", prepared_schema(schema))
-    except UnicodeError as error:
-        raise RequestError(f"the grammar is not valid Unicode: {error}") from error
+    except (TypeError, UnicodeError) as error:
+        raise RequestError(f"the structured output is not valid Unicode text: {error}") from error

@@ -1,0 +1,113 @@
+"""Serve a model over an OpenAI-compatible HTTP API."""
+
+import os
+import socket
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from core_engine.cli.engine_flags import add_engine_arguments, engine_options
+from core_engine.contracts.errors import ConfigError
+from core_engine.server.settings import ServerSettings
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("server")
+
+    def flag(name: str, help: str, **options: Any) -> None:
+        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
+        group.add_argument(*spellings, help=help, **options)
+
+    flag("host", "The address to listen on. Default: %(default)s.", default="127.0.0.1")
+    flag("port", "0 takes any free port. Default: %(default)s.", type=_integer(0, 65535), default=8000)
+    flag("api-key", "Require one of these keys. Default: $CORE_ENGINE_API_KEY or $VLLM_API_KEY.", nargs="+")
+    flag("served-model-name", "The names that requests may use. Default: MODEL.", nargs="+", metavar="NAME")
+    flag("chat-template", "A Jinja file, or the template itself, in place of the model's.", metavar="TEMPLATE")
+    flag("tool-call-parser", "Default: chosen from the template.", choices=("hermes", "llama3_json", "mistral"))
+    flag("allowed-origins", "Web pages that may call the API. Default: none.", nargs="+", default=(), metavar="ORIGIN")
+    flag(
+        "max-pending-requests",
+        "Answer 429 while this many prompts are running or waiting. Default: %(default)s.",
+        type=_integer(1),
+        default=ServerSettings.max_pending_requests,
+        metavar="N",
+    )
+    flag(
+        "shutdown-timeout",
+        "How long requests have to finish after SIGTERM. Default: %(default)s.",
+        type=_integer(0),
+        default=ServerSettings.shutdown_timeout,
+        metavar="SECONDS",
+    )
+    flag("disable-log-requests", "Log no line for each request.", action="store_true")
+    flag("enable-auto-tool-choice", "For vLLM's command lines: this is always on.", action="store_true")
+    flag("reasoning-parser", "For vLLM's command lines: <think> is always read.", choices=("deepseek_r1", "qwen3"))
+    add_engine_arguments(parser)
+
+
+def run(args: Namespace) -> int:
+    options = engine_options(args)
+    settings = ServerSettings(
+        model_names=tuple(args.served_model_name or [options["model"]]),
+        api_keys=_api_keys(args.api_key),
+        allowed_origins=tuple(args.allowed_origins),
+        chat_template=args.chat_template and _chat_template(args.chat_template),
+        tool_call_parser=args.tool_call_parser,
+        max_pending_requests=args.max_pending_requests,
+        shutdown_timeout=args.shutdown_timeout,
+        log_requests=not args.disable_log_requests,
+    )
+    with claim_port(args.host, args.port) as listener:
+        from core_engine.engine.async_llm import AsyncLLM
+        from core_engine.server.lifecycle import Server
+
+        with AsyncLLM(**options) as llm:
+            Server(llm, settings).run([listener])
+            if llm.engine.failure:
+                raise llm.engine.failure
+    return 0
+
+
+def claim_port(host: str, port: int) -> socket.socket:
+    """Binds without listening: connections are refused, not left waiting, while the model loads."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # the last run's connections may linger
+        listener.bind(address)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or a second server could bind it too
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(
+            f"cannot listen on {host} port {port}: {error}\n  fix: choose another --host or --port"
+        ) from error
+    return listener
+
+
+def _api_keys(given: list[str] | None) -> tuple[str, ...]:
+    from_environment = os.environ.get("CORE_ENGINE_API_KEY") or os.environ.get("VLLM_API_KEY")
+    keys = tuple(key.strip() for key in given or ([from_environment] if from_environment else []))
+    if not all(keys):
+        raise ConfigError("the API key is empty; give a key, or leave out --api-key to serve without one")
+    return keys
+
+
+def _chat_template(value: str) -> str:
+    from jinja2 import TemplateSyntaxError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        template = value if "{{" in value or "{%" in value else Path(value).read_text(encoding="utf-8-sig")
+        render_jinja_template([], chat_template=template)  # with no conversation, it only compiles
+    except (OSError, UnicodeError, TemplateSyntaxError) as error:
+        raise ConfigError(f"--chat-template needs a Jinja template or a file that holds one: {error}") from error
+    return template
+
+
+def _integer(lowest: int, highest: int = 2**31) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not lowest <= int(text) <= highest:
+            raise ArgumentTypeError(f"must be from {lowest} to {highest}")
+        return int(text)
+
+    return integer

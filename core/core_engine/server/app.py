@@ -1,0 +1,110 @@
+"""The routes."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from core_engine import __version__
+from core_engine.engine.async_llm import AsyncLLM
+from core_engine.server.chat import ChatAnswer
+from core_engine.server.completions import CompletionAnswer
+from core_engine.server.conversation import render
+from core_engine.server.errors import as_api_error
+from core_engine.server.gate import Gate, StrictJsonRoute
+from core_engine.server.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from core_engine.server.service import Service
+from core_engine.server.settings import ServerSettings
+
+
+def build_app(llm: AsyncLLM, settings: ServerSettings) -> FastAPI:
+    app = FastAPI(title="core-engine", version=__version__, docs_url=None, redoc_url=None)
+    app.router.route_class = StrictJsonRoute
+    for kind in (HTTPException, RequestValidationError):  # the gate answers for every other error
+        app.add_exception_handler(kind, _error_response)
+    app.add_middleware(Gate, settings=settings)
+    if settings.allowed_origins:
+        app.add_middleware(CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods="*", allow_headers="*")
+
+    service = Service(llm, settings)
+    _add_openai_routes(app, service)
+    _add_tokenizer_routes(app, service)
+    _add_operator_routes(app, service)
+    return app
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    return as_api_error(error).response()
+
+
+def _add_openai_routes(app: FastAPI, service: Service) -> None:
+    def card(name: str) -> dict[str, Any]:
+        identity = {"id": name, "object": "model", "created": service.created, "owned_by": "core-engine"}
+        return {**identity, "max_model_len": service.engine.max_model_len}
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(body: ChatRequest, request: Request) -> Response:
+        return await ChatAnswer(service, body).respond(request.scope["exchange"])
+
+    @app.post("/v1/completions")
+    async def completions(body: CompletionRequest, request: Request) -> Response:
+        return await CompletionAnswer(service, body).respond(request.scope["exchange"])
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [card(name) for name in service.settings.model_names]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        service.check_model(name)
+        return card(name or service.name)
+
+
+def _add_tokenizer_routes(app: FastAPI, service: Service) -> None:
+    """These are not coroutines, so FastAPI runs them off the event loop."""
+    engine = service.engine
+
+    @app.post("/tokenize")
+    def tokenize(body: TokenizeRequest) -> Response:
+        service.check(body)
+        text = render(service, body) if body.prompt is None else body.prompt
+        add_special_tokens = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
+        tokens = engine.prompts.encode(text, add_special_tokens=add_special_tokens)
+        spellings = engine.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+        return JSONResponse(
+            {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens, "token_strs": spellings}
+        )
+
+    @app.post("/detokenize")
+    def detokenize(body: DetokenizeRequest) -> dict[str, str]:
+        service.check(body)
+        return {"prompt": service.vocabulary.decode(body.tokens)}
+
+    @app.get("/tokenizer_info")
+    def tokenizer_info() -> dict[str, Any]:
+        return {
+            **engine.tokenizer.special_tokens_map,
+            "tokenizer_class": type(engine.tokenizer).__name__,
+            "model_max_length": engine.max_model_len,
+            "chat_template": service.settings.chat_template or engine.tokenizer.chat_template,
+        }
+
+
+def _add_operator_routes(app: FastAPI, service: Service) -> None:
+    @app.get("/health")
+    async def health() -> Response:
+        if service.engine.failure:  # open to anyone, so the cause stays in the log
+            raise HTTPException(503, "the engine has stopped")
+        return Response()
+
+    @app.get("/version")
+    async def server_version() -> dict[str, str]:
+        return {"version": app.version}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)

@@ -1,0 +1,73 @@
+"""From OpenAI's messages to the text that the model reads."""
+
+import contextlib
+import inspect
+import json
+from typing import Any
+
+from core_engine.contracts.errors import RequestError
+from core_engine.server.protocol import Conversation, Message
+from core_engine.server.service import Service
+from core_engine.server.tools import HERMES, PARSERS, CallFormat, format_of, spell_out
+
+
+def render(service: Service, body: Conversation) -> str:
+    messages = [_template_message(message) for message in body.messages]
+    tools = [{"type": "function", "function": tool.function.model_dump()} for tool in body.tools]
+    template = _template(service, body)
+    if "tools" not in template and (tools or "tool_calls" not in template):
+        messages, tools = spell_out(messages, tools), []
+
+    variables = dict(body.chat_template_kwargs)
+    reserved = {"messages", *inspect.signature(service.engine.tokenizer.apply_chat_template).parameters}
+    if clashes := sorted(reserved & variables.keys()):
+        raise RequestError(f"chat_template_kwargs holds a template's variables, and cannot set {', '.join(clashes)}")
+    if body.reasoning_effort:
+        variables.setdefault("reasoning_effort", body.reasoning_effort)
+        variables.setdefault("enable_thinking", body.reasoning_effort != "none")
+
+    return service.engine.prompts.render_chat(
+        messages,
+        chat_template=template,
+        tools=tools or None,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        chat_template_kwargs=variables,
+    )
+
+
+def native_call_format(service: Service, body: Conversation) -> CallFormat:
+    """How the model writes a call when it is left to choose."""
+    if service.settings.tool_call_parser:
+        return PARSERS[service.settings.tool_call_parser]
+    template = _template(service, body)
+    if call_format := (format_of(template) if "tools" in template else HERMES):
+        return call_format
+    raise RequestError(
+        "tool_choice 'auto' needs to know how this model writes calls, and its template shows no known format; "
+        "use 'required' or name a function, or start the server with --tool-call-parser"
+    )
+
+
+def text_of(message: Message) -> str:
+    return message.content if isinstance(message.content, str) else "\n".join(part.text for part in message.content)
+
+
+def _template(service: Service, body: Conversation) -> str:
+    try:
+        return str(service.engine.tokenizer.get_chat_template(service.settings.chat_template, body.tools or None))
+    except ValueError as error:
+        remedy = "start the server with --chat-template, or use /v1/completions"
+        raise RequestError(f"this model has no chat template; {remedy}") from error
+
+
+def _template_message(message: Message) -> dict[str, Any]:
+    role = "system" if message.role == "developer" else message.role
+    fields = {**(message.model_extra or {}), "role": role, "content": text_of(message)}
+    if message.tool_calls:
+        fields["tool_calls"] = [call.model_dump() for call in message.tool_calls]
+        for function in (call["function"] for call in fields["tool_calls"]):
+            # Templates expect an object. Arguments that a model got wrong stay as it wrote them.
+            with contextlib.suppress(TypeError, ValueError, RecursionError):
+                function["arguments"] = json.loads(function["arguments"] or "{}")
+    return fields

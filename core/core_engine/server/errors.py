@@ -1,0 +1,66 @@
+"""Every failure, in OpenAI's error shape."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from core_engine.contracts.errors import EngineError, RequestError
+
+logger = logging.getLogger(__name__)
+
+MAX_MESSAGE_CHARACTERS = 2000
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code, self.headers = status, param, code, headers
+
+    def body(self) -> dict[str, Any]:
+        kinds = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+        kind = kinds.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        message = str(self)[:MAX_MESSAGE_CHARACTERS]
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, self.headers)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case RequestError():
+            return ApiError(400, str(error))
+        case EngineError():
+            return ApiError(503, str(error))
+        case RequestValidationError():
+            return _invalid_body(error)
+        case HTTPException():
+            return ApiError(error.status_code, error.detail, headers=error.headers)
+    logger.error("a request failed unexpectedly", exc_info=error)
+    return ApiError(500, "an internal error; the server's log has the details")
+
+
+def _invalid_body(error: RequestValidationError) -> ApiError:
+    if isinstance(error.body, bytes):
+        return ApiError(400, "send the body as JSON, with the header 'Content-Type: application/json'")
+    problems = error.errors()[:5]
+    places = [[str(part) for part in problem["loc"][1:]] for problem in problems]
+    lines = [
+        f"{'.'.join(place) or 'body'}: {problem['msg'].removeprefix('Value error, ')}"
+        for place, problem in zip(places, problems, strict=True)
+    ]
+    return ApiError(400, "; ".join(lines), param=places[0][0][:100] if places[0] else None)

@@ -1,0 +1,103 @@
+"""The served model: what both kinds of completion need to get from a request to the engine."""
+
+import logging
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from core_engine.config.sampling import SamplingParams, StructuredOutputs
+from core_engine.contracts.errors import RequestError
+from core_engine.engine.async_llm import AsyncLLM
+from core_engine.engine.prompts import MAX_CHARACTERS_PER_TOKEN
+from core_engine.server.errors import ApiError
+from core_engine.server.metrics import Metrics
+from core_engine.server.protocol import GenerationRequest, ModelRequest, SamplingFields
+from core_engine.server.settings import MAX_SEQUENCES, ServerSettings
+from core_engine.server.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+MAX_FIELD_WARNINGS = 100
+
+
+class Service:
+    def __init__(self, llm: AsyncLLM, settings: ServerSettings) -> None:
+        self.llm = llm
+        self.engine = llm.engine
+        self.settings = settings
+        self.name = settings.model_names[0]
+        self.created = int(time.time())
+        self.metrics = Metrics(self.name, self.engine.stats)
+        self.vocabulary = Vocabulary(self.engine.tokenizer)
+        self._pending: dict[str, int] = {}
+        self._unknown_fields: set[str] = set()
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.settings.model_names:
+            message = f"the model {name[:200]!r} does not exist; this server has {self.name!r}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    def check(self, body: ModelRequest) -> None:
+        self.check_model(body.model)
+        for name in body.model_extra or ():
+            if len(self._unknown_fields) < MAX_FIELD_WARNINGS and name[:100] not in self._unknown_fields:
+                self._unknown_fields.add(name[:100])
+                logger.warning("requests have a field %r, which this server ignores", name[:100])
+
+    @contextmanager
+    def admit(self, body: GenerationRequest, num_prompts: int) -> Iterator[str]:
+        """Holds a place in the queue, and gives the request's id."""
+        self.check(body)
+        if (sequences := num_prompts * (body.best_of or body.n)) > MAX_SEQUENCES:
+            raise RequestError(f"the request asks for {sequences} sequences; the limit is {MAX_SEQUENCES}")
+        request_id = body.request_id or uuid.uuid4().hex
+        if request_id in self._pending:
+            raise ApiError(400, f"the request id {request_id!r} is in use; choose another", param="request_id")
+        limit = self.settings.max_pending_requests
+        if self._pending and sum(self._pending.values()) + num_prompts > limit:
+            message = f"the queue is full: the server holds at most {limit} prompts; try again shortly"
+            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
+        self._pending[request_id] = num_prompts
+        try:
+            yield request_id
+        finally:
+            del self._pending[request_id]
+
+    def tokens_of(
+        self, prompt: str | list[int], body: GenerationRequest, *, max_tokens: int | None, add_special_tokens: bool
+    ) -> list[int]:
+        """A prompt's token ids, if the answer fits after them. Slow for long text: call it off the event loop."""
+        limit = self.engine.max_model_len
+        refusal = f"this model's maximum context length is {limit} tokens, but the prompt has"
+        keep = body.truncate_prompt_tokens
+        if isinstance(prompt, str):
+            if keep is None and len(prompt) > limit * MAX_CHARACTERS_PER_TOKEN:
+                raise ApiError(400, f"{refusal} {len(prompt)} characters; shorten it", code="context_length_exceeded")
+            prompt = self.engine.prompts.encode(prompt, add_special_tokens=add_special_tokens) if prompt else []
+        length = len(prompt) if keep is None else min(len(prompt), max(keep, 0))  # -1 keeps what fits
+        if length + (1 if max_tokens is None else max_tokens) > limit:
+            message = f"{refusal} {length} and the answer may have {max_tokens or 1}; shorten it or lower max_tokens"
+            raise ApiError(400, message, code="context_length_exceeded")
+        return prompt
+
+
+def sampling_params(body: GenerationRequest, **particular: Any) -> SamplingParams:
+    given = {name: getattr(body, name) for name in SamplingFields.model_fields.keys() & body.model_fields_set}
+    return SamplingParams(**given | particular)
+
+
+def requested_structure(body: GenerationRequest) -> StructuredOutputs | None:
+    """The one constraint that a request states, in any of its spellings."""
+    forms = [(kind, getattr(body, f"guided_{kind}")) for kind in ("json", "regex", "choice", "grammar")]
+    if body.structured_outputs:
+        forms += body.structured_outputs.model_dump(by_alias=True, exclude_defaults=True).items()
+    if body.response_format and body.response_format.type == "json_object":
+        forms.append(("json_object", True))
+    if body.response_format and body.response_format.type == "json_schema" and body.response_format.json_schema:
+        forms.append(("json", body.response_format.json_schema.definition))
+    stated = [(kind, value) for kind, value in forms if value is not None]
+    if len(stated) > 1:
+        raise RequestError(f"give one kind of structured output, not {' and '.join(kind for kind, _ in stated)}")
+    return StructuredOutputs(**dict(stated)) if stated else None

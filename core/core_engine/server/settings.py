@@ -1,0 +1,28 @@
+"""What the operator chooses, and the limits that no request may pass."""
+
+from dataclasses import dataclass
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_PROMPTS = 2048
+MAX_SAMPLES = 128
+MAX_SEQUENCES = 4096
+"""Prompts times samples, in one request."""
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
+MAX_STOPS = 256
+MAX_STOP_CHARACTERS = 1024
+MAX_LOGPROBS = 20
+MAX_BIASES = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    model_names: tuple[str, ...]
+    """Requests may name any of these. Answers and metrics carry the first."""
+    api_keys: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
+    chat_template: str | None = None
+    tool_call_parser: str | None = None
+    max_pending_requests: int = 4096
+    shutdown_timeout: int = 120
+    log_requests: bool = True

@@ -1,0 +1,202 @@
+import argparse
+import json
+import logging
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import psutil
+import pytest
+from core_engine import ConfigError
+from core_engine.cli import load_test, serve
+
+from tests.server.serving import (
+    PATIENCE,
+    SERVE,
+    client_for,
+    events,
+    metrics,
+    post,
+    server_process,
+    server_thread,
+    stream,
+    wait_until,
+    wait_until_idle,
+)
+
+PATH = "/v1/completions"
+LONG = {"prompt": "Hello", "max_tokens": 8000, "ignore_eos": True}
+
+
+@contextmanager
+def unread_request(client, **body):
+    """A running request whose client reads nothing, and hangs up at the end."""
+    content = json.dumps(body)
+    head = f"POST {PATH} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\nContent-Length: {len(content)}"
+    wait_until_idle(client)
+    with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
+        connection.sendall(f"{head}\r\n\r\n{content}".encode())
+        wait_until(lambda: metrics(client)["vllm:num_requests_running"])
+        yield
+
+
+@contextmanager
+def server_log():
+    records, handler, logger = [], logging.Handler(), logging.getLogger("core_engine.server")
+    handler.emit = lambda record: records.append(record.getMessage())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield records
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
+
+
+def run_command(command, *arguments, **defaults):
+    parser = argparse.ArgumentParser()
+    parser.set_defaults(**defaults)
+    command.add_arguments(parser)
+    return command.run(parser.parse_args(map(str, arguments)))
+
+
+@pytest.mark.parametrize("body", [{"stream": True}, {"stream": False}, {"prompt": ["a", "b"], "n": 2, "stream": True}])
+def test_a_client_that_hangs_up_stops_its_work_and_returns_its_blocks(client, body):
+    before = metrics(client)["vllm:generation_tokens_total"]
+    with unread_request(client, **LONG | body):
+        assert metrics(client)["vllm:kv_cache_usage_perc"] > 0
+    wait_until_idle(client)
+    assert metrics(client)["vllm:generation_tokens_total"] - before < LONG["max_tokens"]
+
+
+def test_a_request_id_is_refused_while_it_is_in_use(client):
+    with unread_request(client, request_id="mine", **LONG):
+        response = client.post(PATH, json={"prompt": "a", "request_id": "mine"})
+        assert (response.status_code, response.json()["error"]["param"]) == (400, "request_id")
+        assert metrics(client)["vllm:num_requests_running"] == 1
+    wait_until_idle(client)
+    assert post(client, PATH, prompt="a", request_id="mine")["id"] == "cmpl-mine"
+
+
+def test_a_full_queue_answers_429_until_there_is_room(llm):
+    with server_thread(llm, max_pending_requests=2) as client:
+        with unread_request(client, **LONG):
+            post(client, PATH, prompt="a")
+            response = client.post(PATH, json={"prompt": ["a", "b"]})
+            assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+            assert response.json()["error"]["type"] == "rate_limit_error"
+        wait_until_idle(client)
+        post(client, PATH, prompt=["a", "b", "c"])
+
+
+def test_metrics_count_what_was_served(client):
+    wait_until_idle(client)
+    body = {"prompt": list(range(100, 200)), "max_tokens": 5, "ignore_eos": True}
+    before = metrics(client)
+    stream(client, PATH, **body)
+    cached = post(client, PATH, **body)["usage"]["prompt_tokens_details"]["cached_tokens"]
+    wait_until_idle(client)
+    after = metrics(client)
+    expected = {
+        "prompt_tokens_total": 200,
+        "generation_tokens_total": 10,
+        "prefix_cache_queries_total": 200,
+        "prefix_cache_hits_total": cached,
+        "num_preemptions_total": 0,
+        "time_to_first_token_seconds_count": 2,
+        "inter_token_latency_seconds_count": 8,
+        "e2e_request_latency_seconds_count": 2,
+    }
+    assert {name: after[f"vllm:{name}"] - before[f"vllm:{name}"] for name in expected} == expected
+
+
+def test_each_request_logs_one_line_without_its_text(llm):
+    with server_log() as lines, server_thread(llm) as client:
+        for _ in range(2):
+            answer = post(client, PATH, prompt="a secret", max_tokens=3, ignore_eos=True, novel_field=1)
+        client.get("/a%0Aforged line")
+    _, warning, _, served, lost = lines
+    assert "novel_field" in warning
+    assert f"POST {PATH} 200" in served and answer["id"] in served and "completion_tokens=3" in served
+    assert "GET /a%0Aforged%20line 404" in lost
+    assert "secret" not in "".join(lines)
+
+
+@pytest.mark.parametrize("pace", [("--concurrency", 3), ("--rate", 200)])
+def test_the_load_test_reports_what_the_server_did(client, capsys, pace):
+    before = metrics(client)["vllm:prompt_tokens_total"]
+    arguments = ("--url", client.base_url, "--num-requests", 6, "--output-tokens", 9, "--prompt-words", 4, *pace)
+    assert run_command(load_test, *arguments, model=None, json=True) == 0
+    report = json.loads(capsys.readouterr().out)
+    wait_until_idle(client)
+    assert (report["completed"], report["output_tokens"]) == (6, 54)
+    assert report["prompt_tokens"] == metrics(client)["vllm:prompt_tokens_total"] - before
+    assert 0 < report["time_to_first_token_ms"]["p50"] <= report["request_latency_ms"]["p99"]
+
+
+def test_the_load_test_fails_when_requests_do(client, capsys):
+    assert run_command(load_test, "--url", client.base_url, "--num-requests", 2, model="other") == 1
+    assert "2 failed: HTTP 404" in capsys.readouterr().err
+
+
+def test_percentiles_are_by_nearest_rank():
+    traces = [load_test.Trace(0, [second, second + 2]) for second in range(1, 101)]
+    report = load_test.summarize(traces, seconds=50)
+    assert report["time_to_first_token_ms"] == {"p50": 50_000, "p90": 90_000, "p99": 99_000}
+    assert (report["time_between_tokens_ms"]["p99"], report["output_tokens_per_second"]) == (2000, 4)
+
+
+def test_a_taken_port_is_reported_before_the_model_is_looked_at(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        ended = subprocess.run([*SERVE, tmp_path / "absent", "--port", port], capture_output=True, text=True)
+    assert ended.returncode == 1
+    assert port in ended.stderr and "in use" in ended.stderr and "Traceback" not in ended.stderr
+
+
+def test_a_port_is_taken_even_while_its_server_is_still_loading(tmp_path):
+    with closing(serve.claim_port("127.0.0.1", 0)) as loading, pytest.raises(ConfigError, match="in use"):
+        run_command(serve, tmp_path, "--port", loading.getsockname()[1])
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"), [("--chat-template", "absent.jinja"), ("--chat-template", "{% if %}"), ("--api-key", "")]
+)
+def test_a_bad_setting_is_reported_before_the_model_is_looked_at(tmp_path, flag, value):
+    with pytest.raises(ConfigError, match=flag):
+        run_command(serve, tmp_path, "--port", 0, flag, value)
+
+
+def test_sigterm_lets_running_requests_finish_and_then_exits(tiny_folder, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_bytes(b"\xef\xbb\xbfa\r\n{{ messages[0].content }}\r\n")
+    arguments = ("--model", tiny_folder, "--dtype", "auto", "--chat-template", template)
+    with server_process(tmp_path / "log", *arguments) as (process, url), client_for(url) as client:
+        tokens = post(client, "/tokenize", messages=[{"role": "user", "content": "b"}])["tokens"]
+        assert post(client, "/detokenize", tokens=tokens) == {"prompt": "a\nb"}
+
+        body = {**LONG, "max_tokens": 600, "stream": True, "stream_options": {"include_usage": True}}
+        with client.stream("POST", PATH, json=body) as response:
+            process.send_signal(signal.SIGTERM)
+            assert events(response.read().decode())[-1]["usage"]["completion_tokens"] == 600
+        assert process.wait(PATIENCE) == 0
+
+
+def test_when_a_worker_dies_requests_get_errors_health_fails_and_the_server_exits(tiny_folder, tmp_path):
+    arguments = (tiny_folder, "--distributed-executor-backend", "mp")
+    with (
+        server_process(tmp_path / "log", *arguments) as (process, url),
+        client_for(url) as client,
+        ThreadPoolExecutor() as pool,
+        client.stream("POST", PATH, json={**LONG, "stream": True}) as streamed,
+    ):
+        whole = pool.submit(client.post, PATH, json=LONG)
+        wait_until(lambda: metrics(client)["vllm:num_requests_running"] == 2)
+        max(psutil.Process(process.pid).children(recursive=True), key=lambda child: child.memory_info().rss).kill()
+
+        assert whole.result().status_code == 503
+        assert client.get("/health").status_code == 503
+        assert events(streamed.read().decode())[-1]["error"]["type"] == "server_error"
+        assert process.wait(PATIENCE) == 1
