@@ -1,0 +1,1 @@
+"""Decoders that run through transformers' own modules, with our attention and our kernels put in."""
