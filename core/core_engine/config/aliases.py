@@ -36,7 +36,6 @@ ALIASES: Mapping[str, Mapping[str, Alias]] = {
         "swap_space": Alias(_NO_EFFECT, flag_type=float),
         "max_lora_rank": Alias(_NO_EFFECT, flag_type=int),
         "disable_log_stats": Alias(_NO_EFFECT),
-        "disable_log_requests": Alias(_NO_EFFECT),
         "disable_custom_all_reduce": Alias(_NO_EFFECT),
         "enable_chunked_prefill": Alias("prompts are always read in chunks of max_num_batched_tokens"),
         "enable_lora": Alias(_NO_LORA, only=(False,)),

@@ -64,8 +64,7 @@ class WorkerHost:
             kernels=classes["kernels"],
             quantization=classes.get("quantization"),
         )
-        has_reference = any(plugin.name == "reference" for plugin in self._registry.of_kind("attention"))
-        if self._setup.backends["attention"] != "reference" and has_reference:
+        if self._setup.backends["attention"] != "reference" and self._registry.has("attention", "reference"):
             self._runner.self_test(reference=self._registry.load("attention", "reference"))
         return DeviceReport(bytes_per_block=self._runner.bytes_per_block(), asynchronous=worker.asynchronous())
 

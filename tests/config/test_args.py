@@ -1,0 +1,61 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from core_engine import ConfigError
+from core_engine.config.aliases import engine_args
+
+
+def test_worker_use_ray_selects_ray_with_one_warning():
+    with pytest.warns(FutureWarning, match="worker_use_ray") as warned:
+        assert engine_args(model="m", worker_use_ray=True).distributed_executor_backend == "ray"
+    assert len(warned) == 1
+
+
+def test_an_old_name_is_warned_of_once_in_a_process():
+    script = "from core_engine import SamplingParams as S\nfor _ in range(5): S(spaces_between_special_tokens=False)"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.count("Warning:") == 1
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_what_vllms_callers_pass_changes_nothing():
+    passed = {
+        "swap_space": 4,
+        "pipeline_parallel_size": 1,
+        "enable_prefix_caching": None,
+        "tokenizer_mode": "auto",
+        "tokenizer_revision": None,
+        "enable_lora": False,
+        "max_lora_rank": 16,
+        "worker_use_ray": False,
+        "max_num_seqs": None,
+    }
+    assert engine_args(model="m", **passed) == engine_args(model="m")
+
+
+def test_paths_and_torch_dtypes_are_taken():
+    args = engine_args(model=Path("a/b"), dtype=torch.bfloat16)
+    assert (args.model, args.dtype, engine_args(model="m", dtype="half").dtype) == ("a/b", "bfloat16", "float16")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tensor_paralel_size": 2}, "did you mean 'tensor_parallel_size'"),
+        ({"enable_lora": True}, "LoRA"),
+        ({"pipeline_parallel_size": 2}, "tensor_parallel_size"),
+        ({"tokenizer_mode": "mistral"}, "tokenizer_mode='mistral'"),
+        ({"worker_use_ray": True, "distributed_executor_backend": "mp"}, "contradicts"),
+        ({"dtype": "int8"}, "one of auto, bfloat16"),
+        ({"max_num_seqs": 0}, "at least 1"),
+        ({"max_model_len": "4096"}, "of type int"),
+        ({"enforce_eager": "no"}, "of type bool"),
+        ({"gpu_memory_utilization": 90}, "at most 1"),
+        ({"gpu_memory_utilization": float("nan")}, "at most 1"),
+    ],
+)
+def test_a_wrong_argument_is_refused_by_name(options, message):
+    with pytest.raises(ConfigError, match=message):
+        engine_args(model="m", **options)

@@ -1,0 +1,141 @@
+"""A stand-in for the model that checks the cache instead of computing: each slot holds the prefix written to it."""
+
+import random
+from collections import Counter, deque
+
+from core_engine import SamplingParams
+from core_engine.config.sampling import checked
+from core_engine.contracts.attention import NULL_BLOCK
+from core_engine.contracts.step import Candidate, Scores, StepResult, TokenScore
+from core_engine.engine.batcher import Batcher
+from core_engine.engine.kv_cache import KVCache
+from core_engine.engine.request import Request
+from core_engine.engine.scheduler import Scheduler
+from core_engine.engine.text import Detokenizer
+
+VOCABULARY = 6
+EOS = 0
+
+
+class LetterTokenizer:
+    def encode(self, text, **_):
+        return [ord(letter) - ord("a") for letter in text]
+
+    def decode(self, ids, **_):
+        return "".join(chr(ord("a") + id) for id in ids)
+
+
+def make_request(prompt, *, salt="", stream=False, **options):
+    params = checked(SamplingParams(**options), VOCABULARY)
+    return Request(
+        id="",
+        prompt=None,
+        prompt_token_ids=prompt,
+        params=params,
+        max_tokens=params.max_tokens,
+        seed=params.seed or 0,
+        eos_token_ids=frozenset(() if params.ignore_eos else [EOS]),
+        cache_salt=salt,
+        stream=stream,
+    )
+
+
+def ranking(prefix):
+    rng = random.Random(hash(prefix))
+    logprobs = sorted((-5 * rng.random() for _ in range(VOCABULARY)), reverse=True)
+    tokens = rng.sample(range(VOCABULARY), VOCABULARY)
+    return [TokenScore(token, logprobs[rank], rank + 1) for rank, token in enumerate(tokens)]
+
+
+class Simulation:
+    def __init__(self, layout, num_blocks, *, prefix_caching=True, run_ahead=False, **limits):
+        self.layout, self.limits, self.run_ahead = layout, limits, run_ahead
+        self.cache = KVCache(layout, num_blocks, prefix_caching=prefix_caching)
+        self.scheduler = Scheduler(self.cache, **limits)
+        self.batcher = Batcher(self.scheduler, Detokenizer(LetterTokenizer()))
+        self.slots = {}
+        self.in_flight = deque()
+        self.last_drawn = []
+        self.outputs = {}
+        self.steps = 0
+
+    @property
+    def busy(self):
+        return bool(self.in_flight or self.scheduler.running or self.scheduler.waiting)
+
+    def step(self):
+        if not self.in_flight:
+            plan = self.scheduler.schedule()
+            assert plan.chunks, "work is queued and nothing was scheduled"
+            self._launch(plan)
+        if self.run_ahead and (plan := self.scheduler.schedule_ahead(self.in_flight[0][0])) and plan.chunks:
+            self._launch(plan)
+        self.record(self.batcher.apply(*self.in_flight.popleft()))
+        self.check_references()
+
+    def drain(self):
+        while self.busy:
+            self.step()
+        assert self.cache.pool.free == self.cache.pool.size
+
+    def record(self, deliveries):
+        for request, output in deliveries:
+            history = self.outputs.setdefault(request, [])
+            assert not (history and history[-1].finished)
+            history.append(output)
+
+    def check_references(self):
+        held = Counter()
+        for job in [*self.scheduler.running, *self.scheduler.waiting]:
+            for sequence in job.sequences:
+                blocks = [block for table in sequence.tables for block in table if block != NULL_BLOCK]
+                assert len(blocks) == len(set(blocks)), "a table holds a block twice"
+                held.update(blocks)
+        assert dict(held) == self.cache.pool.references, "references differ from the tables"
+        assert all(1 <= block <= self.cache.pool.size for block in held)
+
+    def _launch(self, plan):
+        step, size = self.batcher.build_step(plan), self.layout.block_size
+        self.steps += 1
+        assert len(step.token_ids) <= self.limits["max_tokens"]
+        assert len(step.sequence_lengths) <= self.limits["max_sequences"]
+        assert not {source for source, _ in step.block_copies} & {target for _, target in step.block_copies}
+        for source, target in step.block_copies:
+            self.slots.update({(target, i): self.slots.get((source, i)) for i in range(size)})
+
+        prefixes, reads = [], []
+        for index, chunk in enumerate(plan.chunks):
+            given = step.token_ids[step.query_starts[index] : step.query_starts[index + 1]].tolist()
+            tokens = [id if id >= 0 else self.last_drawn[-1 - id] for id in given]
+            tokens = (*chunk.sequence.token_ids[: chunk.start], *tokens)
+            prefixes += [tokens[: position + 1] for position in range(chunk.start, chunk.stop)]
+            for group, window in enumerate(self.layout.windows):
+                for position in range(max(0, chunk.start - window + 1) if window else 0, chunk.stop):
+                    slot = int(step.block_tables[group][index, position // size]), position % size
+                    content = group, chunk.sequence.salt, tokens[: position + 1]
+                    assert slot[0] != NULL_BLOCK
+                    reads.append((slot, content))
+                    if position >= chunk.start:
+                        self.slots[slot] = content
+        for slot, content in reads:
+            assert self.slots.get(slot) == content, "a slot holds another token"
+        self.in_flight.append((plan, self._result(step, prefixes)))
+
+    def _result(self, step, prefixes):
+        self.last_drawn, logprobs, candidates = [], {}, {}
+        for number, draw in enumerate(step.draws):
+            options = [score for score in ranking(prefixes[draw.row]) if score.token_id not in draw.banned]
+            chosen = options[int(draw.uniform * len(options))]
+            self.last_drawn.append(chosen.token_id)
+            if count := draw.settings.num_candidates:
+                candidates[number] = [Candidate(score.logprob, Scores(score, ())) for score in options[:count]]
+            elif draw.settings.num_logprobs is not None:
+                logprobs[number] = Scores(chosen, ())
+        scored = [
+            [
+                Scores(next(s for s in ranking(prefixes[scoring.first_row + i]) if s.token_id == target), ())
+                for i, target in enumerate(scoring.targets)
+            ]
+            for scoring in step.scorings
+        ]
+        return StepResult(token_ids=self.last_drawn, logprobs=logprobs, candidates=candidates, scored=scored)

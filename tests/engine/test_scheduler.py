@@ -1,0 +1,177 @@
+import random
+from itertools import pairwise
+
+import pytest
+from core_engine.engine.beam_search import worst_case_blocks
+from core_engine.engine.block_pool import BlockPool
+from core_engine.engine.capacity import CacheLayout
+from core_engine.engine.sequence import Sequence
+
+from tests.engine.simulation import VOCABULARY, Simulation, make_request
+
+FULL = CacheLayout(block_size=4, windows=(None,))
+ROOMY = {"max_sequences": 64, "max_tokens": 1000}
+
+
+def random_request(rng, stems):
+    stem = rng.choice(stems)
+    prompt = stem[: rng.randint(0, len(stem))] + rng.choices(range(VOCABULARY), k=rng.randint(1, 4))
+    max_tokens = rng.randint(1, 14)
+    options = rng.choice(
+        [
+            {"temperature": 0},
+            {},
+            {},
+            {"n": rng.randint(2, 6)},
+            {"n": 2, "best_of": 4},
+            {"use_beam_search": True, "n": 2, "best_of": rng.randint(2, 4), "early_stopping": rng.random() < 0.5},
+        ]
+    )
+    return make_request(
+        prompt,
+        salt=rng.choice(["", "", "tenant"]),
+        stream=rng.random() < 0.5,
+        seed=rng.randrange(1000),
+        max_tokens=max_tokens,
+        min_tokens=rng.choice([0, 0, max_tokens // 2]),
+        ignore_eos=rng.random() < 0.7,
+        stop=rng.choice([None, None, ["bcd", "ee"]]),
+        logprobs=rng.choice([None, 0]),
+        prompt_logprobs=rng.choice([None, None, 0]),
+        **options,
+    )
+
+
+def blocks_for(request, layout):
+    if request.params.use_beam_search:
+        return worst_case_blocks(request, layout)
+    return layout.blocks_needed(len(request.prompt_token_ids) + request.max_tokens - 1)
+
+
+def alone(request):
+    simulation = Simulation(FULL, 1000, prefix_caching=False, **ROOMY)
+    simulation.batcher.add(request)
+    simulation.drain()
+    return simulation.outputs[request][-1]
+
+
+def run_scenario(seed):
+    """Arrivals, forks, aborts, windows and preemption in a pool that barely holds the largest request."""
+    rng = random.Random(seed)
+    windows = rng.choice([(None,), (None,), (rng.randint(1, 9),), (5, None), (3, 3, 8)])
+    layout = CacheLayout(block_size=rng.choice([1, 2, 4]), windows=windows)
+    stems = [rng.choices(range(VOCABULARY), k=18), rng.choices(range(2), k=18)]
+    requests = [random_request(rng, stems) for _ in range(12)]
+    simulation = Simulation(
+        layout,
+        max(blocks_for(request, layout) for request in requests) + rng.choice([0, 0, 1, 5, 40]),
+        prefix_caching=rng.random() < 0.8,
+        run_ahead=rng.random() < 0.5,
+        max_sequences=rng.choice([4, 5, 16]),
+        max_tokens=rng.choice([1, 3, 8, 64]),
+        max_drafts=rng.choice([0, 0, 6]),
+    )
+    aborted = set()
+    for index, request in enumerate(requests):
+        simulation.batcher.add(request)
+        while simulation.busy and rng.random() < 0.7:
+            simulation.step()
+        if rng.random() < 0.15:
+            aborted.add(victim := rng.choice(requests[: index + 1]))
+            simulation.record(simulation.batcher.abort(victim))
+            simulation.check_references()
+    simulation.drain()
+
+    for request in requests:
+        last = simulation.outputs[request][-1]
+        assert last.finished
+        if request not in aborted:
+            expected = alone(request)
+            assert (last.outputs, last.prompt_logprobs) == (expected.outputs, expected.prompt_logprobs)
+        for before, after in pairwise(simulation.outputs[request]):
+            for old, new in zip(before.outputs, after.outputs, strict=False):
+                assert new.text.startswith(old.text)
+                assert new.token_ids[: len(old.token_ids)] == old.token_ids
+    return simulation
+
+
+def test_any_mix_of_requests_reads_the_right_slots_and_returns_every_block():
+    stats = [run_scenario(seed).batcher.stats() for seed in range(150)]
+    assert sum(each.preemptions for each in stats) > 250
+    assert sum(each.prefix_cache_hits for each in stats) > 250
+
+
+def test_the_property_test_catches_a_double_free(monkeypatch):
+    release = BlockPool.release
+
+    def release_shared_blocks_twice(pool, block):
+        for _ in range(min(2, pool.references.get(block, 0))):
+            release(pool, block)
+
+    monkeypatch.setattr(BlockPool, "release", release_shared_blocks_twice)
+    with pytest.raises(AssertionError, match="references differ"):
+        for seed in range(10):
+            run_scenario(seed)
+
+
+def test_the_property_test_catches_a_stale_cache_hit(monkeypatch):
+    allocate = BlockPool.allocate
+
+    def allocate_and_keep_the_old_key(pool):
+        index = dict(pool._block_by_key)
+        block = allocate(pool)
+        pool._block_by_key = index
+        return block
+
+    monkeypatch.setattr(BlockPool, "allocate", allocate_and_keep_the_old_key)
+    monkeypatch.setattr(
+        BlockPool, "find", lambda pool, key: b if (b := pool._block_by_key.get(key)) in pool.references else None
+    )
+    with pytest.raises(AssertionError, match=r"holds another token|a block twice"):
+        for seed in range(50):
+            run_scenario(seed)
+
+
+def test_a_window_bounds_the_cache_however_long_the_text():
+    layout = CacheLayout(block_size=4, windows=(8,))
+    simulation = Simulation(layout, 3, **ROOMY)
+    request = make_request([1, 2, 3] * 100, max_tokens=200, ignore_eos=True)
+    simulation.batcher.add(request)
+    simulation.drain()
+    assert len(simulation.outputs[request][-1].outputs[0].token_ids) == 200
+    assert layout.longest_sequence(3, 100_000) == 100_000
+
+
+def test_the_least_recently_used_prefix_is_evicted_first():
+    simulation = Simulation(FULL, 7, **ROOMY)
+
+    def cached_tokens(token):
+        simulation.batcher.add(request := make_request([token] * 9, max_tokens=1))
+        simulation.drain()
+        return simulation.outputs[request][-1].num_cached_tokens
+
+    assert [cached_tokens(token) for token in (1, 2, 3, 1, 4, 1, 2)] == [0, 0, 0, 8, 0, 8, 0]
+
+
+def test_a_block_is_named_by_its_salt_and_all_that_precedes_it():
+    sequences = [Sequence([1, 2, 3, 4]), Sequence([2, 1, 3, 4]), Sequence([1, 2, 3, 4], "a"), Sequence([3, 4, 3, 4])]
+    digests = [sequence.digest(1, 2) for sequence in sequences] + [sequences[3].digest(0, 2)]
+    assert len(set(digests)) == 5
+
+
+def test_samples_share_their_prompts_blocks():
+    simulation = Simulation(FULL, 100, **ROOMY)
+    simulation.batcher.add(make_request([1] * 41, n=8, max_tokens=3, ignore_eos=True))
+    simulation.step()
+    simulation.step()
+    assert simulation.batcher.stats().blocks_used == 10 + 8
+
+
+def test_steady_decoding_is_planned_a_step_ahead():
+    simulation = Simulation(FULL, 100, run_ahead=True, **ROOMY)
+    simulation.batcher.add(make_request([1, 2], max_tokens=5, ignore_eos=True))
+    depths = []
+    while simulation.busy:
+        simulation.step()
+        depths.append(len(simulation.in_flight))
+    assert depths == [1, 1, 1, 1, 0]
