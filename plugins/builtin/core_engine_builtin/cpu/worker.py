@@ -1,12 +1,32 @@
 """The host's processor as a device."""
 
 from collections.abc import Callable
+from functools import partial
 
-import psutil
-from core_engine.plugin import Worker
+import torch
+from core_engine.plugin import Capture, DeviceSpec, Worker
+from torch import Tensor
+
+from core_engine_builtin.cpu import TAPE
+from core_engine_builtin.cpu.collectives import GlooCollectives
+from core_engine_builtin.cpu.memory import available_memory
+from core_engine_builtin.cpu.recording import record, submit
+
+CACHE_SHARE = 0.5
+"""Of the memory that is available. Unlike a GPU's, the rest has other users."""
+
+LARGEST_TAPE = 256
+"""In tokens. Beside a larger step's arithmetic, its Python calls cost little."""
 
 
 class CpuWorker(Worker):
+    def __init__(self, *, spec: DeviceSpec) -> None:
+        super().__init__(spec=spec)
+        if spec.placement.threads is not None:
+            torch.set_num_threads(spec.placement.threads)
+        if spec.world_size > 1:
+            self._collectives = GlooCollectives(spec)
+
     @classmethod
     def activation_dtype(cls, *, dtype: str) -> str:
         return "float32"
@@ -15,4 +35,22 @@ class CpuWorker(Worker):
         return "cpu"
 
     def cache_budget(self, *, worst_case: Callable[[], None]) -> int:
-        return int(psutil.virtual_memory().available * self.spec.memory_utilization / 2)
+        share = CACHE_SHARE * self.spec.memory_utilization / self.spec.placement.workers_on_host
+        return int(available_memory() * share)
+
+    def all_reduce(self, *, tensor: Tensor) -> None:
+        submit(partial(self._collectives.all_reduce, tensor))
+
+    def all_gather(self, *, tensor: Tensor) -> list[Tensor]:
+        return self._collectives.all_gather(tensor)
+
+    @classmethod
+    def capture_plan(cls) -> Capture:
+        return Capture(feature=TAPE, sizes=tuple(range(1, LARGEST_TAPE + 1)), decode_only=False, at_start_up=False)
+
+    def capture(self, *, run: Callable[[], None]) -> Callable[[], None]:
+        return record(run)
+
+    def close(self) -> None:
+        if self.spec.world_size > 1:
+            self._collectives.close()

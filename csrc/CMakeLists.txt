@@ -1,0 +1,39 @@
+cmake_minimum_required(VERSION 3.18)
+project(core_engine_cpu LANGUAGES CXX)
+
+option(SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(OpenMP REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE
+  bindings/attention.cpp bindings/kernels.cpp bindings/module.cpp
+  ops/attention.cpp ops/attention_plan.cpp ops/dense_matrix.cpp ops/experts.cpp ops/kv_cache.cpp ops/linear.cpp
+  ops/packed_matrix.cpp ops/rowwise.cpp
+  runtime/memory.cpp runtime/team.cpp
+  simd/isa.cpp simd/portable.cpp)
+target_include_directories(_native PRIVATE .)
+target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
+# A compiler that may fuse a multiply with an add could do so for one tile shape and not for another.
+target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(AVX2 -mavx2 -mfma -mf16c)
+  set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  target_sources(_native PRIVATE simd/avx2.cpp simd/avx512.cpp simd/avx512_vnni.cpp simd/avx512_bf16.cpp)
+  set_property(SOURCE simd/avx2.cpp PROPERTY COMPILE_OPTIONS ${AVX2})
+  set_property(SOURCE simd/avx512.cpp PROPERTY COMPILE_OPTIONS ${AVX512})
+  set_property(SOURCE simd/avx512_vnni.cpp PROPERTY COMPILE_OPTIONS ${AVX512} -mavx512vnni)
+  set_property(SOURCE simd/avx512_bf16.cpp PROPERTY COMPILE_OPTIONS ${AVX512} -mavx512bf16)
+endif()
+
+if(SANITIZE)
+  target_compile_options(_native PRIVATE -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
+  target_link_options(_native PRIVATE -fsanitize=address,undefined)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION core_engine_builtin/cpu)

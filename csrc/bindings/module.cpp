@@ -1,0 +1,42 @@
+#include <omp.h>
+
+#include "bindings/arrays.h"
+
+namespace engine {
+
+void execute(std::span<const Operation> operations, int threads) {
+    thread_local Team team;  // OpenMP keeps a pool for each calling thread, and this holds that pool's scratch
+    const nb::gil_scoped_release released;
+    team.run(operations, threads);
+}
+
+NB_MODULE(_native, module) {
+    nb::set_leak_warnings(false);  // an engine may well be alive when the interpreter exits
+
+    nb::enum_<Type>(module, "Type").value("float32", F32).value("float16", F16).value("bfloat16", BF16);
+    nb::enum_<Activation>(module, "Activation")
+        .value("silu", Activation::silu)
+        .value("gelu", Activation::gelu)
+        .value("gelu_tanh", Activation::gelu_tanh);
+
+    nb::class_<Isa>(module, "Isa").def_ro("name", &Isa::name);
+    module.def("supported_isas", [] {
+        nb::list isas;
+        for (const Isa& isa : supported_isas()) isas.append(nb::cast(&isa, nb::rv_policy::reference));
+        return isas;
+    });
+
+    nb::class_<Tape>(module, "Tape")
+        .def("extend",
+             [](Tape& self, Tape more) {
+                 std::ranges::move(more.operations, std::back_inserter(self.operations));
+                 std::ranges::move(more.arrays, std::back_inserter(self.arrays));
+             })
+        .def("run", [](const Tape& self, int threads) { execute(self.operations, threads); });
+    module.def("release_threads", [] { omp_pause_resource_all(omp_pause_soft); });
+
+    bind_kernels(module);
+    bind_attention(module);
+}
+
+}  // namespace engine

@@ -1,0 +1,231 @@
+// Keys are cut into spans at fixed positions. A query takes a softmax over each span alone and merges the results in
+// order, so its bits are the same whether one thread walks its spans or several share them, and whatever its tile holds.
+#include "ops/attention.h"
+
+#include <cmath>
+#include <cstring>
+
+namespace engine {
+namespace {
+
+constexpr Index SPAN = 256, SPAN_PAGES = SPAN / STRIP;
+constexpr Index MAX_STRIPS = SPAN_PAGES * MAX_HEAD_DIM / STRIP;
+
+Index first_span(const QueryTile& tile) { return tile.begin / SPAN; }
+Index end_span(const QueryTile& tile) { return ceil_div(tile.end, SPAN); }
+
+// What a tile's queries have gathered from some keys: weighted sums of values, not yet divided by their mass.
+struct Partial {
+    Mass* masses;
+    float* sums;  // [rows][width]
+    Index width;
+
+    static constexpr Index MASS_BYTES = round_up(MAX_TILE_ROWS * sizeof(Mass), LINE);
+    static Index bytes(Index width) { return MASS_BYTES + MAX_TILE_ROWS * width * sizeof(float); }
+    Partial(byte* memory, Index width)
+        : masses(reinterpret_cast<Mass*>(memory)), sums(reinterpret_cast<float*>(memory + MASS_BYTES)), width(width) {}
+
+    // A span that a query does not see has no mass, and changes nothing.
+    void absorb(const Partial& other, Index rows) const {
+        for (Index row = 0; row < rows; row++) {
+            const Mass mine = masses[row], theirs = other.masses[row];
+            const bool rises = theirs.max > mine.max;
+            const float factor = std::exp(-std::abs(mine.max - theirs.max)), keep = rises ? factor : 1, add = rises ? 1 : factor;
+            masses[row] = {rises ? theirs.max : mine.max, mine.sum * keep + theirs.sum * add};
+            for (Index i = row * width; i < (row + 1) * width; i++) sums[i] = sums[i] * keep + other.sums[i] * add;
+        }
+    }
+};
+
+class Run {
+public:
+    Run(const Attention& attention, const AttentionPlan& plan, const KvCache& cache, Rows query, Rows out)
+        : isa(attention.isa), shape(attention.shape), kernel(attention.kernel), plan(plan), cache(cache), query(query), out(out) {}
+
+    void whole_tiles(Team& team) const {
+        team.parallel(plan.tiles.size(), scratch_bytes() + 2 * Partial::bytes(width), [&](Index index, byte* scratch) {
+            const QueryTile& tile = plan.tiles[index];
+            const Partial total(scratch + scratch_bytes(), width), part(scratch + scratch_bytes() + Partial::bytes(width), width);
+            prepare_queries(tile, scratch);
+            attend_span(index, first_span(tile), total, scratch);
+            for (Index span = first_span(tile) + 1; span < end_span(tile); span++) {
+                attend_span(index, span, part, scratch);
+                total.absorb(part, tile.rows);
+            }
+            write(tile, total);
+        });
+    }
+
+    // For steps with too few tiles to keep every thread busy.
+    void single_spans(Team& team) const {
+        std::vector<Index> starts{0};
+        for (const QueryTile& tile : plan.tiles) starts.push_back(starts.back() + end_span(tile) - first_span(tile));
+        byte* parts = team.results.reserve(starts.back() * Partial::bytes(width));
+        const auto part = [&](Index task) { return Partial(parts + task * Partial::bytes(width), width); };
+        team.parallel(starts.back(), scratch_bytes(), [&](Index task, byte* scratch) {
+            const Index index = std::ranges::upper_bound(starts, task) - starts.begin() - 1;
+            prepare_queries(plan.tiles[index], scratch);
+            attend_span(index, first_span(plan.tiles[index]) + task - starts[index], part(task), scratch);
+        });
+        team.each_row(plan.tiles.size(), starts[1] * plan.tiles[0].rows * width, [&](Index index) {
+            const QueryTile& tile = plan.tiles[index];
+            for (Index task = starts[index] + 1; task < starts[index + 1]; task++) part(starts[index]).absorb(part(task), tile.rows);
+            write(tile, part(starts[index]));
+        });
+    }
+
+private:
+    // A thread's scratch holds, in order: the queries, the scores, the weights, and copies of pages.
+    Index scratch_bytes() const { return query_bytes + 2 * SCORE_BYTES + SPAN_PAGES * shape.layout.bytes(); }
+
+    float* row_of(const Rows& rows, const QueryTile& tile, Index row) const {
+        return rows.at(tile.first_token + (tile.first + row) / group, tile.kv_head * group + (tile.first + row) % group);
+    }
+
+    Index slot_of(const QueryTile& tile, uint32_t position) const {
+        const uint32_t size = shape.block_size;
+        return plan.blocks[tile.table + position / size] * shape.block_size + position % size;
+    }
+
+    void prepare_queries(const QueryTile& tile, byte* to) const {
+        for (Index row = 0; row < tile.rows; row++)
+            isa.narrow[kernel.input](row_of(query, tile, row), query.width, strips, to + row * run_bytes, tile.rows * run_bytes);
+    }
+
+    void write(const QueryTile& tile, const Partial& total) const {
+        for (Index row = 0; row < tile.rows; row++) {
+            float* to = row_of(out, tile, row);
+            const float factor = 1 / total.masses[row].sum;
+            for (Index i = 0; i < out.width; i++) to[i] = total.sums[row * width + i] * factor;
+        }
+    }
+
+    // The pages of a span that a tile sees.
+    struct Pages {
+        Index first_position;
+        int count;
+        const byte *keys[SPAN_PAGES], *values[SPAN_PAGES];
+    };
+
+    Pages locate(const QueryTile& tile, Index span) const {
+        Pages pages;
+        pages.first_position = std::max(span * SPAN, tile.begin / STRIP * STRIP);
+        pages.count = ceil_div(std::min((span + 1) * SPAN, tile.end) - pages.first_position, STRIP);
+        for (int i = 0; i < pages.count; i++) {
+            pages.keys[i] = cache.page(slot_of(tile, pages.first_position + i * STRIP), tile.kv_head);
+            pages.values[i] = pages.keys[i] + half_bytes;
+        }
+        return pages;
+    }
+
+    // Replaces a page by a copy if its slots are scattered, or if some may hold NaN, which a weight of 0 would let in.
+    void repair(const QueryTile& tile, Pages& pages, byte* copies) const {
+        for (int i = 0; i < pages.count; i++) {
+            const Index position = pages.first_position + i * STRIP;
+            const int begin = std::max<Index>(tile.begin - position, 0), end = std::min<Index>(tile.length - position, STRIP);
+            byte* copy = copies + i * 2 * half_bytes;
+            if (shape.block_size % STRIP) {
+                std::memset(copy, 0, 2 * half_bytes);
+                for (int lane = begin; lane < end; lane++) {
+                    const Index slot = slot_of(tile, position + lane);
+                    shape.layout.copy_lane(cache.page(slot, tile.kv_head), slot % STRIP, copy, lane);
+                }
+                pages.keys[i] = copy;
+                pages.values[i] = copy + half_bytes;
+            } else if (end - begin < STRIP) {
+                shape.layout.copy_values(pages.values[i], begin, end, copy);
+                pages.values[i] = copy;
+            }
+        }
+    }
+
+    // Lists the strips of some half pages in memory order, repeating the last up to `size`.
+    void list_strips(const byte* const* halves, int count, Index size, const byte** list) const {
+        Index filled = 0;
+        for (int i = 0; i < count; i++)
+            for (Index strip = 0; strip < strips; strip++) list[filled++] = halves[i] + strip * strip_size;
+        for (; filled < size; filled++) list[filled] = list[filled - 1];
+    }
+
+    void attend_span(Index index, Index span, const Partial& result, byte* scratch) const {
+        const QueryTile& tile = plan.tiles[index];
+        float* scores = reinterpret_cast<float*>(scratch + query_bytes);
+        byte* weights = scratch + query_bytes + SCORE_BYTES;
+        const int rows = tile.rows, lines = strip_size / LINE;
+        const byte *operands[2 * MAX_HEAD_DIM / STRIP], *ahead[MAX_STRIPS];
+
+        // While keys are multiplied their values are prefetched, and while those are, the keys that come next.
+        Pages pages = locate(tile, span);
+        list_strips(pages.values, pages.count, round_up(pages.count, 2) * strips, ahead);
+        repair(tile, pages, weights + SCORE_BYTES);
+        for (int i = 0; i < pages.count; i += 2) {
+            for (Index strip = 0; strip < 2 * strips; strip++)
+                operands[strip] = pages.keys[std::min<int>(i + strip % 2, pages.count - 1)] + strip / 2 * strip_size;
+            kernel.multiply({scratch, rows, operands, int(strips), scores + i * STRIP, SPAN, false, ahead + i * strips, 0, lines});
+        }
+
+        const int count = pages.count * STRIP;
+        for (int row = 0; row < rows; row++) {
+            const Index end = tile.first_position + (tile.first + row) / group + 1 - pages.first_position;
+            const int begin = shape.window ? std::max<Index>(end - shape.window, 0) : 0;
+            result.masses[row] = isa.softmax(scores + row * SPAN, count, begin, end, shape.scale, shape.cap);
+            isa.narrow[kernel.input](scores + row * SPAN, count, pages.count, weights + row * run_bytes, rows * run_bytes);
+        }
+
+        const QueryTile& next_tile = plan.tiles[std::min(index + 1, std::ssize(plan.tiles) - 1)];
+        const Pages next = span + 1 < end_span(tile) ? locate(tile, span + 1) : locate(next_tile, first_span(next_tile));
+        list_strips(next.keys, next.count, pages.count * round_up(strips, 2), ahead);
+        for (Index strip = 0; strip < strips; strip += 2) {
+            for (int i = 0; i < 2 * pages.count; i++)
+                operands[i] = pages.values[i / 2] + std::min(strip + i % 2, strips - 1) * strip_size;
+            kernel.multiply({weights, rows, operands, pages.count, result.sums + strip * STRIP, width, false,
+                             ahead + strip * pages.count, 0, lines});
+        }
+    }
+
+    static constexpr Index SCORE_BYTES = MAX_TILE_ROWS * SPAN * sizeof(float);
+
+    const Isa& isa;
+    const AttentionShape& shape;
+    const DenseKernel& kernel;
+    const AttentionPlan& plan;
+    const KvCache& cache;
+    const Rows query, out;
+    const Index group = shape.heads / shape.kv_heads, strips = shape.layout.strips(), width = round_up(query.width, PANEL);
+    const Index strip_size = strip_bytes(shape.layout.type), half_bytes = shape.layout.half_bytes();
+    const Index run_bytes = STRIP * size_of(kernel.input), query_bytes = MAX_TILE_ROWS * width * sizeof(float);
+};
+
+}  // namespace
+
+Operation attend(std::shared_ptr<const Attention> attention, std::shared_ptr<KvCache> cache, Rows query, Rows key,
+                 Rows value, Rows out) {
+    const AttentionShape& shape = attention->shape;
+    const Index tokens = query.rows, head_dim = shape.layout.head_dim;
+    require(query.has_shape(tokens, shape.heads, head_dim) && out.shaped_like(query),
+            "query and out must be [tokens, heads, head_dim]");
+    require(key.has_shape(tokens, shape.kv_heads, head_dim) && value.shaped_like(key),
+            "key and value must be [tokens, kv_heads, head_dim]");
+    require(cache->layout == shape.layout && cache->heads == shape.kv_heads && cache->block_size == shape.block_size,
+            "the cache was made for another shape of attention");
+
+    return [=](Team& team) {
+        const auto plan = attention->planned();
+        require(std::ssize(plan->slots) == tokens, "the plan is for another number of tokens");
+        require(plan->highest_block < cache->blocks, "the plan names a block outside the cache");
+        team.each_row(tokens, 4 * key.heads * head_dim, [&](Index token) {
+            const Index slot = plan->slots[token];
+            for (Index head = 0; head < key.heads; head++)
+                cache->layout.write(attention->isa, key.at(token, head), value.at(token, head), cache->page(slot, head), slot % STRIP);
+        });
+
+        const Run run(*attention, *plan, *cache, query, out);
+        const auto is_long = [](const QueryTile& tile) { return end_span(tile) - first_span(tile) > 1; };
+        if (std::ssize(plan->tiles) < 8 * (team.threads() - 1) && std::ranges::any_of(plan->tiles, is_long))
+            run.single_spans(team);
+        else
+            run.whole_tiles(team);
+    };
+}
+
+}  // namespace engine

@@ -1,0 +1,125 @@
+#include "ops/linear.h"
+
+#include <utility>
+
+namespace engine {
+namespace {
+
+// A task multiplies a block of rows by a few panels, slab by slab, so that the rows' slab stays in the second-level cache.
+constexpr Index BLOCK_ROWS = 16 * MAX_TILE_ROWS, TASK_PANELS = 4, CACHED_BYTES = 256 << 10;
+constexpr Index SUMS = BLOCK_ROWS * PANEL * TASK_PANELS;
+constexpr Index TASK_SCRATCH = SLAB_SCRATCH + 2 * SUMS * sizeof(float);
+
+// A product, cut into tasks.
+struct Job : Product {
+    Job(const Product& product, int threads) : Product(product) {
+        const Matrix& weight = *layer->weight;
+        const Index blocks = ceil_div(out.rows, BLOCK_ROWS);
+        block_rows = round_up(ceil_div(out.rows, blocks), MAX_TILE_ROWS);
+        const bool cached = std::min(block_rows, out.rows) * weight.row_bytes() <= CACHED_BYTES;
+        task_panels = cached ? 1 : std::clamp<Index>(blocks * weight.panels() / (16 * threads), 1, TASK_PANELS);
+        block_tasks = ceil_div(weight.panels(), task_panels);
+        tasks = ceil_div(out.rows, block_rows) * block_tasks;
+    }
+
+    void prepare(const Matrix& matrix, byte* prepared, Index row) const {
+        const Index first = row - row % matrix.tile_rows;
+        matrix.prepare(x.at(x_rows ? x_rows[row] : row), prepared + first * matrix.row_bytes(), row - first,
+                       std::min<Index>(matrix.tile_rows, out.rows - first));
+    }
+
+    void run(Index task, byte* scratch) const {
+        float *sums = reinterpret_cast<float*>(scratch + SLAB_SCRATCH), *gate_sums = sums + SUMS;
+        if (layer->gate) sweep(*layer->gate, gate_input, task, gate_sums, nullptr, false, scratch);
+        sweep(*layer->weight, input, task, sums, layer->gate ? gate_sums : nullptr, true, scratch);
+    }
+
+    void sweep(const Matrix& matrix, const byte* prepared, Index task, float* sums, const float* gate_sums, bool finishes,
+               byte* scratch) const {
+        const Index first_row = task / block_tasks * block_rows, first_panel = task % block_tasks * task_panels;
+        const Index end_panel = std::min(first_panel + task_panels, matrix.panels());
+        const int rows = std::min(block_rows, out.rows - first_row);
+        const Index step = ceil_div(matrix.chunks, ceil_div(matrix.chunks, SLAB_CHUNKS));
+        for (Index chunk = 0; chunk < matrix.chunks; chunk += step) {
+            const int chunks = std::min(step, matrix.chunks - chunk);
+            const bool last = chunk + chunks == matrix.chunks;
+            for (Index panel = first_panel; panel < end_panel; panel++) {
+                const Slab next = panel + 1 < end_panel ? Slab{panel + 1, chunk, chunks}
+                                  : last                ? Slab{end_panel, 0, chunks}
+                                                        : Slab{first_panel, chunk + step, chunks};
+                const Index at = (panel - first_panel) * rows * PANEL, column = panel * PANEL;
+                const Finish finish{.sums = sums + at,
+                                    .gate = gate_sums ? gate_sums + at : nullptr,
+                                    .bias = matrix.bias.empty() ? nullptr : &matrix.bias[column],
+                                    .activation = activation,
+                                    .rows = rows,
+                                    .columns = int(std::min<Index>(PANEL, matrix.outputs - column)),
+                                    .out = out.at(first_row) + column,
+                                    .stride = out.stride};
+                matrix.multiply({{panel, chunk, chunks}, next, prepared + first_row * matrix.row_bytes(), rows, sums + at,
+                                 finishes && last ? &finish : nullptr, scratch});
+            }
+        }
+    }
+
+    Index block_rows, task_panels, block_tasks, tasks;
+    Index first_row = 0, first_task = 0;  // among all the jobs'
+    byte *input = nullptr, *gate_input = nullptr;
+};
+
+const Job& owner(const std::vector<Job>& jobs, Index Job::*first, Index index) {
+    return *(std::ranges::upper_bound(jobs, index, {}, first) - 1);
+}
+
+Index input_bytes(const Matrix& matrix, const Job& job) { return round_up(job.out.rows * matrix.row_bytes(), LINE); }
+
+}  // namespace
+
+Layer::Layer(std::shared_ptr<const Matrix> weight_, std::shared_ptr<const Matrix> gate_)
+    : weight(std::move(weight_)), gate(std::move(gate_)), gate_shares_input(!gate || gate->prepares_like(*weight)) {
+    if (!gate) return;
+    require(gate->outputs == weight->outputs && gate->inputs == weight->inputs, "gate and up must have one shape");
+    require(gate->bias.empty(), "a gate cannot have a bias");
+}
+
+void multiply(Team& team, std::span<const Product> products) {
+    std::vector<Job> jobs;
+    Index rows = 0, tasks = 0, bytes = 0;
+    for (const Product& product : products) {
+        if (product.out.rows == 0) continue;
+        Job& job = jobs.emplace_back(product, team.threads());
+        job.first_row = std::exchange(rows, rows + job.out.rows);
+        job.first_task = std::exchange(tasks, tasks + job.tasks);
+        bytes += input_bytes(*job.layer->weight, job) + (job.layer->gate_shares_input ? 0 : input_bytes(*job.layer->gate, job));
+    }
+    if (jobs.empty()) return;
+    byte* free = team.inputs.reserve(bytes);
+    for (Job& job : jobs) {
+        job.input = job.gate_input = std::exchange(free, free + input_bytes(*job.layer->weight, job));
+        if (!job.layer->gate_shares_input) job.gate_input = std::exchange(free, free + input_bytes(*job.layer->gate, job));
+    }
+
+    // Rows of one tile share cache lines, so one thread writes them all.
+    team.each_row(ceil_div(rows, MAX_TILE_ROWS), MAX_TILE_ROWS * jobs[0].x.width, [&](Index tile) {
+        for (Index row = tile * MAX_TILE_ROWS; row < std::min(rows, (tile + 1) * MAX_TILE_ROWS); row++) {
+            const Job& job = owner(jobs, &Job::first_row, row);
+            job.prepare(*job.layer->weight, job.input, row - job.first_row);
+            if (job.gate_input != job.input) job.prepare(*job.layer->gate, job.gate_input, row - job.first_row);
+        }
+    });
+    team.parallel(tasks, TASK_SCRATCH, [&](Index task, byte* scratch) {
+        const Job& job = owner(jobs, &Job::first_task, task);
+        job.run(task - job.first_task, scratch);
+    });
+}
+
+Operation linear(std::shared_ptr<const Layer> layer, Activation activation, Rows x, Rows out) {
+    require(x.has_shape(x.rows, 1, layer->weight->inputs), "x must be [tokens, the weight's inputs]");
+    require(out.has_shape(x.rows, 1, layer->weight->outputs), "out must be [tokens, the weight's outputs]");
+    return [=](Team& team) {
+        const Product product{layer.get(), activation, x, out};
+        multiply(team, {&product, 1});
+    };
+}
+
+}  // namespace engine

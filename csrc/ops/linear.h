@@ -1,0 +1,28 @@
+// Rows times weights.
+#pragma once
+
+#include "ops/matrix.h"
+
+namespace engine {
+
+// A weight alone, or with a gate: activation(x @ gate.T) * (x @ weight.T).
+struct Layer {
+    explicit Layer(std::shared_ptr<const Matrix> weight, std::shared_ptr<const Matrix> gate = nullptr);
+
+    std::shared_ptr<const Matrix> weight, gate;
+    bool gate_shares_input;
+};
+
+struct Product {
+    const Layer* layer;
+    Activation activation;
+    Rows x, out;
+    const int32_t* x_rows = nullptr;  // which row of x gives each row of out, if not the same
+};
+
+// The products' tasks are shared out together.
+void multiply(Team& team, std::span<const Product> products);
+
+Operation linear(std::shared_ptr<const Layer> layer, Activation activation, Rows x, Rows out);
+
+}  // namespace engine

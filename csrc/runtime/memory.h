@@ -1,0 +1,35 @@
+// Memory that is resident only once it is touched, in huge pages where it is large enough to fill them.
+#pragma once
+
+#include <memory>
+
+#include "simd/isa.h"
+
+namespace engine {
+
+using Memory = std::shared_ptr<byte>;
+
+// Aligned to a cache line at least. Throws std::bad_alloc.
+Memory allocate(Index bytes);
+
+// Lays weights end to end, so that small ones share huge pages. A region is freed with the last weight in it.
+class Arena {
+public:
+    Memory take(Index bytes);
+
+private:
+    Memory region_;
+    Index size_ = 0, used_ = 0;
+};
+
+// A buffer that grows. What it held is lost when it does.
+class Scratch {
+public:
+    byte* reserve(Index bytes);
+
+private:
+    Memory memory_;
+    Index size_ = 0;
+};
+
+}  // namespace engine

@@ -1,0 +1,119 @@
+#include "runtime/team.h"
+
+#include <omp.h>
+
+#include <exception>
+#include <stdexcept>
+#include <thread>
+
+namespace engine {
+namespace {
+
+// Spins for some microseconds, then offers the core to whichever thread is being waited for.
+template <class Condition>
+void wait_until(Condition condition) {
+    constexpr int SPINS = 1000;
+    for (int spins = 0; !condition();) {
+        if (spins == SPINS) {
+            std::this_thread::yield();
+            continue;
+        }
+        spins++;
+#if defined(__x86_64__)
+        __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        asm volatile("isb");
+#endif
+    }
+}
+
+}  // namespace
+
+Index Team::Member::claim(bool front) {
+    uint64_t seen = tasks.load(std::memory_order_relaxed);
+    while (true) {
+        const uint32_t first = uint32_t(seen), end = uint32_t(seen >> 32);
+        if (first == end) return -1;
+        if (tasks.compare_exchange_weak(seen, front ? seen + 1 : seen - (uint64_t{1} << 32), std::memory_order_acquire))
+            return front ? first : end - 1;
+    }
+}
+
+void Team::run(std::span<const Operation> operations, int threads) {
+    if (threads < 1) throw std::invalid_argument("there must be at least one thread");
+    if (threads != this->threads()) {
+        scratches_.resize(threads);
+        members_ = std::vector<Member>(threads);
+    }
+    const auto lead = [&] {
+        for (const Operation& operation : operations) operation(*this);
+    };
+    if (operations.size() > 1 && threads > 1)
+        open(lead);
+    else
+        lead();
+}
+
+void Team::open(const std::function<void()>& lead) {
+    std::exception_ptr failure;
+    open_ = true;
+    posted_ = 1;
+#pragma omp parallel num_threads(threads())
+    if (const int self = omp_get_thread_num()) {
+        follow(self);
+    } else {
+        try {
+            lead();
+        } catch (...) {
+            failure = std::current_exception();
+        }
+        posted_ = 0;
+    }
+    open_ = false;
+    if (failure) std::rethrow_exception(failure);
+}
+
+void Team::share(Loop loop, Index count, Index scratch_bytes) {
+    const Index size = threads();
+    if (count <= 1 || size == 1) {
+        byte* scratch = scratches_[0].reserve(scratch_bytes);
+        for (Index index = 0; index < count; index++) loop.call(loop.task, index, scratch);
+        return;
+    }
+    if (!open_) return open([&] { share(loop, count, scratch_bytes); });
+    if (count > INT32_MAX) throw std::length_error("too much work for one call");
+
+    for (Index i = 0; i < size; i++) members_[i].scratch = scratches_[i].reserve(scratch_bytes);
+    loop_ = loop;
+    unfinished_.store(count, std::memory_order_relaxed);
+    for (Index i = 0; i < size; i++) {
+        const uint64_t first = ceil_div(count * i, size), end = ceil_div(count * (i + 1), size);
+        members_[i].tasks.store(first | end << 32, std::memory_order_release);
+    }
+    posted_.store(posted_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+    work(0);
+    wait_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; });
+}
+
+void Team::follow(int self) {
+    for (uint64_t seen = 1;;) {
+        wait_until([&] { return posted_.load(std::memory_order_relaxed) != seen; });
+        seen = posted_.load(std::memory_order_acquire);
+        if (seen == 0) return;
+        work(self);
+    }
+}
+
+// A claimed task holds its loop open, so `loop_` is read only after a claim, however late this thread is.
+void Team::work(int self) {
+    const int size = threads();
+    for (int distance = 0; distance < size; distance++) {
+        Member& owner = members_[(self + distance) % size];
+        Index finished = 0;
+        for (Index index; (index = owner.claim(distance == 0)) >= 0; finished++)
+            loop_.call(loop_.task, index, members_[self].scratch);
+        if (finished && unfinished_.fetch_sub(finished, std::memory_order_release) == finished) return;
+    }
+}
+
+}  // namespace engine

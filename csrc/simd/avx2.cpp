@@ -1,0 +1,53 @@
+#include <immintrin.h>
+
+#define VECTOR_BYTES 32
+#include "simd/vector.h"
+
+namespace engine {
+namespace {
+
+constexpr int DENSE_ROWS = 6, PACKED_ROWS = 4;
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+INLINE float reduce_sum(Floats v) {
+    v += _mm256_permute2f128_ps(v, v, 1);
+    v += _mm256_permute_ps(v, 0x4e);
+    return v[0] + v[1];
+}
+
+INLINE float reduce_max(Floats v) {
+    v = larger(v, _mm256_permute2f128_ps(v, v, 1));
+    v = larger(v, _mm256_permute_ps(v, 0x4e));
+    return v[0] > v[1] ? v[0] : v[1];
+}
+
+INLINE Floats from_float16(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }
+inline Halves to_float16(Floats value) { return Halves(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE Floats gather(const float* table, Ints indices) { return _mm256_i32gather_ps(table, __m256i(indices), 4); }
+INLINE Ints widen_bytes(const byte* from) { return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)))); }
+
+INLINE void store_low_bytes(int8_t* to, Ints value) {
+    const Ints gathered = Ints(_mm256_shuffle_epi8(__m256i(value), _mm256_set1_epi32(0x0c080400)));
+    store(to, gathered[0]);
+    store(to + 4, gathered[4]);
+}
+
+INLINE Ints look_up(const uint8_t* table, Ints indices) {
+    return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
+}
+
+INLINE Shorts multiply_byte_pairs(Ints small, Ints x) { return Shorts(_mm256_maddubs_epi16(__m256i(small), __m256i(x))); }
+INLINE Ints multiply_short_pairs(Ints a, Ints b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+
+INLINE Ints pinned(Ints value) {
+    asm("" : "+x"(value));
+    return value;
+}
+
+}  // namespace
+}  // namespace engine
+
+#include "simd/kernels.h"
+
+engine::Isa engine::avx2_isa() { return make_isa("avx2"); }

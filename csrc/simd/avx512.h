@@ -1,0 +1,41 @@
+// The primitives that the three AVX-512 files share.
+#pragma once
+
+// GCC 12 warns of the operands that its own intrinsics leave undefined.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#define VECTOR_BYTES 64
+#include "simd/vector.h"
+
+namespace engine {
+namespace {
+
+constexpr int DENSE_ROWS = 12, PACKED_ROWS = 12;
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE float reduce_sum(Floats value) { return _mm512_reduce_add_ps(value); }
+INLINE float reduce_max(Floats value) { return _mm512_reduce_max_ps(value); }
+INLINE Floats from_float16(Halves halves) { return _mm512_cvtph_ps(__m256i(halves)); }
+inline Halves to_float16(Floats value) { return Halves(_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE Floats gather(const float* table, Ints indices) { return _mm512_i32gather_ps(__m512i(indices), table, 4); }
+INLINE Ints widen_bytes(const byte* from) { return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
+INLINE void store_low_bytes(int8_t* to, Ints value) { store(to, _mm512_cvtepi32_epi8(__m512i(value))); }
+
+INLINE Ints look_up(const uint8_t* table, Ints indices) {
+    return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indices)));
+}
+
+INLINE Shorts multiply_byte_pairs(Ints small, Ints x) { return Shorts(_mm512_maddubs_epi16(__m512i(small), __m512i(x))); }
+INLINE Ints multiply_short_pairs(Ints a, Ints b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+
+INLINE Ints pinned(Ints value) {
+    asm("" : "+v"(value));
+    return value;
+}
+
+}  // namespace
+}  // namespace engine

@@ -1,0 +1,28 @@
+// AVX-512 with one instruction for four byte products.
+#include "simd/avx512.h"
+
+#include "simd/packed.h"
+
+namespace engine {
+namespace {
+
+struct VnniDot {
+    static constexpr bool WHOLE_BYTES = true;
+    static INLINE Ints start(Ints offset) { return offset; }
+    static INLINE Ints add(Ints sum, Ints weights, Ints x) {
+        asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));  // GCC copies the sum around its intrinsic
+        return sum;
+    }
+    static INLINE Ints total(Ints sum, Ints, int) { return sum; }
+};
+
+}  // namespace
+
+Isa avx512_vnni_isa() {
+    Isa isa = avx512_isa();
+    isa.name = "avx512_vnni";
+    set_packed_kernels<VnniDot>(isa);
+    return isa;
+}
+
+}  // namespace engine

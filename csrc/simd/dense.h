@@ -1,0 +1,95 @@
+// The dense tile, which serves linear layers and both halves of attention.
+#pragma once
+
+namespace engine {
+namespace {
+
+// A format reads a strip two inputs at a time, in STEPS multiply-adds.
+template <Type TYPE>
+struct Widened {
+    static constexpr Type WEIGHT = TYPE, INPUT = F32;
+    static constexpr int STEPS = 2;
+
+    static INLINE Floats weights(const byte* pair, int step, int column) {
+        if constexpr (TYPE == BF16) {
+            const Words both = load<Words>(pair + 4 * column);
+            return Floats(step ? both & 0xffff0000 : both << 16);
+        }
+        const byte* from = pair + (step * STRIP + column) * size_of(TYPE);
+        return TYPE == F16 ? from_float16(load<Halves>(from)) : load<Floats>(from);
+    }
+
+    static INLINE Floats add(Floats sum, Floats weights, Floats x) { return fma(weights, x, sum); }
+};
+
+template <class Format, int ROWS, int VECTORS>
+INLINE void dense_columns(const DenseTile& tile, int first) {
+    constexpr Index PAIR_BYTES = 2 * STRIP * size_of(Format::WEIGHT), RUN_BYTES = STRIP * size_of(Format::INPUT);
+    float* const out = tile.sums + first;
+    const Index stride = tile.stride;
+
+    Floats sums[ROWS][VECTORS] = {};
+    if (tile.resume) {
+        UNROLLED for (int r = 0; r < ROWS; r++)
+            UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = load<Floats>(out + r * stride + v * LANES);
+    }
+    for (int i = 0; i < tile.depth; i++) {
+        if (first == 0) {
+            for (int half = 0; half < 2; half++)
+                for (int line = tile.first_line; line < tile.end_line; line++)
+                    prefetch(tile.ahead[2 * i + half] + line * LINE);
+        }
+        const byte* x = tile.x + i * ROWS * RUN_BYTES;
+        const byte* const* strips = tile.strips + 2 * i + first / STRIP;
+        _Pragma("GCC unroll 2") for (int pair = 0; pair < STRIP / 2; pair++) {
+            UNROLLED for (int step = 0; step < Format::STEPS; step++) {
+                Floats weights[VECTORS];
+                UNROLLED for (int v = 0; v < VECTORS; v++) {
+                    const byte* from = strips[v * LANES / STRIP] + pair * PAIR_BYTES;
+                    weights[v] = Format::weights(from, step, (first + v * LANES) % STRIP);
+                }
+                UNROLLED for (int r = 0; r < ROWS; r++) {
+                    const Floats input = splat(load<float>(x + r * RUN_BYTES + 4 * (pair * Format::STEPS + step)));
+                    UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = Format::add(sums[r][v], weights[v], input);
+                }
+            }
+        }
+    }
+    UNROLLED for (int r = 0; r < ROWS; r++)
+        UNROLLED for (int v = 0; v < VECTORS; v++) store(out + r * stride + v * LANES, sums[r][v]);
+}
+
+template <class Format, int ROWS>
+__attribute__((noinline)) void dense_rows(const DenseTile& tile) {
+    constexpr int VECTORS = tile_vectors(ROWS, 2 * DENSE_ROWS);
+    ROLLED for (int first = 0; first < PANEL; first += VECTORS * LANES) dense_columns<Format, ROWS, VECTORS>(tile, first);
+}
+
+template <class Format>
+DenseKernel dense_kernel() {
+    return {Format::INPUT, DENSE_ROWS, [](const DenseTile& tile) {
+                with_rows<DENSE_ROWS>(tile.rows, [&]<int ROWS> { dense_rows<Format, ROWS>(tile); });
+            }};
+}
+
+// `convert` turns a vector of floats into the target's.
+template <auto convert>
+void narrow(const float* x, Index count, Index runs, byte* out, Index stride) {
+    for (Index run = 0; run < runs; run++) {
+        UNROLLED for (int v = 0; v < STRIP / LANES; v++) {
+            const Index at = run * STRIP + v * LANES;
+            const auto converted = convert(load_some(x + at, count - at));
+            store(out + run * stride + v * sizeof converted, converted);
+        }
+    }
+}
+
+inline Floats to_float32(Floats value) { return value; }
+
+inline Halves to_bfloat16(Floats value) {
+    const Words bits = Words(value), nearest_even = bits + 0x7fff + (bits >> 16 & 1);
+    return __builtin_convertvector((value == value ? nearest_even : bits | 0x400000) >> 16, Halves);
+}
+
+}  // namespace
+}  // namespace engine

@@ -1,0 +1,76 @@
+// The thin vector types. An instruction set's file defines VECTOR_BYTES, includes this, defines the primitives that
+// differ, and includes the algorithms. All of it has internal linkage, so the linker cannot mix two sets' code.
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#include "simd/isa.h"
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
+
+namespace engine {
+namespace {
+
+constexpr int LANES = VECTOR_BYTES / 4;
+
+typedef float Floats __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t Ints __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t Words __attribute__((vector_size(VECTOR_BYTES)));
+typedef int16_t Shorts __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t Halves __attribute__((vector_size(VECTOR_BYTES / 2)));
+
+template <class T>
+INLINE T load(const void* from) {
+    T value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+    std::memcpy(to, &value, sizeof value);
+}
+
+// The first `count` lanes, which may be none or more than all. The others read as zero.
+INLINE Floats load_some(const float* from, Index count) {
+    if (count >= LANES) [[likely]]
+        return load<Floats>(from);
+    Floats value{};
+    if (count > 0) std::memcpy(&value, from, count * sizeof(float));
+    return value;
+}
+
+INLINE void store_some(float* to, Floats value, Index count) {
+    if (count >= LANES) [[likely]]
+        return store(to, value);
+    const Floats copy = value;
+    if (count > 0) std::memcpy(to, &copy, count * sizeof(float));
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Ints splat_word(const void* from) { return load<int32_t>(from) + Ints{}; }
+INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+INLINE Floats magnitude(Floats value) { return Floats(Words(value) & 0x7fffffff); }
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+INLINE void prefetch(const byte* address) { __builtin_prefetch(address, 0, 3); }
+
+// Calls body.operator()<rows>(), so that a tile's sums can live in registers.
+template <int MAX_ROWS, class Body>
+INLINE void with_rows(int rows, Body body) {
+    [&]<int... R>(std::integer_sequence<int, R...>) {
+        (void)((rows == R + 1 && (body.template operator()<R + 1>(), true)) || ...);
+    }(std::make_integer_sequence<int, MAX_ROWS>{});
+}
+
+// How many vectors of columns go with so many rows, given the registers there are for sums.
+constexpr int tile_vectors(int rows, int registers) {
+    int vectors = PANEL / LANES;
+    while (rows * vectors > registers) vectors /= 2;
+    return vectors;
+}
+
+}  // namespace
+}  // namespace engine

@@ -1,0 +1,52 @@
+"""How much more memory this process may take. Inside a container, the host's figure says too much."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import psutil
+
+
+class _Hierarchy(NamedTuple):
+    mount: str
+    limits: tuple[str, ...]
+    usage: str
+    reclaimable: tuple[str, ...]
+    """Lines of memory.stat. Reading a checkpoint fills the page cache, which counts as usage but gives way."""
+
+
+_V1 = _Hierarchy(
+    "sys/fs/cgroup/memory",
+    ("memory.limit_in_bytes",),
+    "memory.usage_in_bytes",
+    ("total_active_file", "total_inactive_file"),
+)
+_V2 = _Hierarchy("sys/fs/cgroup", ("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file"))
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    return max(0, min([psutil.virtual_memory().available, *_cgroup_headrooms(root)]))
+
+
+def _cgroup_headrooms(root: Path) -> Iterator[int]:
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text().splitlines() if memberships.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        hierarchy, group = _V1 if controllers else _V2, PurePosixPath(name.lstrip("/"))
+        # Every ancestor's limit binds. A container may see its own group at the top, under another name.
+        for ancestor in (group, *group.parents):
+            with suppress(OSError):
+                yield from _headrooms(root / hierarchy.mount / ancestor, hierarchy)
+
+
+def _headrooms(group: Path, hierarchy: _Hierarchy) -> Iterator[int]:
+    used = int((group / hierarchy.usage).read_text())
+    with suppress(OSError):
+        stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        used -= sum(int(stat.get(name, 0)) for name in hierarchy.reclaimable)
+    for name in hierarchy.limits:
+        if (limit := (group / name).read_text().strip()) != "max":
+            yield int(limit) - used
