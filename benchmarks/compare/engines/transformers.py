@@ -1,4 +1,4 @@
-"""transformers' `generate`, in bf16 where the processor multiplies bf16 and in float32 elsewhere, where that is faster."""
+"""transformers' `generate`, in bf16 where the processor multiplies bf16; elsewhere float32 is faster."""
 
 import os
 
@@ -16,6 +16,6 @@ def load(path: str) -> Generate:
     def generate(prompts: Tokens, new_tokens: int) -> Tokens:
         ids = torch.tensor(prompts)
         tokens = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, do_sample=False)
-        return tokens[:, ids.shape[1] :].tolist()
+        return list(tokens[:, ids.shape[1] :].tolist())
 
     return generate

@@ -85,7 +85,7 @@ def _complete_lines(llm: LLM, name: str, lines: list[tuple[int, bytes]], default
 
 
 def _prepare(llm: LLM, entry: dict[str, Any], defaults: dict[str, Any]) -> Request:
-    prompt = {key: entry.pop(key) for key in ("prompt", "prompt_token_ids", "cache_salt") if key in entry}
+    prompt: dict[str, Any] = {key: entry.pop(key) for key in ("prompt", "prompt_token_ids", "cache_salt") if key in entry}
     if "messages" in entry:
         prompt |= llm.engine.prompts.from_chat(entry.pop("messages"), truncating="truncate_prompt_tokens" in entry)
     return llm.engine.prepare(prompt, SamplingParams(**defaults | entry))

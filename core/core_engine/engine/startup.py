@@ -14,6 +14,7 @@ from core_engine.config.model import describe_model
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.errors import ConfigError, PluginError
 from core_engine.contracts.executor import Executor, WorkerSpec
+from core_engine.contracts.hooks import Kind
 from core_engine.engine.capacity import CacheLayout
 from core_engine.engine.prompts import load_tokenizer
 from core_engine.engine.worker_host import Handshake, HostSetup, WorkerHost
@@ -45,7 +46,7 @@ def start(args: EngineArgs) -> Started:
     setup = choices.setup
     tokenizer = load_tokenizer(args)
     layout = CacheLayout(block_size=setup.block_size, windows=tuple(group.window for group in model.cache_groups))
-    backends = {kind: name for kind, name in choices.names.items() if kind != "executor"}
+    backends: dict[Kind, str] = {kind: name for kind, name in choices.names.items() if kind != "executor"}
     worker = WorkerSpec(device=choices.device, setup=HostSetup(model=setup, backends=backends))
 
     with ExitStack() as on_failure:
