@@ -9,7 +9,7 @@ load = LibraryCall(
 quantize = LibraryCall(
     "awq.models.base:BaseAWQForCausalLM.quantize",
     positional=1,
-    keywords=("quant_config", "calib_data", "duo_scaling", "max_calib_samples", "max_calib_seq_len"),
+    keywords=("quant_config", "calib_data", "duo_scaling", "apply_clip", "max_calib_samples", "max_calib_seq_len"),
 )
 save = LibraryCall("awq.models.base:BaseAWQForCausalLM.save_quantized", positional=2)
 
@@ -26,6 +26,17 @@ def write_checkpoint(job: WriteJob) -> None:
             "  fix: --python PATH, of an environment with autoawq and transformers 4.51\n"
             "  or:  --method gptq"
         )
+    outputs = {
+        name: layer.out_features
+        for name, layer in model.named_modules()
+        if isinstance(layer, torch.nn.Linear)
+        and layer is not model.get_output_embeddings()
+        and not name.endswith("gate")
+    }
+    if odd := next((name for name, count in outputs.items() if count % 32), None):
+        raise ConfigError(
+            f"autoawq packs outputs by 32, and {odd} has {outputs[odd]}\n  fix: --method gptq or --method bitsandbytes"
+        )
     stored_type, on_cpu = model.dtype, not torch.cuda.is_available()
     if on_cpu:
         model.float()  # most CPUs multiply 16-bit floats many times slower
@@ -36,6 +47,7 @@ def write_checkpoint(job: WriteJob) -> None:
         # On a CPU, autoawq's backup of a weight is the weight itself, so the first scales that it tries stay
         # in it. Without duo scaling those are all 1.
         duo_scaling=not on_cpu,
+        apply_clip=not any(count % 64 for count in outputs.values()),  # its search takes 64 outputs at a time
         max_calib_samples=len(job.calibration),
         max_calib_seq_len=len(job.calibration[0]),
     )

@@ -1,5 +1,7 @@
 """Writes a checkpoint with gptqmodel."""
 
+import os
+
 from core_engine.plugin import LibraryCall, WriteJob
 
 configure = LibraryCall(
@@ -11,6 +13,7 @@ save = LibraryCall("gptqmodel.models.base:BaseQModel.save", positional=2)
 
 
 def write_checkpoint(job: WriteJob) -> None:
+    os.environ.setdefault("GPTQMODEL_DISABLE_PACK_EXT", "1")  # compiling its C++ packer takes longer than it saves
     settings = configure(bits=job.bits, group_size=job.fitting_group_size(), sym=True, offload_to_disk=False)
     model = load(job.model, settings, trust_remote_code=job.trust_remote_code)
     quantize(model, [{"input_ids": list(window), "attention_mask": [1] * len(window)} for window in job.calibration])

@@ -1,0 +1,128 @@
+"""Whole checkpoints that the real libraries packed, through LLM."""
+
+import pytest
+import torch
+from core_engine import ConfigError, EngineError, PluginError
+from core_engine.plugin import QuantizationSpec
+from core_engine.registry.discovery import installed_origins
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from tests.quantization.fixtures import NAMES, assert_gives, copy_of, expected_of, small_llm
+from tests.tiny import tiny_checkpoint
+
+pytest.importorskip("engine_awq")
+pytest.importorskip("engine_gptq")
+BitsAndBytes = pytest.importorskip("engine_bitsandbytes.method").BitsAndBytes
+
+AWQ, GPTQ, NF4, INT8 = "llama-awq", "mixtral-gptq", "qwen2-nf4-double-skip-list", "gpt2-int8"
+LAYER = "model.layers.0.self_attn.o_proj"
+
+
+@pytest.mark.parametrize("kernels", ["reference", "auto"])
+@pytest.mark.parametrize("name", NAMES)
+def test_float32_gives_the_logits_of_the_librarys_own_weights(name, kernels, tmp_path):
+    with small_llm(copy_of(name, tmp_path), dtype="float32", kernel_backend=kernels) as llm:
+        assert_gives(llm, **expected_of(name))
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "mixtral" not in name])  # rounding can change an expert
+def test_the_fast_path_stays_near_them(name, tmp_path):
+    with small_llm(copy_of(name, tmp_path)) as llm:
+        assert_gives(llm, **expected_of(name), tolerance=0.3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_two_ranks_give_the_same_values(name, tmp_path):
+    with small_llm(copy_of(name, tmp_path), dtype="float32", tensor_parallel_size=2) as llm:
+        assert_gives(llm, **expected_of(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [(AWQ, {"quantization": "awq"}), (GPTQ, {"quantization": "gptq"}), (NF4, {"load_format": "bitsandbytes"})],
+)
+def test_naming_the_checkpoints_own_method_changes_nothing(name, option, tmp_path):
+    with small_llm(copy_of(name, tmp_path), dtype="float32", **option) as llm:
+        assert_gives(llm, **expected_of(name))
+
+
+@pytest.mark.parametrize("option", [{"quantization": "awq"}, {"load_format": "bitsandbytes"}])
+def test_naming_another_method_is_refused(option, tmp_path):
+    with pytest.raises(ConfigError, match="quantized with gptq"):
+        small_llm(copy_of(GPTQ, tmp_path), **option)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "named"),
+    [
+        (AWQ, {"version": "gemv"}, "gemv"),
+        (GPTQ, {"checkpoint_format": "marlin"}, "marlin"),
+        (AWQ, {"quant_method": "hqq"}, "hqq"),
+    ],
+)
+def test_an_unknown_layout_is_refused_by_name(name, settings, named, tmp_path):
+    with pytest.raises(EngineError, match=named):
+        small_llm(copy_of(name, tmp_path, settings=settings))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "tensor"),
+    [
+        (AWQ, {"group_size": 64}, "scales"),
+        (AWQ, {"quant_method": "gptq"}, "qweight"),
+        (GPTQ, {"bits": 8}, "qweight"),
+        (GPTQ, {"group_size": 64}, "scales"),
+        (GPTQ, {"checkpoint_format": "gptq_v2", "format": "gptq_v2"}, "qzeros"),
+        (NF4, {"bnb_4bit_quant_type": "fp4"}, "weight.quant_state"),
+        (INT8, {"load_in_4bit": True, "load_in_8bit": False}, "weight"),
+    ],
+)
+def test_settings_that_contradict_the_tensors_are_refused_naming_one(name, settings, tensor, tmp_path):
+    with pytest.raises(ConfigError, match=rf"\.0\.\w+\.\w+\.{tensor}"):
+        small_llm(copy_of(name, tmp_path, settings=settings))
+
+
+@pytest.mark.parametrize(("name", "part"), [(AWQ, "qzeros"), (GPTQ, "qweight"), (NF4, "weight.absmax")])
+def test_a_cut_off_tensor_is_refused_by_name(name, part, tmp_path):
+    def cut(tensors):
+        tensors[f"{LAYER}.{part}"] = tensors[f"{LAYER}.{part}"][:-1]
+
+    with pytest.raises(ConfigError, match=f"{LAYER}.{part}"):
+        small_llm(copy_of(name, tmp_path, change=cut))
+
+
+def test_codes_without_their_scales_are_never_taken_for_a_dense_weight(tmp_path):
+    layer = "transformer.h.0.attn.c_proj"
+
+    def strip(tensors):
+        del tensors[f"{layer}.SCB"], tensors[f"{layer}.weight_format"]
+
+    with pytest.raises(ConfigError, match=f"{layer}.weight"):
+        small_llm(copy_of(INT8, tmp_path, change=strip))
+
+
+def test_a_missing_plugin_is_met_with_the_line_that_installs_it(tmp_path, monkeypatch):
+    built_in = [origin for origin in installed_origins() if origin.built_in]
+    monkeypatch.setattr("core_engine.registry.registry.installed_origins", lambda: built_in)
+    with pytest.raises(PluginError, match=r"pip install .*engine-awq"):
+        small_llm(copy_of(AWQ, tmp_path))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mixtral", "gpt2"])
+def test_bitsandbytes_on_a_dense_checkpoint_rounds_every_projection_and_nothing_else(model_type, tmp_path):
+    dense, rounded = (tiny_checkpoint(tmp_path / name, model_type) for name in ("dense", "rounded"))
+    method = BitsAndBytes(spec=QuantizationSpec(settings={}, on_load=True))  # its own tests hold it to the library
+    tensors = {key: tensor.clone() for key, tensor in load_file(dense / "model.safetensors").items()}
+    for key, weight in tensors.items():
+        if weight.ndim == 2 and ".c_" in key:
+            tensors[key] = method.quantize(weight=weight.T).dequantize().T.contiguous()
+        elif key.endswith(("_proj.weight", ".w1.weight", ".w2.weight", ".w3.weight")):
+            tensors[key] = method.quantize(weight=weight).dequantize()
+    save_file(tensors, rounded / "model.safetensors")
+    prompt = torch.arange(5, 300, 25)
+    with torch.no_grad():
+        logprobs = AutoModelForCausalLM.from_pretrained(rounded)(prompt[None]).logits[0].log_softmax(-1)
+    with small_llm(dense, quantization="bitsandbytes") as llm:
+        assert_gives(llm, prompt=prompt, logprobs=logprobs)
