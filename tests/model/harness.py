@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -79,7 +80,7 @@ class Driver:
         """[tokens, vocabulary], computed in chunks and then token by token, behind another sequence."""
         vocab_size, rows = self.setup.model.vocab_size, []
         cuts = [0, 9, len(tokens) - 2, len(tokens) - 1, len(tokens)]
-        for number, (start, stop) in enumerate(zip(cuts, cuts[1:], strict=False)):
+        for number, (start, stop) in enumerate(pairwise(cuts)):
             step = self.step((1, number, [7 + number]), (0, start, tokens[start:stop]))
             scoring = Scoring(first_row=1, targets=step.token_ids[1:], num_logprobs=vocab_size)
             for scores in self.run(replace(step, scorings=[scoring])).scored[0]:
@@ -87,8 +88,9 @@ class Driver:
         return torch.tensor(rows)
 
 
-def expected_logprobs(folder, tokens=TOKENS, auto=AutoModelForCausalLM, **options):
-    model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **options)
+def expected_logprobs(folder, tokens=TOKENS, **options):
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **plain, **options)
     with torch.no_grad():
         return model(input_ids=torch.tensor([tokens])).logits[0].log_softmax(-1)
 

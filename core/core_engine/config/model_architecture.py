@@ -58,7 +58,7 @@ def require_supported(config: Any, *, remote_code: bool) -> None:
     generates = remote_code or kind in MODEL_FOR_CAUSAL_LM_MAPPING
     if not generates or config.is_encoder_decoder or kind in MODEL_FOR_MASKED_LM_MAPPING:
         raise ConfigError(
-            f"the architecture '{config.model_type}' is not a decoder-only language model, and core-engine runs no other"
+            f"the architecture '{config.model_type}' is not a decoder-only language model, the one kind that runs here"
         )
     text = config.get_text_config()
     for need, settings, model_types in _LACKING:
@@ -66,7 +66,7 @@ def require_supported(config: Any, *, remote_code: bool) -> None:
             raise lacking(config, need)
     if others := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         raise lacking(config, f"layers of type {', '.join(sorted(others))}")
-    if not remote_code and not MODEL_FOR_CAUSAL_LM_MAPPING[kind].is_backend_compatible():
+    if not remote_code and not MODEL_FOR_CAUSAL_LM_MAPPING[kind]._can_set_attn_implementation():
         raise lacking(config, "attention code of its own, outside transformers' attention interface")
 
 
@@ -81,9 +81,13 @@ def layer_windows(config: Any) -> list[int | None]:
 
 def position_limit(config: Any, wanted: int | None) -> int:
     """How many positions the model has. `wanted` is the user's max_model_len."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
     limit = int(config.max_position_embeddings)
     rope = getattr(config, "rope_parameters", None) or {}
     kind = rope.get("rope_type")
+    if kind not in (None, "default", *ROPE_INIT_FUNCTIONS):
+        raise lacking(config, f"rope scaling of type '{kind}'")
     if kind == "linear":
         limit = int(limit * rope["factor"])
     elif kind == "yarn":

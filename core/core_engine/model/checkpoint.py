@@ -2,7 +2,7 @@
 
 import zipfile
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -58,11 +58,11 @@ class Checkpoint:
     def __init__(self, files: ModelFiles, *, load_format: str, show_progress: bool) -> None:
         self.source = files.source
         paths, index = _weight_files(files, load_format)
-        self._homes: dict[str, _SafetensorsFile | _PickleFile] = {}
+        self._homes: dict[str, tuple[_SafetensorsFile | _PickleFile, str]] = {}
         for path in paths:
             with _reading(path):
                 file = _SafetensorsFile(path) if path.suffix == ".safetensors" else _PickleFile(path)
-            self._homes |= {name: file for name in file.names if index.get(name, path) == path}
+            self._homes |= {name: (file, name) for name in file.names if index.get(name, path) == path}
             self._latest = file
         self._names = sorted(self._homes)
         size = sum(path.stat().st_size for path in paths)
@@ -82,16 +82,20 @@ class Checkpoint:
         return name in self._homes
 
     def read(self, name: str) -> Tensor:
-        file = self._homes.get(name)
-        if file is None:
+        if name not in self._homes:
             raise ConfigError(f"the tensor {name} is missing from '{self.source}', whose config.json calls for it")
+        file, stored_name = self._homes[name]
         if file is not self._latest:
             self._latest.release()
             self._latest = file
         with _reading(file.path):
-            tensor = file.read(name)
+            tensor = file.read(stored_name)
         self._progress.update(min(tensor.nbytes, self._progress.total - self._progress.n))
         return tensor
+
+    def rename(self, renamed: Callable[[str], str]) -> None:
+        self._homes = {renamed(name): home for name, home in self._homes.items()}
+        self._names = sorted(self._homes)
 
     def under(self, module: str) -> list[str]:
         """The rest of the name of each tensor in `module`."""

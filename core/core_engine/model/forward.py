@@ -34,7 +34,7 @@ class Forward:
         self._model, self._attention, self._worker, self._setup = model, attention, worker, setup
         self._transfers = Transfers(worker.device())
         self._inputs = torch.zeros(2, setup.max_tokens, dtype=torch.int32, device=worker.device())
-        self._host_inputs = self._inputs.numpy() if self._inputs.is_cpu else None
+        self._host_inputs = self._inputs.numpy() if self._transfers.on_host else None
         self._replays: dict[int, Callable[[], None]] = {}
 
         plan = worker.capture_plan() if model.recordable and not setup.enforce_eager else None

@@ -6,20 +6,13 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from core_engine.config.model_architecture import lacking
-
 
 def rope_table(config: Any, head_dim: int, positions: int) -> Tensor:
     """Float32 [positions, head_dim]: the cosines, then the sines."""
-    kind = config.rope_parameters["rope_type"]
+    kind, base = config.rope_parameters["rope_type"], config.rope_parameters["rope_theta"]
     if kind == "default":
-        frequencies, scale = (
-            1.0 / config.rope_parameters["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim),
-            1.0,
-        )
-    elif kind in ROPE_INIT_FUNCTIONS:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
+        frequencies, scale = 1.0 / base ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
     else:
-        raise lacking(config, f"rope scaling of type '{kind}'")
+        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
     angles = torch.arange(positions, dtype=torch.float32)[:, None] * frequencies
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(scale)

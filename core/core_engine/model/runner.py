@@ -41,7 +41,7 @@ def _on_device(method: Callable[Concatenate["ModelRunner", P], T]) -> Callable[C
 
     @wraps(method)
     def call(runner: "ModelRunner", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        with torch.accelerator.device_index(runner._transfers.device.index):
+        with torch.accelerator.device_index(runner._transfers.accelerator_index):
             return method(runner, *args, **kwargs)
 
     return call
@@ -68,7 +68,7 @@ class ModelRunner:
         self._setup, self._worker, self._device = setup, worker, worker.device()
         self._backend, self._kernels, self._quantization = attention, kernels, quantization
         self._transfers = Transfers(self._device)
-        self._sampler: Sampler = HostSampler() if self._device == "cpu" else DeviceSampler(self._transfers)
+        self._sampler: Sampler = HostSampler() if self._transfers.on_host else DeviceSampler(self._transfers)
         self._in_flight: deque[_InFlight] = deque()
         self._latest_tokens: Sequence[Sequence[int] | Tensor] = ()
 

@@ -13,6 +13,8 @@ class Transfers:
 
     def __init__(self, device: str) -> None:
         self.device = torch.device(device)
+        self.on_host = device == "cpu"
+        self.accelerator_index = None if self.device.type == "cpu" else self.device.index
         self._queued = self.device.type == "cuda"
 
     def upload(self, array: NDArray[Any]) -> Tensor:

@@ -29,10 +29,10 @@ class _Mask:
 
 
 def register() -> None:
-    """The registered functions keep no state: each forward pass brings its own handler as `paged_attention`."""
+    """The registered functions keep no state: a layer finds who answers it in its model's configuration."""
 
-    def attend(*args: Any, paged_attention: Callable[..., Tensor], **kwargs: Any) -> tuple[Tensor, None]:
-        return paged_attention(*args, **kwargs), None
+    def attend(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+        return module.config._paged_attention(module, *args, **kwargs), None
 
     def describe_mask(*, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _Mask:
         return _Mask(local_size, use_vmap)
@@ -40,6 +40,10 @@ def register() -> None:
     AttentionInterface.register(SERVING, attend)
     AttentionInterface.register(INSPECTING, attend)
     AttentionMaskInterface.register(INSPECTING, describe_mask)
+
+
+def answer_with(config: Any, attend: Callable[..., Tensor]) -> None:
+    config._paged_attention = attend
 
 
 class Attend:

@@ -13,6 +13,7 @@ from core_engine.config.setup import ModelSetup
 from core_engine.contracts.errors import ConfigError, EngineError
 from core_engine.model.adapter import attention as interface
 from core_engine.model.adapter.modules import Filler
+from core_engine.model.adapter.names import rename_for
 from core_engine.model.layers import Layers
 from core_engine.model.paged import PagedAttention
 
@@ -38,6 +39,7 @@ class AdaptedModel:
         self._answer = _Answer()
         try:
             self._model = _weightless(config, setup, layers.weights.activation_dtype)
+            rename_for(self._model, layers.weights.checkpoint)
             Filler(self._model, layers).fill()
             decoder = self._model.get_decoder()
             self._decode, decoder.forward = decoder.forward, self._answer
@@ -61,18 +63,18 @@ class AdaptedModel:
         out.copy_(self._model(input_ids=token_ids, use_cache=False, return_dict=True).logits[0])
 
     def _states(self, token_ids: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+        interface.answer_with(self._model.config, attend)
         self._answer.output = self._decode(
             input_ids=token_ids[None].long(),
             position_ids=positions[None].long(),
             use_cache=False,
             return_dict=True,
-            paged_attention=attend,
         )
         states: Tensor = self._answer.output.last_hidden_state[0]
         return states
 
     def _inspect(self, setup: ModelSetup, layers: Layers) -> None:
-        """Run a few tokens in two orders. Unless attention is all that joins tokens, their states will differ."""
+        """Run a few tokens in two orders. Their states differ if anything but attention joins tokens."""
         config, count = self._model.config, min(_INSPECTED_TOKENS, setup.max_tokens)
         token_ids, positions = (
             torch.arange(1, count + 1, device=layers.kernels.spec.device) * size // (count + 1)

@@ -77,21 +77,10 @@ class Filler:
                 self._fill_own_tensors(module, name)
         self._model.to(self._device)
 
-    def _stored(self, name: str) -> str:
-        """The checkpoint's name for a module or tensor, which may be older than transformers' own."""
-        return self._weights.checkpoint.find(
-            name,
-            name.removeprefix(f"{self._model.base_model_prefix}."),
-            f"language_model.{name}",
-            name.replace("model.", "model.language_model.", 1),
-            name.replace(".mlp.", ".block_sparse_moe."),
-            name.replace("lm_head", "embed_out"),
-        )
-
     def _fill_vocabulary(self, embedding: Any, embedding_name: str, head: nn.Linear, head_name: str) -> None:
         lookup, project = self._layers.vocabulary(
-            self._stored(embedding_name),
-            self._stored(head_name),
+            embedding_name,
+            head_name,
             (head.out_features, head.in_features),
             tied=head.weight is embedding.weight,
             bias=head.bias is not None,
@@ -106,9 +95,7 @@ class Filler:
     def _linear(self, module: Any, name: str) -> _Linear:
         transposed = isinstance(module, Conv1D)
         outputs, inputs = module.weight.T.shape if transposed else module.weight.shape
-        matrix = self._weights.linear(
-            self._stored(name), (outputs, inputs), bias=module.bias is not None, transposed=transposed
-        )
+        matrix = self._weights.linear(name, (outputs, inputs), bias=module.bias is not None, transposed=transposed)
         return _Linear(self._layers.gathered_linear(matrix), outputs, self._like)
 
     def _experts(self, module: Any, name: str) -> _Experts:
@@ -119,7 +106,7 @@ class Filler:
             raise architecture.lacking(config, "experts other than plain gated ones")
         count, width, inner = module.down_proj.shape
         mixture = self._layers.experts(
-            self._stored(name), count=count, width=width, inner=inner, activation=architecture.activation(config)
+            name, count=count, width=width, inner=inner, activation=architecture.activation(config)
         )
         return _Experts(mixture, count)
 
@@ -127,17 +114,16 @@ class Filler:
         prefix = f"{name}." if name else ""
         for part, parameter in list(module.named_parameters(recurse=False)):
             if part == "weight" and parameter.ndim == 2:
-                value = self._dense(self._stored(name), parameter)
+                value = self._dense(name, parameter)
             else:
-                value = self._weights.tensor(self._stored(prefix + part), parameter.shape, parameter.dtype)
+                value = self._weights.tensor(prefix + part, parameter.shape, parameter.dtype)
             setattr(module, part, nn.Parameter(value, requires_grad=False))
         for part, buffer in list(module.named_buffers(recurse=False)):
             if part not in module._non_persistent_buffers_set:
-                setattr(module, part, self._weights.tensor(self._stored(prefix + part), buffer.shape, buffer.dtype))
+                setattr(module, part, self._weights.tensor(prefix + part, buffer.shape, buffer.dtype))
         # AWQ scales some activations' outputs down, having scaled the next layer's weights up.
-        scales = self._stored(f"{prefix}scales")
-        if scales in self._weights.checkpoint and not hasattr(module, "scales"):
-            divisor = self._weights.checkpoint.read(scales).to(self._like)
+        if self._weights.checkpoint.under(name) == ["scales"] and not hasattr(module, "scales"):
+            divisor = self._weights.checkpoint.read(f"{name}.scales").to(self._like)
             module.register_forward_hook(lambda _module, _inputs, output: output / divisor)
 
     def _dense(self, name: str, like: Tensor) -> Tensor:
