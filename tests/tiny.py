@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -60,7 +60,7 @@ def tiny_tokenizer():
 def tiny_checkpoint(folder, model_type="llama", dtype=torch.float32, seed=0, **config) -> Path:
     """Save a random model and the tiny tokenizer in `folder`. `config` overrides any of the model's settings."""
     settings = _SHAPE | _SHAPE_BY_TYPE.get(model_type, {}) | config
-    if model_type in ("gpt2", "gpt_bigcode", "gpt_neox", "opt", "persimmon"):
+    if not hasattr(CONFIG_MAPPING[model_type], "num_key_value_heads"):
         del settings["num_key_value_heads"]
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)

@@ -67,7 +67,7 @@ def describe_model(args: EngineArgs) -> ModelDescription:
         if not isinstance(size := getattr(text, name, None), int) or size < 1:
             raise ConfigError(f"config.json of '{args.model}' needs a positive {name}, and has {size}")
     num_heads = text.num_attention_heads
-    num_kv_heads = getattr(text, "num_key_value_heads", None) or num_heads
+    num_kv_heads = architecture.num_kv_heads(text)
     head_dim = getattr(text, "head_dim", None) or text.hidden_size // num_heads
     _check_heads(num_heads, num_kv_heads, args.tensor_parallel_size)
 

@@ -66,8 +66,15 @@ def require_supported(config: Any, *, remote_code: bool) -> None:
             raise lacking(config, need)
     if others := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         raise lacking(config, f"layers of type {', '.join(sorted(others))}")
-    if not remote_code and not MODEL_FOR_CAUSAL_LM_MAPPING[kind]._can_set_attn_implementation():
+    model_class: Any = None if remote_code else MODEL_FOR_CAUSAL_LM_MAPPING[kind]
+    if model_class is not None and not model_class._can_set_attn_implementation():
         raise lacking(config, "attention code of its own, outside transformers' attention interface")
+
+
+def num_kv_heads(config: Any) -> int:
+    if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", False):
+        return 1
+    return int(getattr(config, "num_key_value_heads", None) or config.num_attention_heads)
 
 
 def layer_windows(config: Any) -> list[int | None]:

@@ -21,7 +21,7 @@ class ModelFiles:
     @classmethod
     def locate(cls, model: str, revision: str | None) -> "ModelFiles":
         """Settle on an absolute folder or on one commit, so that every worker reads the same files."""
-        from transformers.utils import cached_file
+        from transformers.utils.hub import cached_file
 
         folder = Path(model).expanduser()
         if model and folder.is_dir():
@@ -43,7 +43,7 @@ class ModelFiles:
 
     def path(self, name: str) -> Path | None:
         """None if the model has no such file."""
-        from transformers.utils import cached_file
+        from transformers.utils.hub import cached_file
 
         try:
             found = cached_file(self.source, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)

@@ -35,8 +35,9 @@ class _PickleFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._mappable = zipfile.is_zipfile(path)
+        self._tensors: dict[str, Tensor] = {}
+        self._touched = 0
         self.names = [name for name, value in self._load().items() if isinstance(value, Tensor)]
-        self.release()
 
     def _load(self) -> dict[str, Tensor]:
         return dict(torch.load(self.path, map_location="cpu", weights_only=True, mmap=self._mappable))
@@ -50,8 +51,7 @@ class _PickleFile:
         return tensor
 
     def release(self) -> None:
-        self._tensors: dict[str, Tensor] = {}
-        self._touched = 0
+        self._tensors, self._touched = {}, 0
 
 
 class Checkpoint:
@@ -65,7 +65,7 @@ class Checkpoint:
             self._homes |= {name: (file, name) for name in file.names if index.get(name, path) == path}
             self._latest = file
         self._names = sorted(self._homes)
-        size = sum(path.stat().st_size for path in paths)
+        self._size = size = sum(path.stat().st_size for path in paths)
         self._progress = tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, disable=not show_progress)
 
     def __enter__(self) -> "Checkpoint":
@@ -73,7 +73,7 @@ class Checkpoint:
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if failure is None:
-            self._progress.update(self._progress.total - self._progress.n)
+            self._progress.update(self._size - self._progress.n)
         self._progress.close()
         self._homes.clear()
         self._latest.release()
@@ -90,7 +90,7 @@ class Checkpoint:
             self._latest = file
         with _reading(file.path):
             tensor = file.read(stored_name)
-        self._progress.update(min(tensor.nbytes, self._progress.total - self._progress.n))
+        self._progress.update(min(tensor.nbytes, self._size - self._progress.n))
         return tensor
 
     def rename(self, renamed: Callable[[str], str]) -> None:

@@ -56,9 +56,11 @@ class Layers:
 
         return run
 
-    def gathered_linear(self, matrix: Matrix) -> Operation:
-        """From all the inputs to all the outputs, of which this rank computes its share."""
-        return self._gathered(self.linear(matrix.outputs(self.ranks.share(matrix.shape[0]))), matrix.shape[0])
+    def gathered_linear(self, *parts: Matrix) -> Operation:
+        """From all the inputs to the parts' outputs side by side, of which this rank computes its share."""
+        widths = [part.shape[0] for part in parts]
+        shares = [self.linear(part.outputs(self.ranks.share(part.shape[0]))) for part in parts]
+        return _side_by_side(list(map(self._gathered, shares, widths)), widths)
 
     def _gathered(self, linear: Operation, outputs: int) -> Operation:
         ranks, width = self.ranks, len(self.ranks.share(outputs))
@@ -187,7 +189,7 @@ def _side_by_side(operations: Sequence[Operation], widths: Sequence[int]) -> Ope
         for operation, width, stop in zip(operations, widths, accumulate(widths), strict=True):
             operation(x, out[:, stop - width : stop])
 
-    return run
+    return operations[0] if len(operations) == 1 else run
 
 
 def _custom(layer: CustomLinear, bias: Tensor | None) -> Operation:

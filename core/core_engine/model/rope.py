@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -14,5 +15,5 @@ def rope_table(config: Any, head_dim: int, positions: int) -> Tensor:
         frequencies, scale = 1.0 / base ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
-    angles = torch.arange(positions, dtype=torch.float32)[:, None] * frequencies
-    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(scale)
+    angles = np.arange(positions, dtype=np.float32)[:, None] * frequencies.numpy()  # the same bits on any threads
+    return torch.from_numpy(np.concatenate([np.cos(angles), np.sin(angles)], axis=1)).mul_(scale)

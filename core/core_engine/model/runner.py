@@ -41,6 +41,8 @@ def _on_device(method: Callable[Concatenate["ModelRunner", P], T]) -> Callable[C
 
     @wraps(method)
     def call(runner: "ModelRunner", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if runner._transfers.accelerator_index is None:
+            return method(runner, *args, **kwargs)
         with torch.accelerator.device_index(runner._transfers.accelerator_index):
             return method(runner, *args, **kwargs)
 

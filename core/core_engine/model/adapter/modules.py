@@ -95,8 +95,12 @@ class Filler:
     def _linear(self, module: Any, name: str) -> _Linear:
         transposed = isinstance(module, Conv1D)
         outputs, inputs = module.weight.T.shape if transposed else module.weight.shape
-        matrix = self._weights.linear(name, (outputs, inputs), bias=module.bias is not None, transposed=transposed)
-        return _Linear(self._layers.gathered_linear(matrix), outputs, self._like)
+        names = [name]
+        if name.endswith(".gate_up_proj") and not self._weights.checkpoint.under(name):  # a quantizer took it apart
+            names = [name.replace("gate_up_proj", half) for half in ("gate_proj", "up_proj")]
+        shape, bias = (outputs // len(names), inputs), module.bias is not None
+        parts = [self._weights.linear(part, shape, bias=bias, transposed=transposed) for part in names]
+        return _Linear(self._layers.gathered_linear(*parts), outputs, self._like)
 
     def _experts(self, module: Any, name: str) -> _Experts:
         config = self._model.config

@@ -100,21 +100,18 @@ class DeviceSampler:
 
     def _sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         vocab_size, settings = logits.shape[1], [draw.settings for draw in draws]
-        columns = [
-            [bounded(its.temperature) for its in settings],
-            [its.min_p for its in settings],
-            [its.top_k if 0 < its.top_k < vocab_size else vocab_size for its in settings],
-            [its.top_p for its in settings],
-            [draw.uniform for draw in draws],
+        rows = [
+            (bounded(its.temperature), its.min_p, min(its.top_k or vocab_size, vocab_size), its.top_p, draw.uniform)
+            for its, draw in zip(settings, draws, strict=True)
         ]
-        temperature, min_p, top_k, top_p, uniform = self._upload(np.array(columns, dtype=np.float64))[:, :, None]
+        temperature, min_p, top_k, top_p, uniform = self._upload(np.array(rows, dtype=np.float64)).split(1, dim=1)
         # A row with nothing allowed has only NaN here, so it weighs nothing and draws token 0.
         gaps = (logits.amax(1, keepdim=True) - logits).nan_to_num(torch.inf, torch.inf).abs()
         shares = (gaps / -temperature.float()).exp()
         weights = (shares * _WHOLE).long().masked_fill(shares < min_p.float(), 0)
-        if min(columns[2]) < vocab_size:
+        if any(0 < its.top_k < vocab_size for its in settings):
             weights *= _best_holding(gaps, torch.ones_like(weights), top_k.long())
-        if min(columns[3]) < 1:
+        if any(its.top_p < 1 for its in settings):
             weights *= _best_holding(gaps, weights, (weights.sum(1, keepdim=True) * top_p).ceil().long().clamp(min=1))
         running = weights.cumsum(1)
         total = running[:, -1:]

@@ -15,6 +15,7 @@ Row = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
 _BLOCK = 256
+_COLUMNS = 512
 
 
 class HostSampler:
@@ -86,20 +87,21 @@ def _sample(logits: Row, peak: float, settings: DrawSettings, uniform: float) ->
     if settings.min_p:
         weights *= weights >= settings.min_p
     if settings.top_p < 1:
-        nucleus = _nucleus(logits, weights, settings.top_p)
-        index = int(nucleus[_pick(weights[nucleus], uniform)])
-    else:
-        index = _pick(weights, uniform)
+        _keep_nucleus(logits, weights, settings.top_p)
+    index = _pick(weights, uniform)
     return index if tokens is None else int(tokens[index])
 
 
-def _nucleus(logits: Row, weights: Row, top_p: float) -> Ids:
-    """The fewest best tokens that hold `top_p` of the weight."""
+def _keep_nucleus(logits: Row, weights: Row, top_p: float) -> None:
+    """Leave weight only on the fewest best tokens that hold `top_p` of it."""
     total = float(weights.sum())
     # Tokens lighter than this weigh less than 1 - top_p all together, so only the others need ordering.
-    heavy = (weights >= min(1.0, (1 - top_p) * total / len(weights))).nonzero()[0]
-    running = np.sort(weights[heavy])[::-1].cumsum(dtype=np.float64)
-    return heavy[_highest(logits[heavy], int(running.searchsorted(top_p * total)) + 1)]
+    heavy = np.sort(weights.compress(weights >= min(1.0, (1 - top_p) * total / len(weights))))[::-1]
+    last = min(int(heavy.cumsum(dtype=np.float64).searchsorted(top_p * total)), len(heavy) - 1)
+    lightest = heavy[last]
+    ties = (weights == lightest).nonzero()[0]
+    weights *= weights > lightest
+    weights[ties[_highest(logits[ties], int(np.count_nonzero(heavy[: last + 1] == lightest)))]] = lightest
 
 
 def _pick(weights: Row, uniform: float) -> int:
@@ -123,12 +125,17 @@ def _highest(row: Row, count: int) -> Ids:
     """The ids of the `count` best, ascending."""
     if count >= len(row):
         return np.arange(len(row))
-    cutoff = np.partition(row, -count)[-count]
-    ids = (row >= cutoff).nonzero()[0]
-    if len(ids) > count:
-        ties = (row[ids] == cutoff).nonzero()[0]
-        ids = np.delete(ids, ties[count - len(ids) :])
-    return ids
+    # Each column's maximum is a token's logit, so the `count` best are no lower than the `count` best of those.
+    narrowed = 4 * count <= _COLUMNS <= len(row)
+    sample = row[: len(row) - len(row) % _COLUMNS].reshape(-1, _COLUMNS).max(axis=0) if narrowed else row
+    ids = (row >= np.partition(sample, -count)[-count]).nonzero()[0]
+    if len(ids) <= count:
+        return ids
+    values = row[ids]
+    cutoff = np.partition(values, -count)[-count]
+    kept = values > cutoff
+    kept[(values == cutoff).nonzero()[0][: count - np.count_nonzero(kept)]] = True
+    return ids.compress(kept)
 
 
 def _in_order(row: Row, count: int) -> Ids:
