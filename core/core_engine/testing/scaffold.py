@@ -38,7 +38,7 @@ def write_plugin(kind: Kind, name: str, folder: Path) -> None:
     """Nothing is written unless the name is free and none of the files exists."""
     _check_name(kind, name)
     try:
-        files = {folder / path: text for path, text in _render(kind, name).items()}
+        files = {folder / path: text for path, text in render_plugin(kind, name).items()}
         if existing := [str(path) for path in files if path.exists() or path.is_symlink()]:
             raise ConfigError(
                 f"nothing was written, so as not to overwrite {', '.join(existing)}\n  fix: another --dir"
@@ -65,7 +65,7 @@ def _check_name(kind: Kind, name: str) -> None:
         raise ConfigError(f"the {kind} name {name!r} is taken by {owner or distribution}\n  fix: choose another name")
 
 
-def _render(kind: Kind, name: str) -> dict[str, str]:
+def render_plugin(kind: Kind, name: str) -> dict[str, str]:
     distribution = distribution_name(kind, name)
     module = distribution.replace("-", "_")
     values = {

@@ -76,8 +76,13 @@ class Experiment:
 
     def _describe(self, output: Output, found: str) -> str:
         chunk = output.chunk
+        forks = "".join(
+            f"'{name}' begins as the first {tokens} tokens of '{parent}'"
+            + (", with the last block from copy_blocks\n" if tokens % output.spec.block_size else "\n")
+            for name, (parent, tokens) in self.scenario.forks.items()
+        )
         return (
-            f"new tokens in each step: {list(self.scenario.steps[: output.step])}\n{output.spec}\n"
+            f"new tokens in each step: {list(self.scenario.steps[: output.step])}\n{forks}{output.spec}\n"
             f"in the last step, out[token, head, element] of sequence '{chunk.sequence}' "
             f"(positions {chunk.start} to {chunk.stop - 1}) {found}"
         )

@@ -24,7 +24,7 @@ class Reading:
 
 def likely_mistake(output: Output, expected: Tensor, tolerance: float) -> str | None:
     if output.found.isnan().all():
-        return "`out` is not written, or is added to instead of overwritten"
+        return "`out` is not written, or is added to instead of overwritten, or every key is masked"
     wrong = wrong_elements(output.found, expected, tolerance).any(-1)
     for cause, reading in _mistakes(output):
         explained = ~wrong_elements(output.found, attend(output, reading), tolerance).any(-1)

@@ -1,6 +1,5 @@
 """Drives a backend through a scenario as the model runner would."""
 
-import random
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -52,7 +51,7 @@ class Player:
         self._num_blocks = 1 + len(specs) * self._layout.num_blocks
         ids = list(range(1, self._num_blocks))
         if hazards.scattered:
-            random.Random(0).shuffle(ids)
+            ids = ids[::-2] + ids[-2::-2]
         self._ids = [ids[group :: len(specs)] for group in range(len(specs))]
         self._caches = [self._backends[0].allocate_cache(num_blocks=self._num_blocks) for _ in range(scenario.layers)]
         self._layers = [(group, layer) for layer in range(scenario.layers) for group in range(len(specs))]

@@ -33,12 +33,12 @@ def scenarios(block: int) -> list[Scenario]:
     shapes = [(4, 2, 64), (9, 3, 64), (7, 1, 64), (2, 1, 8), (2, 2, 20), (2, 1, 80), (4, 1, 128), (2, 1, 256)]
     return [
         Scenario("one prompt", [{"a": 4}]),
+        Scenario("a prompt in chunks", [{"a": 3}, {"a": 4}, {"a": block}]),
         Scenario("decoding from one token", [{"a": 1}] * 4),
         Scenario("a scale other than 1/sqrt(head_dim)", short, {"scale": 0.2}),
         Scenario("a soft cap", short, {"soft_cap": 1.5}),
         Scenario("a window shorter than the prompt", [{"a": 8}, {"a": 1}], windows=(3,)),
         Scenario("a window of one", short, windows=(1,)),
-        Scenario("a prompt in chunks", [{"a": 3}, {"a": 4}, {"a": block}]),
         Scenario("decoding across a block's end", [{"a": block + 1, "b": block}, {"a": 1, "b": 1}, {"b": block}]),
         Scenario("a ragged batch of prompts", [{"a": 3, "b": 2 * block + 1, "c": 1, "d": block}]),
         Scenario("prompts and decoding in one batch", mixed),

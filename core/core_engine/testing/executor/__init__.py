@@ -130,12 +130,10 @@ class Trial:
 
     def dies_while_idle(self) -> None:
         with self._started() as started:
-            last = _in_other_processes(started)[-1]
-            if last.host != socket.gethostname():
-                raise Skipped("its workers are on other hosts")
-            psutil.Process(last.pid).kill()
+            _in_other_processes(started)
+            started.executor.broadcast(call=Probe.die_soon)
             ask_until_it_raises = partial(wait_until, lambda: started.executor.check_health() is not None)
-            _require_engine_error(ask_until_it_raises, "check_health after a worker was killed")
+            _require_engine_error(ask_until_it_raises, "check_health after a worker died")
 
     def hangs(self) -> None:
         with self._started(fault="hang", moment="finish") as started:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Timer
 from typing import Literal
 
 from core_engine.contracts.errors import ConfigError
@@ -45,6 +46,7 @@ class Sighting:
 class Probe:
     def __init__(self, spec: WorkerSpec) -> None:
         self._spec, self._rank = spec, spec.device.placement.rank
+        self._is_last = self._rank == spec.device.world_size - 1
         self._orders: Orders = spec.setup
         self._unfinished: deque[Step] = deque()
         self._launched: list[int] = []
@@ -57,6 +59,10 @@ class Probe:
     def answer(self) -> int:
         self._reach("broadcast")
         return self._rank
+
+    def die_soon(self) -> None:
+        if self._is_last:
+            Timer(1.0, os._exit, [3]).start()
 
     def launch(self, *, step: Step) -> None:
         self._reach("launch")
@@ -75,7 +81,7 @@ class Probe:
         orders = self._orders
         if orders.lockstep:
             self._meet(moment)
-        if moment == orders.moment and self._rank == self._spec.device.world_size - 1:
+        if moment == orders.moment and self._is_last:
             commit_fault(orders)
 
     def _meet(self, moment: Moment) -> None:
