@@ -5,7 +5,7 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -154,11 +154,6 @@ def test_a_taken_port_is_reported_before_the_model_is_looked_at(tmp_path):
         ended = subprocess.run([*SERVE, tmp_path / "absent", "--port", port], capture_output=True, text=True)
     assert ended.returncode == 1
     assert port in ended.stderr and "in use" in ended.stderr and "Traceback" not in ended.stderr
-
-
-def test_a_port_is_taken_even_while_its_server_is_still_loading(tmp_path):
-    with closing(serve.claim_port("127.0.0.1", 0)) as loading, pytest.raises(ConfigError, match="in use"):
-        run_command(serve, tmp_path, "--port", loading.getsockname()[1])
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,12 @@
 import os
 import socket
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from core_engine.cli.engine_flags import add_engine_arguments, engine_options
+from core_engine.cli.engine_flags import add_engine_arguments, engine_options, spellings
 from core_engine.contracts.errors import ConfigError
 from core_engine.server.settings import ServerSettings
 
@@ -16,8 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("server")
 
     def flag(name: str, help: str, **options: Any) -> None:
-        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
-        group.add_argument(*spellings, help=help, **options)
+        group.add_argument(*spellings(name.replace("-", "_")), help=help, **options)
 
     flag("host", "The address to listen on. Default: %(default)s.", default="127.0.0.1")
     flag("port", "0 takes any free port. Default: %(default)s.", type=_integer(0, 65535), default=8000)
@@ -40,7 +40,6 @@ def add_arguments(parser: ArgumentParser) -> None:
         default=ServerSettings.shutdown_timeout,
         metavar="SECONDS",
     )
-    flag("disable-log-requests", "Log no line for each request.", action="store_true")
     flag("enable-auto-tool-choice", "For vLLM's command lines: this is always on.", action="store_true")
     flag("reasoning-parser", "For vLLM's command lines: <think> is always read.", choices=("deepseek_r1", "qwen3"))
     add_engine_arguments(parser)
@@ -56,13 +55,15 @@ def run(args: Namespace) -> int:
         tool_call_parser=args.tool_call_parser,
         max_pending_requests=args.max_pending_requests,
         shutdown_timeout=args.shutdown_timeout,
-        log_requests=not args.disable_log_requests,
+        log_requests=not options.pop("disable_log_requests", False),
     )
     with claim_port(args.host, args.port) as listener:
         from core_engine.engine.async_llm import AsyncLLM
         from core_engine.server.lifecycle import Server
 
         with AsyncLLM(**options) as llm:
+            with _blaming_the_address(args.host, args.port):
+                listener.listen()  # fails if another server was loading for the same port, and finished first
             Server(llm, settings).run([listener])
             if llm.engine.failure:
                 raise llm.engine.failure
@@ -71,17 +72,21 @@ def run(args: Namespace) -> int:
 
 def claim_port(host: str, port: int) -> socket.socket:
     """Binds without listening: connections are refused, not left waiting, while the model loads."""
-    try:
+    with _blaming_the_address(host, port):
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)
+        listener = socket.socket(family, kind, protocol)  # asyncio turns Nagle's delay off only if this says TCP
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # the last run's connections may linger
         listener.bind(address)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or a second server could bind it too
+        return listener
+
+
+@contextmanager
+def _blaming_the_address(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
     except (OSError, UnicodeError) as error:
-        raise ConfigError(
-            f"cannot listen on {host} port {port}: {error}\n  fix: choose another --host or --port"
-        ) from error
-    return listener
+        remedy = "choose another --host or --port"
+        raise ConfigError(f"cannot listen on {host} port {port}: {error}\n  fix: {remedy}") from error
 
 
 def _api_keys(given: list[str] | None) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""From claiming the port to the exit: SIGTERM drains, and an engine that fails takes the server down."""
+"""From listening to the exit: SIGTERM drains, and an engine that fails takes the server down."""
 
 import logging
 import socket
@@ -35,8 +35,6 @@ class Server(uvicorn.Server):
         self._failed_ticks = 0
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        for listener in sockets or ():
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         await super().startup(sockets)
         for host, port, *_ in (listener.getsockname() for listener in sockets or ()):
             logger.info("serving %s at http://%s:%d", self._name, f"[{host}]" if ":" in host else host, port)
