@@ -20,6 +20,7 @@ def core_engine_attention() -> list[Descriptor]:
                     versions=">=0.5",
                     former_names=("flashinfer",),
                     programs=("nvcc", "ninja"),
+                    program_folders=("$CUDA_HOME/bin", "$CUDA_PATH/bin", "/usr/local/cuda/bin"),
                 ),
             ),
         )

@@ -1,1 +1,17 @@
-"""Hooks."""
+"""The worker for NVIDIA cards."""
+
+from core_engine.plugin import Descriptor, features, hookimpl
+
+
+@hookimpl
+def core_engine_worker() -> list[Descriptor]:
+    return [
+        Descriptor(
+            name="cuda",
+            implementation="core_engine_builtin.cuda.worker:CudaWorker",
+            contract="1.0",
+            priority=20,
+            devices=("cuda",),
+            features=frozenset({features.TENSOR_PARALLEL}),
+        )
+    ]

@@ -1,0 +1,83 @@
+"""One NVIDIA card as a device."""
+
+from collections.abc import Callable
+from weakref import WeakSet
+
+import torch
+from core_engine.plugin import Capture, ConfigError, DeviceSpec, Worker, features
+from torch import Tensor
+
+from core_engine_builtin.cuda import memory
+from core_engine_builtin.cuda.collectives import NcclCollectives
+
+GRAPH_SIZES = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 256, 32), *range(256, 513, 64))
+
+
+class CudaWorker(Worker):
+    def __init__(self, *, spec: DeviceSpec) -> None:
+        super().__init__(spec=spec)
+        index, count = spec.placement.device_index, torch.cuda.device_count()
+        if index >= count:
+            raise ConfigError(
+                f"a worker needs GPU number {index}, and its process sees only {count}\n"
+                "  fix: lower tensor_parallel_size or data_parallel_size, or widen CUDA_VISIBLE_DEVICES"
+            )
+        torch.cuda.set_device(index)
+        self._held_by_others = memory.held(self.device())
+        self._recording_stream = torch.cuda.Stream(self.device())
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+        if spec.world_size > 1:
+            self._collectives = NcclCollectives(spec, self.device())
+
+    @classmethod
+    def unsupported(cls, *, spec: DeviceSpec) -> list[str]:
+        if torch.version.cuda is None:
+            return [f"torch {torch.__version__} is built without CUDA"]
+        if not torch.cuda.is_available():
+            return ["torch finds no NVIDIA card with a working driver"]
+        return []
+
+    def device(self) -> str:
+        return f"cuda:{self.spec.placement.device_index}"
+
+    def asynchronous(self) -> bool:
+        return True
+
+    def cache_budget(self, *, worst_case: Callable[[], None]) -> int:
+        use = memory.measure(self.device(), worst_case, self._held_by_others)
+        return use.cache_budget(self.spec.memory_utilization)
+
+    def all_reduce(self, *, tensor: Tensor) -> None:
+        self._collectives.all_reduce(tensor)
+
+    def all_gather(self, *, tensor: Tensor) -> list[Tensor]:
+        return self._collectives.all_gather(tensor)
+
+    @classmethod
+    def capture_plan(cls) -> Capture:
+        return Capture(feature=features.CUDA_GRAPH, sizes=GRAPH_SIZES, decode_only=True, at_start_up=True)
+
+    def capture(self, *, run: Callable[[], None]) -> Callable[[], None]:
+        """`torch.cuda.graph` is not used: it empties torch's cache, which would hide a step's memory from `measure`."""
+        # Graphs never run at once, so they share their temporaries. A pool cannot be used again after its last graph.
+        pool = next((graph.pool() for graph in self._graphs), None)
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize(self.device())
+        with torch.cuda.stream(self._recording_stream):
+            run()  # compiles kernels and gives cuBLAS its workspace, neither of which can be recorded
+            self._recording_stream.synchronize()
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                run()
+            finally:
+                graph.capture_end()
+        self._graphs.add(graph)
+        return graph.replay
+
+    def close(self) -> None:
+        for graph in self._graphs:  # NCCL cannot end while a graph holds one of its operations
+            graph.reset()
+        self._graphs.clear()
+        if self.spec.world_size > 1:
+            self._collectives.close()
+        torch.cuda.empty_cache()
