@@ -3,7 +3,7 @@
 import pkgutil
 from dataclasses import fields
 from importlib import metadata
-from typing import Any
+from typing import Any, get_args
 
 import pluggy
 from packaging.requirements import Requirement
@@ -90,6 +90,8 @@ def _fields_of(value: object, cls: type) -> dict[str, Any]:
             if isinstance(given, str):
                 raise TypeError(f"{cls.__name__}.{field.name} must be a collection, not the string {given!r}")
             given = type(field.default)(given)
+            if strangers := [item for item in given if not isinstance(item, get_args(field.type)[0])]:
+                raise TypeError(f"{cls.__name__}.{field.name} cannot hold {strangers[0]!r}")
         elif not isinstance(given, field.type):  # type: ignore[arg-type]
             raise TypeError(f"{cls.__name__}.{field.name} cannot be {given!r}")
         values[field.name] = given

@@ -4,7 +4,7 @@ import os
 import pkgutil
 import shutil
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib import import_module, metadata
 
 from packaging.requirements import Requirement
@@ -19,6 +19,19 @@ from core_engine.registry.report import Finding, LibraryReport, Verdict
 from core_engine.registry.source.files import installed_path
 from core_engine.registry.source.names import Gap, Sources
 from core_engine.registry.source.signatures import parameters_of
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One declared call against one release."""
+
+    target: str
+    mismatches: list[str]
+    doubts: list[str]
+
+    @property
+    def verdict(self) -> Verdict:
+        return "mismatched" if self.mismatches else "unverified" if self.doubts else "verified"
 
 
 def read_library(library: Library, calls: Sequence[LibraryCall], sources: Sources) -> LibraryReport:
@@ -57,6 +70,16 @@ def compare_release(
     release = f"{name} {version}" if version else name
     findings = _version_findings(library, version, release, remedy)
     verdicts: dict[str, Verdict] = {}
+    # The worst comes last, and so stands for a target that is declared twice.
+    for comparison in sorted(compare_calls(calls, sources), key=lambda one: (bool(one.mismatches), bool(one.doubts))):
+        findings += [Finding("incompatible", f"{release}: {mismatch}", remedy) for mismatch in comparison.mismatches]
+        findings += [Finding("unverified", f"{release}: {doubt}") for doubt in comparison.doubts]
+        verdicts[comparison.target] = comparison.verdict
+    return LibraryReport(library=library, version=version, findings=tuple(findings), calls=verdicts)
+
+
+def compare_calls(calls: Sequence[LibraryCall], sources: Sources) -> list[Comparison]:
+    comparisons = []
     for call in calls:
         found = sources.find(call.target)
         parameters = parameters_of(sources, found)
@@ -66,12 +89,8 @@ def compare_release(
             mismatches, doubts = [], ["cannot be read from source"]
         else:
             mismatches, doubts = parameters.mismatches(call.positional, call.keywords), parameters.doubts(call.keywords)
-        findings += [Finding("incompatible", _about(release, call, phrase), remedy) for phrase in mismatches]
-        findings += [Finding("unverified", _about(release, call, phrase)) for phrase in doubts]
-        verdict: Verdict = "mismatched" if mismatches else "unverified" if doubts else "verified"
-        worst_first: list[Verdict] = ["mismatched", "unverified", "verified"]
-        verdicts[call.target] = min(verdict, verdicts.get(call.target, verdict), key=worst_first.index)
-    return LibraryReport(library=library, version=version, findings=tuple(findings), calls=verdicts)
+        comparisons.append(Comparison(call.target, _about(call, mismatches), _about(call, doubts)))
+    return comparisons
 
 
 def import_library(report: LibraryReport, calls: Sequence[LibraryCall]) -> LibraryReport:
@@ -91,9 +110,9 @@ def import_library(report: LibraryReport, calls: Sequence[LibraryCall]) -> Libra
         remedy = install_library(library, afresh=not lacks_dependency)
         return report.adding(Finding("incompatible", message, remedy))
     for call, parameters in zip(calls, signatures, strict=True):
-        for phrase in parameters.mismatches(call.positional, call.keywords) if parameters else ():
+        for mismatch in _about(call, parameters.mismatches(call.positional, call.keywords) if parameters else []):
             remedy = install_library(library, instead_of=report.version)
-            report = report.adding(Finding("incompatible", _about(release, call, phrase), remedy))
+            report = report.adding(Finding("incompatible", f"{release}: {mismatch}", remedy))
             report = replace(report, calls={**report.calls, call.target: "mismatched"})
     return report
 
@@ -127,5 +146,5 @@ def _installed_versions(library: Library) -> dict[str, str]:
     return {name: distribution.version for name, distribution in found.items() if distribution is not None}
 
 
-def _about(release: str, call: LibraryCall, phrase: str) -> str:
-    return f"{release}: {call.target.partition(':')[2]}() {phrase}"
+def _about(call: LibraryCall, phrases: list[str]) -> list[str]:
+    return [f"{call.target.partition(':')[2]}() {phrase}" for phrase in phrases]

@@ -153,7 +153,7 @@ def _forwards_keywords(function: Function, call: ast.Call) -> bool:
 def _merged(function: Function, call: ast.Call, inner: Parameters) -> Parameters:
     """The parameters of `function`, with those of `inner` that its *args and **kwargs reach through `call`."""
     own = _declared(function)
-    edits = _edits(function)
+    edits = _edits(function, call)
     if not _forwards_keywords(function, call) or edits is None:
         return own
     taken, put = edits
@@ -171,12 +171,24 @@ def _merged(function: Function, call: ast.Call, inner: Parameters) -> Parameters
     )
 
 
-def _edits(function: Function) -> tuple[set[str], set[str]] | None:
+def _may_precede(node: ast.AST, call: ast.Call) -> Iterator[ast.AST]:
+    """The nodes under `node`, but for branches that return without making the call."""
+    yield node
+    children = list(ast.iter_child_nodes(node))
+    match node:
+        case ast.If(test, [*_, ast.Return() | ast.Raise()] as body, otherwise):
+            if not any(call in ast.walk(statement) for statement in body):
+                children = [test, *otherwise]
+    for child in children:
+        yield from _may_precede(child, call)
+
+
+def _edits(function: Function, call: ast.Call) -> tuple[set[str], set[str]] | None:
     """The keys that it takes out of its **kwargs and those that it puts in, or None if they are not literals."""
     kwargs = function.args.kwarg
     taken: set[str] = set()
     put: set[str] = set()
-    for node in ast.walk(function):
+    for node in _may_precede(function, call):
         match node:
             case ast.Call(ast.Attribute(holder, "pop" | "setdefault" as method), [key, *_]) if _is(holder, kwargs):
                 keys = taken if method == "pop" else put

@@ -1,0 +1,94 @@
+"""Small distributions, written into a folder on sys.path as pip would leave them."""
+
+import importlib
+from textwrap import dedent
+
+from core_engine.config.args import EngineArgs
+from core_engine.config.model import CacheGroup, ModelDescription
+from core_engine.registry import choose_backends, discover
+
+BASES = {
+    "attention": "from core_engine_builtin.reference.attention import ReferenceAttention as Base",
+    "kernels": "from core_engine_builtin.reference.kernels import ReferenceKernels as Base",
+    "worker": "from core_engine_builtin.cpu.worker import CpuWorker as Base",
+    "executor": "from core_engine_builtin.executors.uni import UniExecutor as Base",
+    "quantization": "class Base(QuantizationMethod):\n    def read(self, *, layer): return None",
+}
+SOUND = "class Backend(Base): pass"
+ACME = 'Library(distribution="acme-kernels", module="acme", versions=">=1.0,<3", {})'
+
+
+class Site:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def write(self, files):
+        for name, text in files.items():
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).write_text(dedent(text))
+        importlib.invalidate_caches()
+
+    def distribution(self, name, files, version="1.0", entry_points=""):
+        info = f"{name.replace('-', '_')}-{version}.dist-info"
+        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        self.write(files | {f"{info}/METADATA": metadata, f"{info}/entry_points.txt": entry_points})
+
+    def entry_point(self, name, source, files=()):
+        files = {f"demo_{name}/{file}": text for file, text in {"__init__.py": source, **dict(files)}.items()}
+        self.distribution(f"demo-{name}", files, entry_points=f"[core_engine.plugins]\n{name} = demo_{name}\n")
+
+    def plugin(self, name="mine", source=SOUND, *, kind="attention", files=(), libraries=(), named=None, **described):
+        """`source` is the implementation's module, in which `Base` is a working backend of that kind."""
+        described = {
+            "name": named or name,
+            "implementation": f"demo_{name}.backend:Backend",
+            "contract": "1.0",
+        } | described
+        if kind == "worker":
+            described.setdefault("devices", ("cpu",))
+        hook = f"""
+            from core_engine.plugin import *
+            @hookimpl
+            def core_engine_{kind}():
+                return [Descriptor(libraries=[{", ".join(libraries)}], **{described!r})]
+        """
+        backend = f"from core_engine.plugin import *\n{BASES[kind]}\n{dedent(source)}"
+        self.entry_point(name, hook, {"backend.py": backend, **dict(files)})
+
+    def acme(self, source="def plan(indptr, kv_data_type=None): pass", version="1.0", files=(), name="acme-kernels"):
+        self.distribution(name, {"acme/__init__.py": source, **dict(files)}, version)
+
+    def acme_user(self, call='"acme:plan", keywords=("indptr", "kv_data_type")', library="", **described):
+        self.plugin(source=f"call = LibraryCall({call})\n{SOUND}", libraries=[ACME.format(library)], **described)
+
+
+def read(kind="attention", name="mine"):
+    """What is found without importing."""
+    registry = discover()
+    return registry.checker.read(registry.find(kind, name))
+
+
+def messages(report, level):
+    return "\n".join(finding.message for finding in report.findings if finding.level == level)
+
+
+def choose(*, window=None, quantization=None, on_load=False, **options):
+    model = ModelDescription(
+        source="nowhere",
+        revision=None,
+        architecture="LlamaForCausalLM",
+        dtype="float32",
+        vocab_size=320,
+        max_positions=512,
+        eos_token_ids=frozenset(),
+        num_heads=4,
+        num_kv_heads=2,
+        head_dim=16,
+        attention_scale=0.25,
+        soft_cap=None,
+        cache_groups=(CacheGroup(window=window, layers=(0, 1)),),
+        quantization=quantization,
+        quantization_settings={},
+        quantize_on_load=on_load,
+    )
+    return choose_backends(discover(), EngineArgs(model="nowhere", **options), model)
