@@ -39,17 +39,17 @@ class Driver:
         self, folder, *, worker=None, attention=ReferenceAttention, kernels=ReferenceKernels, method=None, **options
     ):
         worker = worker or PlainWorker(spec=DeviceSpec(dtype="float32"))
-        limits = {name: options.pop(name) for name in ("max_tokens", "max_sequences") if name in options}
+        settled = {"max_tokens": 32, "max_sequences": 8, "activation_dtype": "float32"}
+        settled = {name: options.pop(name, default) for name, default in settled.items()}
         args = EngineArgs(model=str(folder), tensor_parallel_size=worker.spec.world_size, **options)
         self.setup = ModelSetup(
             model=describe_model(args),
-            activation_dtype="float32",
             block_size=BLOCK_SIZE,
             max_model_len=BLOCK_SIZE * TABLE_WIDTH,
             world_size=worker.spec.world_size,
             quantize_head=args.quantize_head,
             enforce_eager=args.enforce_eager,
-            **{"max_tokens": 32, "max_sequences": 8} | limits,
+            **settled,
         )
         self.runner = ModelRunner(
             setup=self.setup, worker=worker, attention=attention, kernels=kernels, quantization=method

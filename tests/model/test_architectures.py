@@ -59,6 +59,15 @@ def test_tiny_awkward_models_match_transformers(tmp_path, name):
         assert_matches_transformers(folder, backend)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("model_type", ["mixtral", "gpt2", "gemma2", "qwen3_moe"])
+def test_16_bit_weights_stay_close_with_either_type_of_activations(tmp_path, model_type, dtype):
+    folder = tiny_checkpoint(tmp_path, model_type, dtype=getattr(torch, dtype))
+    expected = expected_logprobs(folder)
+    for activation_dtype in ("float32", dtype):
+        assert (Driver(folder, activation_dtype=activation_dtype).logprobs() - expected).abs().median() < 0.05
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("model", [SMOLLM2, "openai-community/gpt2"])
 def test_real_models_match_transformers(model, backend):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from core_engine import PluginError
+from core_engine import ConfigError, PluginError
 from core_engine.contracts.step import Draw, DrawSettings, Scoring
 from core_engine.model import runner
 from core_engine.plugin import DeviceSpec
@@ -105,6 +105,15 @@ def test_a_tied_matrix_is_held_once_and_closing_frees_everything(tmp_path, model
     driver.runner.close()
     gc.collect()
     assert not any(ref() is not None for ref in held)
+
+
+def test_weights_that_do_not_fit_are_refused_with_the_remedies(llama):
+    class Full(ReferenceKernels):
+        def prepare_linear(self, *, weight, bias):
+            raise torch.OutOfMemoryError
+
+    with pytest.raises(ConfigError, match=r"do not fit.*quantized"):
+        Driver(llama, kernels=Full)
 
 
 class ForgetsTheWindow(ReferenceAttention):

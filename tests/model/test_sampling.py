@@ -76,6 +76,16 @@ def test_even_uniforms_draw_each_token_in_proportion_to_its_filtered_probability
     assert not drawn[expected == 0].any()
 
 
+@pytest.mark.parametrize("spread", [0, 0.5, 3])
+@pytest.mark.parametrize("filters", [{"top_p": 0.3}, {"top_p": 0.9}, {"top_k": 100}, {"top_k": 3000}])
+def test_filters_cut_a_large_vocabulary_where_sorting_it_would(sampler, filters, spread):
+    """Logits fall as ids rise, so the last uniform draws the last token that is kept."""
+    logits = spread * torch.randn(20_011, generator=torch.Generator().manual_seed(0)).sort(descending=True).values
+    kept = filters.get("top_k") or int((logits.double().softmax(0).cumsum(0) < filters["top_p"]).sum()) + 1
+    outcome = draw_once(sampler, logits, DrawSettings(temperature=1, **filters), uniform=LAST_UNIFORM)
+    assert outcome.token_id == kept - 1
+
+
 def test_beam_candidates_are_the_best_logprobs_after_bias_penalties_and_masks(sampler):
     logits = random_logits(1)
     first, second, third, fourth = logits[0].topk(4).indices.tolist()

@@ -33,8 +33,9 @@ class ModelFiles:
         try:
             config = cached_file(model, "config.json", revision=revision)
         except (OSError, ValueError) as error:
+            at = f" at revision '{revision}'" if revision else ""
             raise ConfigError(
-                f"model '{model}' is no folder here and could not be fetched from the hub; check the name, "
+                f"model '{model}'{at} is no folder here and could not be fetched from the hub; check the name, "
                 f"the connection and, for a gated model, HF_TOKEN ({first_line(error)})"
             ) from error
         if config is None:

@@ -38,8 +38,7 @@ class Decoder:
         self.hidden, self._residual, self._update = (layers.buffer(width) for _ in range(3))
         self._qkv = layers.buffer(len(self._queries) + 2 * len(self._keys))
         self._attended = layers.buffer(len(self._queries))
-        inner = len(layers.ranks.share(config.intermediate_size))
-        self._inner, self._scratch = layers.buffer(inner), layers.buffer(2 * inner)
+        self._inner = layers.buffer(len(layers.ranks.share(config.intermediate_size)))
 
         root = "" if find("model.layers", "layers") == "layers" else "model."
         self._embed, self.logits = layers.vocabulary(
@@ -105,7 +104,6 @@ class Decoder:
             read(f"{name}.mlp.gate_proj", shape, bias=bias).outputs(share),
             read(f"{name}.mlp.up_proj", shape, bias=bias).outputs(share),
             architecture.activation(config),
-            self._scratch,
         )
         down = layers.summed_linear(read(f"{name}.mlp.down_proj", shape[::-1], bias=bias), share)
 

@@ -24,6 +24,7 @@ class Layers:
     def __init__(self, *, weights: Weights, kernels: Kernels, ranks: Ranks, head_bits: int | None) -> None:
         self.weights, self.kernels, self.ranks = weights, kernels, ranks
         self._head_bits = head_bits
+        self._shared_buffers: dict[int, Tensor] = {}
         self.recordable = ranks.size == 1 or kernels.spec.device != "cpu"
         """Whether a worker can record every operation built so far."""
 
@@ -31,6 +32,12 @@ class Layers:
         """Room for the largest step."""
         spec = self.kernels.spec
         return torch.empty(spec.max_tokens, width, dtype=self.weights.activation_dtype, device=spec.device)
+
+    def _shared_buffer(self, width: int) -> Tensor:
+        """For values that last only as long as one operation."""
+        if width not in self._shared_buffers:
+            self._shared_buffers[width] = self.buffer(width)
+        return self._shared_buffers[width]
 
     def vector(self, name: str, size: int) -> Tensor:
         return self.weights.tensor(name, (size,), self.weights.activation_dtype).to(self.kernels.spec.device)
@@ -72,14 +79,13 @@ class Layers:
 
         return linear if ranks.size == 1 else run
 
-    def gated(self, gate: Matrix, up: Matrix, activation: Activation, scratch: Tensor) -> Operation:
-        """`scratch` has room for both projections, for weights that the kernels cannot fuse."""
+    def gated(self, gate: Matrix, up: Matrix, activation: Activation) -> Operation:
         kernels = self.kernels
         plain = gate.bias is None and up.bias is None
         if plain and not isinstance(gate.weight, CustomLinear) and not isinstance(up.weight, CustomLinear):
             prepared = kernels.prepare_gated(gate=gate.weight, up=up.weight)
             return lambda x, out: kernels.gated_linear(x=x, weight=prepared, activation=activation, out=out)
-        project = self.linear(gate, up)
+        project, scratch = self.linear(gate, up), self._shared_buffer(2 * gate.shape[0])
 
         def run(x: Tensor, out: Tensor) -> None:
             both = scratch[: len(x)]
@@ -117,8 +123,7 @@ class Layers:
         """For experts that kernels cannot take whole, as they have biases or a format of their own."""
         self.recordable = False
         ranks, width = self.ranks, experts[0][0].shape[0]
-        scratch = self.buffer(2 * width)
-        operations = [(self.gated(gate, up, activation, scratch), self.linear(down)) for gate, up, down in experts]
+        operations = [(self.gated(gate, up, activation), self.linear(down)) for gate, up, down in experts]
 
         def run(x: Tensor, logits: Tensor, routing: Routing, out: Tensor) -> None:
             shares, chosen = logits.float().softmax(-1).topk(routing.top_k)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.attention import AttentionBackend
+from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.kernels import Kernels
 from core_engine.contracts.quantization import QuantizationMethod
 from core_engine.contracts.step import Scores, Scoring, Step, StepResult
@@ -103,7 +104,13 @@ class ModelRunner:
             )
             kernels = self._kernels(spec=setup.kernel_spec(self._device))
             layers = Layers(weights=weights, kernels=kernels, ranks=Ranks(self._worker), head_bits=setup.quantize_head)
-            self._model = build(config, setup, layers, self._attention)
+            try:
+                self._model = build(config, setup, layers, self._attention)
+            except (MemoryError, torch.OutOfMemoryError) as error:
+                raise ConfigError(
+                    f"the weights of '{model.source}' do not fit in the memory of {self._device}; "
+                    "use a quantized checkpoint, a 16-bit dtype or more devices (tensor_parallel_size)"
+                ) from error
         self._forward = Forward(self._model, self._attention, self._worker, setup)
         self._logits = self._model.hidden.new_empty(min(LOGIT_ROWS, setup.max_tokens), model.vocab_size)
 

@@ -44,7 +44,7 @@ class AdaptedModel:
             decoder = self._model.get_decoder()
             self._decode, decoder.forward = decoder.forward, self._answer
             self._inspect(setup, layers)
-        except EngineError:
+        except (EngineError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             raise ConfigError(
@@ -86,7 +86,8 @@ class AdaptedModel:
             results.append(self._states(token_ids.roll(shift), positions.roll(shift), inspect).roll(-shift, 0).float())
             inspect.require_every_layer()
         first, second = results
-        if (first - second).norm() > 0.02 * first.norm():
+        rounding = 0.01 if setup.model.dtype == "float32" else 0.1  # kernels may round a row by its place in a batch
+        if (first - second).norm() > rounding * first.norm():
             raise architecture.lacking(config, "layers that mix tokens outside attention")
         config._attn_implementation = interface.SERVING
         self.hidden = layers.buffer(first.shape[1])

@@ -16,6 +16,7 @@ Ids = NDArray[np.intp]
 
 _BLOCK = 256
 _COLUMNS = 512
+_FEW_TO_SORT = 1024
 
 
 class HostSampler:
@@ -95,9 +96,20 @@ def _sample(logits: Row, peak: float, settings: DrawSettings, uniform: float) ->
 def _keep_nucleus(logits: Row, weights: Row, top_p: float) -> None:
     """Leave weight only on the fewest best tokens that hold `top_p` of it."""
     total = float(weights.sum())
-    # Tokens lighter than this weigh less than 1 - top_p all together, so only the others need ordering.
-    heavy = np.sort(weights.compress(weights >= min(1.0, (1 - top_p) * total / len(weights))))[::-1]
-    last = min(int(heavy.cumsum(dtype=np.float64).searchsorted(top_p * total)), len(heavy) - 1)
+    # Tokens lighter than this weigh less than 1 - top_p all together, so the cut lies among the others.
+    band, needed = weights.compress(weights >= min(1.0, (1 - top_p) * total / len(weights))), top_p * total
+    while len(band) > _FEW_TO_SORT:
+        sample = np.sort(band[:: len(band) // 15])
+        heavier = band > sample[len(sample) // 2]
+        weight = float((band * heavier).sum())
+        if not weight:
+            break
+        if weight >= needed:
+            band = band.compress(heavier)
+        else:
+            band, needed = band.compress(~heavier), needed - weight
+    heavy = np.sort(band)[::-1]
+    last = min(int(heavy.cumsum(dtype=np.float64).searchsorted(needed)), len(heavy) - 1)
     lightest = heavy[last]
     ties = (weights == lightest).nonzero()[0]
     weights *= weights > lightest
@@ -128,7 +140,7 @@ def _highest(row: Row, count: int) -> Ids:
     # Each column's maximum is a token's logit, so the `count` best are no lower than the `count` best of those.
     narrowed = 4 * count <= _COLUMNS <= len(row)
     sample = row[: len(row) - len(row) % _COLUMNS].reshape(-1, _COLUMNS).max(axis=0) if narrowed else row
-    ids = (row >= np.partition(sample, -count)[-count]).nonzero()[0]
+    ids: Ids = (row >= np.partition(sample, -count)[-count]).nonzero()[0]
     if len(ids) <= count:
         return ids
     values = row[ids]
