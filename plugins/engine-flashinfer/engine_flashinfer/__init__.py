@@ -13,6 +13,7 @@ def core_engine_attention() -> list[Descriptor]:
             priority=30,
             devices=("cuda",),
             features=frozenset({features.SLIDING_WINDOW, features.SOFT_CAP, features.CUDA_GRAPH}),
+            note="Has not yet run on a GPU.",
             libraries=(
                 Library(
                     distribution="flashinfer-python",

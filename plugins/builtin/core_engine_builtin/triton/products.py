@@ -64,8 +64,6 @@ def multiply_tokens(
         TILE_M=tile_m,
         TILE_N=tile_n,
         TILE_K=tile_k,
-        # Triton would otherwise stage every look-up in a code book through shared memory.
-        num_stages=3 if matrices.code_book is None else 1,
     )
     finish[(cdiv(len(out), 8), cdiv(outputs, 128))](
         partials, bias, out, out.stride(0), len(out), outputs, parts, splits, activation, TILE_M=8, TILE_N=128

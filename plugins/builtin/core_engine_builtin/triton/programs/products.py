@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from core_engine_builtin.triton.programs.pointwise import activate
-from core_engine_builtin.triton.programs.unpacking import column_inputs, load_factors, load_levels, load_tile
+from core_engine_builtin.triton.programs.unpacking import column_inputs, load_levels, load_tile
 
 
 @triton.jit
@@ -53,27 +53,20 @@ def _packed_row(
     x, data, scales, zeros, code_book, order, matrix, rows,
     INPUTS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
-    """Tiles are [outputs, spans, words]. The zero and the scale are applied once a word, not once a weight."""
-    WORDS: tl.constexpr = SPAN * BITS // 32
-    SPANS: tl.constexpr = COLUMNS // SPAN
-    lanes = tl.arange(0, WORDS)[None, None, :]
-    sums = tl.full((rows.shape[0], TILE_K // SPAN, WORDS), 0.0, tl.float32)
-    for first in range(0, SPANS, TILE_K // SPAN):
-        spans = first + tl.arange(0, TILE_K // SPAN)[None, :, None]
-        cells = rows[:, None, None] * SPANS + spans
-        words = tl.load(data + cells * WORDS + lanes, spans < SPANS, 0)
-        zero, scale = load_factors(scales, zeros, cells, spans < SPANS, BITS)
-        products = tl.full(words.shape, 0.0, tl.float32)
-        x_sums = tl.full((1, TILE_K // SPAN, WORDS), 0.0, tl.float32)
+    """The zero and the scale are applied once a word, not once a weight."""
+    sums = tl.full((rows.shape[0], TILE_K * BITS // 32), 0.0, tl.float32)
+    for first in range(0, COLUMNS, TILE_K):
+        words, zero, scale, columns = load_tile(data, scales, zeros, rows, first, COLUMNS, BITS, SPAN, TILE_K)
+        products, x_sums = tl.full(words.shape, 0.0, tl.float32), tl.full(columns.shape, 0.0, tl.float32)
         for place in tl.static_range(32 // BITS):
-            inputs = column_inputs(order, matrix, spans * SPAN + place * WORDS + lanes, INPUTS, COLUMNS)
+            inputs = column_inputs(order, matrix, columns + place * (SPAN * BITS // 32), INPUTS, COLUMNS)
             values = tl.load(x + inputs, inputs < INPUTS, 0.0).to(tl.float32)
             products += load_levels(words, code_book, place, BITS) * values
             x_sums += values
         if zeros is not None:
             products -= zero * x_sums
         sums += products * scale
-    return tl.sum(tl.sum(sums, 2), 1)
+    return tl.sum(sums, 1)
 
 
 @triton.jit(do_not_specialize=["tokens"])

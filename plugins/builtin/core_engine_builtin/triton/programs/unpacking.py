@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
 
 @triton.jit
 def column_inputs(order, matrix, columns, INPUTS: tl.constexpr, COLUMNS: tl.constexpr):
@@ -15,7 +17,7 @@ def load_levels(words, code_book, PLACE: tl.constexpr, BITS: tl.constexpr):
     """The code book's entry for one code of each word, or without a code book 2**BITS + code, as float32."""
     MASK: tl.constexpr = (1 << BITS) - 1
     if code_book is not None:
-        levels = tl.load(code_book + ((words >> (PLACE * BITS)) & MASK))
+        levels = _look_up(code_book + ((words >> (PLACE * BITS)) & MASK))
     else:
         # Moving the code to the top of a mantissa is quicker than converting it. An instruction holds one constant,
         # so hiding the exponent from the compiler (the second term is 0) makes a single one of the `&` and the `|`.
@@ -27,14 +29,15 @@ def load_levels(words, code_book, PLACE: tl.constexpr, BITS: tl.constexpr):
 
 
 @triton.jit
-def load_factors(scales, zeros, cells, real, BITS: tl.constexpr):
-    """The zero and the scale for which a weight is (level - zero) * scale."""
-    scale = tl.load(scales + cells, real, 0.0).to(tl.float32)
-    if zeros is None:
-        zero = tl.full(scale.shape, 0.0, tl.float32)
+def _look_up(entries):
+    """A load. Written as one, it gets a layout of its own, and every weight crosses shared memory to reach it."""
+    if INTERPRETED:
+        values = tl.load(entries)
     else:
-        zero = tl.load(zeros + cells, real, 0).to(tl.float32) + (1 << BITS)
-    return zero, scale
+        values = tl.inline_asm_elementwise(
+            "ld.global.nc.f32 $0, [$1];", "=f,l", [entries.to(tl.int64)], tl.float32, is_pure=True, pack=1
+        )
+    return values
 
 
 @triton.jit
@@ -42,13 +45,20 @@ def load_tile(
     data, scales, zeros, rows, first,
     COLUMNS: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
-    """The words of TILE_K columns from `first` on, and each word's zero, scale and lowest column."""
+    """The words of TILE_K columns from `first` on, and each word's zero, scale and lowest column.
+
+    A weight is (level - zero) * scale.
+    """
     WORDS: tl.constexpr = SPAN * BITS // 32
     SPANS: tl.constexpr = COLUMNS // SPAN
     lanes = first // SPAN * WORDS + tl.arange(0, TILE_K * BITS // 32)[None, :]
     words = tl.load(data + rows[:, None] * (SPANS * WORDS) + lanes, lanes < SPANS * WORDS, 0)
     spans = first // SPAN + tl.arange(0, TILE_K // SPAN)[None, :]
-    zero, scale = load_factors(scales, zeros, rows[:, None] * SPANS + spans, spans < SPANS, BITS)
+    scale = tl.load(scales + rows[:, None] * SPANS + spans, spans < SPANS, 0.0).to(tl.float32)
+    if zeros is None:
+        zero = tl.full(scale.shape, 0.0, tl.float32)
+    else:
+        zero = tl.load(zeros + rows[:, None] * SPANS + spans, spans < SPANS, 0).to(tl.float32) + (1 << BITS)
     zero = tl.reshape(tl.broadcast_to(zero[:, :, None], (rows.shape[0], TILE_K // SPAN, WORDS)), words.shape)
     scale = tl.reshape(tl.broadcast_to(scale[:, :, None], (rows.shape[0], TILE_K // SPAN, WORDS)), words.shape)
     return words, zero, scale, lanes // WORDS * SPAN + lanes % WORDS
