@@ -2,11 +2,13 @@
 
     python benchmarks/server_throughput.py MODEL [--clients 32] [engine flags]
 
-The clients run on this machine, so their CPU time counts against the server. Exits 1 below the target.
+The clients run on this machine and take CPU time from the model, so two kinds are timed: bare sockets, which read
+every chunk and parse at the end, and httpx as in `bench --url`. Exits 1 if the bare ones are below the target.
 """
 
 import argparse
 import asyncio
+import json
 import re
 import statistics
 import subprocess
@@ -15,7 +17,9 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from core_engine import LLM, SamplingParams
 from core_engine.cli.engine_flags import add_engine_arguments, engine_options
@@ -46,7 +50,27 @@ def offline_rate(llm: LLM, load: Load) -> float:
     return sum(len(result.outputs[0].token_ids) for result in results) / (time.perf_counter() - started)
 
 
-def served_rate(load: Load) -> float:
+async def bare_rate(load: Load) -> float:
+    address = urlsplit(load.url)
+    settings: dict[str, object] = {"max_tokens": load.output_tokens, "temperature": 0, "ignore_eos": True}
+    settings |= {"stream": True, "stream_options": {"include_usage": True}}
+
+    async def tokens(prompt: str) -> int:
+        body = json.dumps({"prompt": prompt, **settings})
+        headers = f"Host: bench\r\nConnection: close\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+        reader, writer = await asyncio.open_connection(address.hostname, address.port)
+        writer.write(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode())
+        reply = await reader.read()
+        writer.close()
+        if not (usage := re.search(rb'"completion_tokens":(\d+)', reply)):
+            raise RuntimeError(f"a request failed: {reply[-500:]!r}")
+        return int(usage[1])
+
+    started = time.perf_counter()
+    return sum(await asyncio.gather(*map(tokens, prompts_of(load)))) / (time.perf_counter() - started)
+
+
+def httpx_rate(load: Load) -> float:
     report = asyncio.run(measure(load))
     if report["errors"]:
         sys.exit(f"requests failed: {report['errors']}")
@@ -61,17 +85,19 @@ def main() -> int:
     engine_parser = argparse.ArgumentParser()
     add_engine_arguments(engine_parser)
 
-    shares = []
+    rounds = []
     with LLM(**engine_options(engine_parser.parse_args(engine_flags))) as llm, serving(engine_flags) as url:
-        for number in range(args.rounds + 1):  # the two alternate, so that a busy machine slows both
+        for number in range(args.rounds + 1):  # they take turns, so that a busy machine slows all
             sizes = {"prompt_words": args.prompt_words, "output_tokens": args.output_tokens}
             load = Load(url=url, num_requests=args.clients, concurrency=args.clients, seed=number, **sizes)
-            offline, served = offline_rate(llm, load), served_rate(load)
-            print(f"{f'round {number}' if number else 'warm-up'}: offline {offline:.0f}, served {served:.0f} tokens/s")
-            shares.append(served / offline)
-    share = statistics.median(shares[1:])
-    print(f"median share {share:.1%}; the target is {TARGET:.0%}")
-    return int(share < TARGET)
+            offline, bare = offline_rate(llm, load), asyncio.run(bare_rate(load))
+            full = httpx_rate(replace(load, seed=number + args.rounds + 1))  # prompts that the server has not cached
+            label = f"round {number}" if number else "warm-up"
+            print(f"{label}: offline {offline:.0f}, bare clients {bare:.0f}, httpx clients {full:.0f} tokens/s")
+            rounds.append((bare / offline, full / offline))
+    bare, full = map(statistics.median, zip(*rounds[1:], strict=True))
+    print(f"median share of offline: bare clients {bare:.1%} (target {TARGET:.0%}), httpx clients {full:.1%}")
+    return int(bare < TARGET)
 
 
 if __name__ == "__main__":

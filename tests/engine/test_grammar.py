@@ -98,7 +98,8 @@ def test_a_token_outside_the_grammar_is_an_error(compiler, tokenizer):
     ("structured", "message"),
     [
         ({"regex": "(a"}, "cannot be compiled"),
-        ({"regex": "\ud800"}, "Unicode"),
+        ({"regex": "\ud800"}, "cannot be read"),
+        ({"json": {"const": "\ud800"}}, "cannot be"),
         ({"regex": "a" * MAX_GRAMMAR_CHARACTERS}, "the limit is"),
         ({"grammar": "start: missing"}, "missing"),
         ({"choice": []}, "one or more strings"),

@@ -12,6 +12,8 @@ from pydantic import BaseModel, Field
 from tests.server.serving import PATIENCE, server_process
 from tests.tiny import SMOLLM2
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of /v1/completions
+
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ASK = {"model": "smol", "messages": QUESTION, "temperature": 0}
 

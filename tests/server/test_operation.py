@@ -1,4 +1,5 @@
 import argparse
+import asyncio
 import json
 import logging
 import signal
@@ -11,6 +12,8 @@ import psutil
 import pytest
 from core_engine import ConfigError
 from core_engine.cli import load_test, serve
+from core_engine.server.app import build_app
+from core_engine.server.settings import ServerSettings
 
 from tests.server.serving import (
     PATIENCE,
@@ -22,6 +25,7 @@ from tests.server.serving import (
     server_process,
     server_thread,
     stream,
+    streamed_texts,
     wait_until,
     wait_until_idle,
 )
@@ -69,6 +73,26 @@ def test_a_client_that_hangs_up_stops_its_work_and_returns_its_blocks(client, bo
         assert metrics(client)["vllm:kv_cache_usage_perc"] > 0
     wait_until_idle(client)
     assert metrics(client)["vllm:generation_tokens_total"] - before < LONG["max_tokens"]
+
+
+def test_nothing_piles_up_for_a_reader_that_stalls(client, llm):
+    body, sent = {**LONG, "max_tokens": 100, "seed": 0}, []
+
+    async def stall(message):
+        await asyncio.to_thread(wait_until_idle, client)
+        sent.append(message.get("body", b""))
+
+    async def request():
+        inbox = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": json.dumps({**body, "stream": True}).encode()})
+        headers = [(b"content-type", b"application/json")]
+        scope = {"type": "http", "method": "POST", "path": PATH, "query_string": b"", "headers": headers}
+        await build_app(llm, ServerSettings(model_names=("tiny",)))(scope, inbox.get, stall)
+
+    asyncio.run(request())
+    chunks = events(b"".join(sent).decode())
+    assert len(chunks) <= 2
+    assert streamed_texts(chunks) == streamed_texts([post(client, PATH, **body)])
 
 
 def test_a_request_id_is_refused_while_it_is_in_use(client):

@@ -134,5 +134,7 @@ def _source(structured: StructuredOutputs) -> str:
             return grammar_from("lark", structured.grammar)
         schema = {"type": "object"} if structured.json is None else structured.json
         return grammar_from("json_schema", prepared_schema(schema))
-    except (TypeError, UnicodeError) as error:
-        raise RequestError(f"the structured output is not valid Unicode text: {error}") from error
+    except RequestError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"the structured output cannot be read: {error}") from error
