@@ -33,7 +33,7 @@ class PluginCode:
     @property
     def description(self) -> str:
         """The error's own words, and the line that raised it unless that is ours or Python's import machinery."""
-        *_, last = [None, *traceback.extract_tb(self.error and self.error.__traceback__)]
+        *_, last = [None, *traceback.extract_tb(self.error.__traceback__ if self.error else None)]
         words = f"{type(self.error).__name__}: {self.error}"
         if last is None or last.filename.startswith(("<", str(Path(__file__).parent))):
             return words

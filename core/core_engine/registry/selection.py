@@ -141,37 +141,40 @@ class _Selector:
 
     def choose(self, kind: Kind, specs: Sequence[Any], settle: Settle = _as_it_is) -> Any:
         """The class that serves all of `specs`."""
-        asked, candidates, checker = self._asked.get(kind), self._registry.of_kind(kind), self._registry.checker
+        candidates, losers = self._registry.of_kind(kind), []
         if kind == "worker":
             candidates.sort(key=lambda worker: bool(self._named_for_other_devices(worker)))
-        winner, losers = None, []
         for plugin in candidates:
-            problems = self._unfit(plugin, specs)
-            if asked is not None and plugin is not asked:
-                problems.append(_lost(f"{asked.name} was asked for"))
-            elif asked is None and plugin.descriptor.priority < 0:
-                problems.append(_lost("it is used only when asked for by name"))
-            elif asked is None and kind in self.chosen:
-                problems = problems or [self._outranked(plugin)]
-            elif plugin is asked or not (problems := problems or problems_in(checker.read(plugin).findings)):
-                cls, findings = checker.load(plugin)
-                problems = problems_in(findings + problems) or objections(plugin, cls, specs, settle)
-            if problems:
-                losers.append((plugin, problems))
-            else:
-                winner, self.chosen[kind] = cls, plugin
-
-        for plugin, problems in losers:
-            if plugin is asked:
+            if not (problems := self._why_not(plugin, specs, settle)):
+                self.chosen[kind] = plugin
+            elif plugin is self._asked.get(kind):
                 raise PluginError(_refusal_by_name(plugin, problems))
-        if winner is None:
+            else:
+                losers.append((plugin, problems))
+        if kind not in self.chosen:
             refusals = [refusal(plugin, problems) for plugin, problems in losers] or ["none is installed and enabled"]
             raise PluginError("\n".join([f"no {kind} backend can serve this model here:", *refusals]))
         for plugin, problems in losers:
             self.rejected.append(Rejection(kind=kind, name=plugin.name, reasons=tuple(p.message for p in problems)))
             if status_of(problems) == "incompatible":
                 logger.warning("%s\n  using %r instead", refusal(plugin, problems), self.chosen[kind].name)
-        return winner
+        return self._registry.checker.load(self.chosen[kind])[0]
+
+    def _why_not(self, plugin: Plugin, specs: Sequence[Any], settle: Settle) -> list[Finding]:
+        """The cheapest questions come first, so that a plugin is imported only if it can still win."""
+        asked, checker = self._asked.get(plugin.kind), self._registry.checker
+        problems = self._unfit(plugin, specs)
+        if plugin is not asked:
+            if asked is not None:
+                return [*problems, _lost(f"{asked.name} was asked for")]
+            if plugin.descriptor.priority < 0:
+                return [*problems, _lost("it is used only when asked for by name")]
+            if plugin.kind in self.chosen:
+                return problems or [self._outranked(plugin)]
+            if problems := problems or problems_in(checker.read(plugin).findings):
+                return problems
+        cls, findings = checker.load(plugin)
+        return problems_in(findings + problems) or objections(plugin, cls, specs, settle)
 
     def _unfit(self, plugin: Plugin, specs: Sequence[Any]) -> list[Finding]:
         """What the descriptor alone rules out."""

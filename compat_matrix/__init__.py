@@ -1,0 +1,1 @@
+"""Which releases of each library work with our plugins."""
