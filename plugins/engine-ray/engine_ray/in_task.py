@@ -1,0 +1,92 @@
+"""Engines built inside a Ray task or actor use what it holds. Asking Ray for the same again would wait for ever."""
+
+import os
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+
+from core_engine.plugin import (
+    Executor,
+    ExecutorSpec,
+    LibraryCall,
+    Placement,
+    RemoteExecutor,
+    RemoteWorker,
+    Runner,
+    Step,
+    StepResult,
+    WorkerProcess,
+    WorkerSpec,
+)
+from ray import WORKER_MODE
+
+from engine_ray import session
+from engine_ray.reservation import device_resource
+
+get_runtime_context = LibraryCall("ray:get_runtime_context")
+get_assigned_resources = LibraryCall("ray.runtime_context:RuntimeContext.get_assigned_resources", positional=1)
+
+T = TypeVar("T")
+
+
+def executor_in_task(spec: ExecutorSpec) -> Executor | None:
+    """None outside a task, and in one that holds too little for the workers."""
+    if not session.is_initialized() or get_runtime_context().worker.mode != WORKER_MODE:
+        return None
+    workers = spec.world_size * spec.num_replicas
+    if workers == 1:
+        return InProcess(spec=spec)
+    held = _held()
+    # Programs written for GPUs reserve one for each rank even where the ranks turn out to run on CPUs.
+    enough = max(held.get(device_resource(spec.device_type), 0), held.get("GPU", 0)) >= workers
+    return InChildren(spec=spec) if enough else None
+
+
+def _held() -> dict[str, float]:
+    return dict(get_assigned_resources(get_runtime_context()))
+
+
+class InProcess(Executor):
+    def __init__(self, *, spec: ExecutorSpec) -> None:
+        super().__init__(spec=spec)
+        self._cleanup = ExitStack()
+
+    def start(self, *, worker: WorkerSpec, build: Callable[[WorkerSpec], Runner]) -> None:
+        self._runner = self._cleanup.enter_context(closing(build(worker)))
+
+    def broadcast(self, *, call: Callable[[Any], T]) -> list[T]:
+        return [call(self._runner)]
+
+    def submit(self, *, step: Step) -> None:
+        self._runner.launch(step=step)
+
+    def collect(self) -> StepResult:
+        return self._runner.finish()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+
+class InChildren(RemoteExecutor):
+    def launch(self, *, cleanup: ExitStack) -> list[RemoteWorker]:
+        spec = self.spec
+        total = spec.world_size * spec.num_replicas
+        threads = max(1, int(_held().get("CPU", 0)) // total)
+        folder = cleanup.enter_context(TemporaryDirectory(prefix="core-engine-"))
+        workers = []
+        for rank in range(spec.world_size):
+            ours, theirs = map(cleanup.enter_context, socket.socketpair())
+            process = WorkerProcess(connection=theirs, threads=threads)
+            cleanup.callback(process.kill)
+            placement = Placement(
+                rank=rank,
+                device_index=0 if spec.device_type == "cpu" else spec.replica * spec.world_size + rank,
+                threads=threads,
+                workers_on_host=total,
+                rendezvous=f"file://{os.path.join(folder, 'rendezvous')}" if spec.world_size > 1 else None,
+            )
+            location = f"pid {process.pid} on {socket.gethostname()}"
+            workers.append(RemoteWorker(connection=ours, placement=placement, location=location, report=process.report))
+        return workers

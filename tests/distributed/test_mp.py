@@ -1,0 +1,62 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from core_engine_builtin.executors.cores import Share, share_of, usable_cores
+
+from tests.distributed.hosts import ROOT
+from tests.distributed.stand_in import PID, running
+
+HYPERTHREADED = [(core, core + 8) for core in range(8)]
+
+UNGUARDED_SCRIPT = """
+import os, signal, time
+from tests.distributed.stand_in import PID, running
+
+print("top level", flush=True)
+with running("mp") as executor:
+    pids = executor.broadcast(call=PID)
+    try:
+        os.killpg(0, signal.SIGINT)  # what the terminal does on Ctrl-C
+        time.sleep(60)
+    except KeyboardInterrupt:
+        print(all(executor.broadcast(call=PID) == pids for _ in range(100)))
+"""
+
+
+@pytest.mark.parametrize("workers", range(1, 9))
+def test_workers_get_equal_numbers_of_whole_cores_and_share_none(workers):
+    shares = [share_of(HYPERTHREADED, index=index, workers=workers) for index in range(workers)]
+    cpus = [cpu for share in shares for cpu in share.cpus]
+    assert {share.threads for share in shares} == {8 // workers}
+    assert len(cpus) == len(set(cpus)) == 2 * workers * (8 // workers)
+    assert all(cpu ^ 8 in share.cpus for share in shares for cpu in share.cpus)
+
+
+def test_more_workers_than_cores_are_left_to_the_system():
+    assert share_of(HYPERTHREADED, index=8, workers=9) == Share(threads=1)
+
+
+@pytest.mark.skipif(len(usable_cores()) < 2, reason="needs two cores")
+def test_replicas_run_on_cores_of_their_own_and_leave_the_drivers_alone():
+    before = os.sched_getaffinity(0)
+    with (
+        running("mp", world_size=1, replica=0, num_replicas=2) as first,
+        running("mp", world_size=1, replica=1, num_replicas=2) as second,
+    ):
+        cpus = [os.sched_getaffinity(executor.broadcast(call=PID)[0]) for executor in (first, second)]
+    assert cpus[0].isdisjoint(cpus[1])
+    assert os.sched_getaffinity(0) == before
+
+
+def test_a_script_needs_no_main_guard_and_ctrl_c_reaches_only_the_driver(tmp_path):
+    (tmp_path / "script.py").write_text(UNGUARDED_SCRIPT)
+    result = subprocess.run(
+        [sys.executable, tmp_path / "script.py"],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        start_new_session=True,
+        capture_output=True,
+        text=True,
+    )
+    assert (result.stdout, result.stderr) == ("top level\nTrue\n", "")
