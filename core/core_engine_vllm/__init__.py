@@ -1,1 +1,1 @@
-"""Answers `import vllm` under `core-engine as-vllm`."""
+"""Answers `import vllm` with this engine, in programs that `core-engine as-vllm` runs."""

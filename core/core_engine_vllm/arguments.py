@@ -1,0 +1,89 @@
+"""vLLM's argument objects. They only carry values: the engine checks them when it is built."""
+
+from __future__ import annotations
+
+from argparse import ArgumentError, ArgumentParser, BooleanOptionalAction, Namespace
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from core_engine_vllm.missing import SaysWhatItLacks
+
+FLAGS = {
+    "model": str,
+    "tokenizer": str,
+    "tokenizer_mode": str,
+    "revision": str,
+    "trust_remote_code": bool,
+    "dtype": str,
+    "quantization": str,
+    "load_format": str,
+    "max_model_len": int,
+    "seed": int,
+    "device": str,
+    "block_size": int,
+    "max_num_seqs": int,
+    "max_num_batched_tokens": int,
+    "enable_prefix_caching": bool,
+    "gpu_memory_utilization": float,
+    "num_gpu_blocks_override": int,
+    "swap_space": float,
+    "enforce_eager": bool,
+    "tensor_parallel_size": int,
+    "pipeline_parallel_size": int,
+    "data_parallel_size": int,
+    "distributed_executor_backend": str,
+    "worker_use_ray": bool,
+    "disable_log_stats": bool,
+    "disable_log_requests": bool,
+}
+"""Those of vLLM's flags that the engine takes."""
+
+
+class EngineArgs(SaysWhatItLacks):
+    """Its attributes are the keywords that were given."""
+
+    def __init__(self, model: str | None = None, **options: Any) -> None:
+        vars(self).update(model=model, **options)
+
+    @staticmethod
+    def add_cli_args(parser: ArgumentParser) -> ArgumentParser:
+        for name, kind in FLAGS.items():
+            taking: dict[str, Any] = {"action": BooleanOptionalAction} if kind is bool else {"type": kind}
+            for flag in dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]):
+                with suppress(ArgumentError):  # The program's own flag of that spelling stands.
+                    parser.add_argument(flag, dest=name, **taking)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: Namespace) -> Self:
+        return cls(**{name: value for name, value in vars(args).items() if name in FLAGS})
+
+    def create_model_config(self) -> ModelConfig:
+        return ModelConfig(self, vars(self).get("max_model_len"))
+
+
+@dataclass
+class ModelConfig(SaysWhatItLacks):
+    _arguments: EngineArgs
+    _max_model_len: int | None
+
+    @property
+    def model(self) -> str:
+        return str(vars(self._arguments)["model"])
+
+    @cached_property
+    def hf_config(self) -> Any:
+        from transformers import AutoConfig
+
+        given = vars(self._arguments)
+        trusted = bool(given.get("trust_remote_code"))
+        return AutoConfig.from_pretrained(self.model, revision=given.get("revision"), trust_remote_code=trusted)
+
+    @property
+    def max_model_len(self) -> int:
+        return self._max_model_len or int(self.hf_config.get_text_config().max_position_embeddings)
+
+    max_seq_len_to_capture = max_model_len
+    """lighteval takes this for the length limit."""

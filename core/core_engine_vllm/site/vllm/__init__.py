@@ -1,0 +1,13 @@
+"""Not vLLM. `core-engine as-vllm` puts this folder on a program's path, and this file hands over to core-engine."""
+
+import sys
+
+try:
+    from core_engine_vllm.importer import take_over
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"`core-engine as-vllm` answers `import vllm` with core-engine, which {sys.executable} lacks: {error}\n"
+        "  fix: install core-engine in the environment of the program that it runs"
+    ) from error
+
+take_over(sys.modules[__name__])
