@@ -48,7 +48,7 @@ BUGS = {
     "heads interleaved": (
         [
             (
-                "query.unflatten(1, (spec.num_kv_heads, -1))",
+                "torch.unflatten(query, 1, (spec.num_kv_heads, -1))",
                 "query.unflatten(1, (-1, spec.num_kv_heads)).transpose(1, 2)",
             ),
             ("->qhgd", "->qghd"),

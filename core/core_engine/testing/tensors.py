@@ -1,5 +1,7 @@
 """Tensors laid out to expose a careless backend, and their comparison with the expected ones."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -27,12 +29,11 @@ class Buffers:
 
     def new(self, *shape: int, contiguous_dims: int = 1, dtype: torch.dtype | None = None) -> Tensor:
         """Filled with NaN."""
-        outer, inner = shape[:-contiguous_dims], shape[-contiguous_dims:]
-        width, margin = torch.Size(inner).numel(), self._margin
+        outer, width, margin = shape[:-contiguous_dims], math.prod(shape[-contiguous_dims:]), self._margin
         padded = (outer[0] + 1, *outer[1:], width + 2 * margin)
         whole = torch.full(padded, torch.nan, dtype=dtype or self._dtype, device=self._device)
         self._surroundings += [whole[-1], whole[..., :margin], whole[..., margin + width :]]
-        return whole[:-1, ..., margin : margin + width].unflatten(-1, inner)
+        return whole[:-1, ..., margin : margin + width].view(shape)
 
     def check_surroundings(self) -> None:
         require(all(part.isnan().all() for part in self._surroundings), "it wrote outside the tensors it was given")

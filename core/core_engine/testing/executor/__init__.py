@@ -132,8 +132,7 @@ class Trial:
         with self._started() as started:
             _in_other_processes(started)
             started.executor.broadcast(call=Probe.die_soon)
-            ask_until_it_raises = partial(wait_until, lambda: started.executor.check_health() is not None)
-            _require_engine_error(ask_until_it_raises, "check_health after a worker died")
+            _require_engine_error(partial(wait_until, started.executor.check_health), "check_health after a death")
 
     def hangs(self) -> None:
         with self._started(fault="hang", moment="finish") as started:

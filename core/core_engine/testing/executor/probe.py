@@ -102,8 +102,8 @@ def commit_fault(orders: Orders) -> None:
     wait_until((orders.folder / "wake").exists)
 
 
-def wait_until(condition: Callable[[], bool]) -> bool:
+def wait_until(condition: Callable[[], object]) -> bool:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (met := condition()) and time.monotonic() < deadline:
         time.sleep(0.02)
-    return met
+    return bool(met)
