@@ -72,7 +72,10 @@ class Executor(ABC):
 
     @abstractmethod
     def start(self, *, worker: WorkerSpec, build: Callable[[WorkerSpec], Runner]) -> None:
-        """Call `build(worker.at(placement))` where each rank is to live. `build` can be pickled."""
+        """Call `build(worker.at(placement))` where each rank is to live. `build` can be pickled.
+
+        It need not wait for them: the next call may be the one to raise `build`'s error.
+        """
 
     @abstractmethod
     def broadcast(self, *, call: Callable[[Any], T]) -> list[T]:
@@ -92,6 +95,9 @@ class Executor(ABC):
 
     def check_health(self) -> None:  # noqa: B027
         """Raise EngineError if a worker has died. Called about once a second while no step is in flight."""
+
+    def interrupt(self) -> None:  # noqa: B027
+        """Make a call that is waiting for workers raise EngineError. Only this may come while another call runs."""
 
     @abstractmethod
     def close(self) -> None:

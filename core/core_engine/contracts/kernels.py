@@ -51,8 +51,8 @@ class Kernels(ABC):
     """`prepare_*` methods take host tensors once, at load, and return whatever their operation wants to be given.
 
     Every other tensor is on the device, in the activation dtype unless stated, with a contiguous last dimension and
-    any other strides. Operations write into `out`. Those with a body here are built from the abstract ones; override
-    them to fuse.
+    any other strides. Operations overwrite `out`, whatever it held, and change nothing else unless stated. Those with
+    a body here are built from the abstract ones; to fuse one, override it together with its `prepare_*`.
     """
 
     def __init__(self, *, spec: KernelSpec) -> None:

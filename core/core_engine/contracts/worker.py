@@ -101,7 +101,10 @@ class Worker(ABC):
         return None
 
     def capture(self, *, run: Callable[[], None]) -> Callable[[], None]:
-        """Record `run` and return its replay. It works on fixed buffers, and calling it does no harm."""
+        """Record `run` and return its replay. It works on fixed buffers, so it may be run any number of times.
+
+        It calls only backends that name the `Capture.feature`.
+        """
         raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027

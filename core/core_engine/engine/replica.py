@@ -21,6 +21,7 @@ from core_engine.engine.request import Request
 logger = logging.getLogger(__name__)
 
 _HEALTH_CHECK_SECONDS = 1.0
+_LAST_STEP_SECONDS = 2.0
 
 
 class Replica:
@@ -61,7 +62,10 @@ class Replica:
         self._stopping = True
         self._wake()
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            self._thread.join(_LAST_STEP_SECONDS)
+            if self._thread.is_alive():
+                self._executor.interrupt()
+                self._thread.join()
 
     def _wake(self) -> None:
         self._inbox.put(lambda: None)
@@ -71,7 +75,8 @@ class Replica:
             while not self._stopping:
                 self._read_inbox(wait=not self._step())
         except EngineError as error:
-            self._on_failure(self, error)
+            if not self._stopping:
+                self._on_failure(self, error)
         except BaseException as error:
             logger.exception("a step failed")
             self._on_failure(self, EngineError(f"a step failed with {type(error).__name__}: {error}"))

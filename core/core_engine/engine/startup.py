@@ -14,7 +14,6 @@ from core_engine.config.model import describe_model
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.errors import ConfigError, PluginError
 from core_engine.contracts.executor import Executor, WorkerSpec
-from core_engine.contracts.hooks import Kind
 from core_engine.engine.capacity import CacheLayout
 from core_engine.engine.prompts import load_tokenizer
 from core_engine.engine.worker_host import Handshake, HostSetup, WorkerHost
@@ -46,8 +45,7 @@ def start(args: EngineArgs) -> Started:
     setup = choices.setup
     tokenizer = load_tokenizer(args)
     layout = CacheLayout(block_size=setup.block_size, windows=tuple(group.window for group in model.cache_groups))
-    backends: dict[Kind, str] = {kind: name for kind, name in choices.names.items() if kind != "executor"}
-    worker = WorkerSpec(device=choices.device, setup=HostSetup(model=setup, backends=backends))
+    worker = WorkerSpec(device=choices.device, setup=HostSetup(model=setup, backends=choices.names))
 
     with ExitStack() as on_failure:
         executors: list[Executor] = []
@@ -58,7 +56,7 @@ def start(args: EngineArgs) -> Started:
             executors[-1].start(worker=worker, build=WorkerHost)
 
         for handshake in _on_every_worker(executors, WorkerHost.handshake):
-            _compare_versions(registry.versions(backends), handshake)
+            _compare_versions(registry.versions(choices.names), handshake)
         device = _on_every_worker(executors, WorkerHost.open_device)[0]
         requested = _requested_blocks(args, device.bytes_per_block)
         if requested is not None:
@@ -97,12 +95,14 @@ def start(args: EngineArgs) -> Started:
 
 def _on_every_worker(executors: list[Executor], call: Callable[[WorkerHost], T]) -> list[T]:
     """The first replica is called from this thread, where Ctrl-C can interrupt it."""
-    pool = ThreadPoolExecutor(len(executors))
-    try:
+    with ThreadPoolExecutor(len(executors)) as pool:
         others = [pool.submit(executor.broadcast, call=call) for executor in executors[1:]]
-        return executors[0].broadcast(call=call) + [result for other in others for result in other.result()]
-    finally:
-        pool.shutdown(wait=False)
+        try:
+            return executors[0].broadcast(call=call) + [result for other in others for result in other.result()]
+        except BaseException:
+            for executor in executors[1:]:
+                executor.interrupt()
+            raise
 
 
 def _compare_versions(ours: Mapping[str, str], worker: Handshake) -> None:

@@ -54,8 +54,9 @@ class WorkerHost:
     def open_device(self) -> DeviceReport:
         from core_engine.model.runner import ModelRunner
 
+        names = self._setup.backends
         with _naming_the_host():
-            classes = {kind: self._registry.load(kind, name) for kind, name in self._setup.backends.items()}
+            classes = {kind: self._registry.load(kind, name) for kind, name in names.items() if kind != "executor"}
         worker = classes["worker"](spec=self._spec.device)
         self._runner = ModelRunner(
             setup=self._setup.model,
@@ -64,7 +65,7 @@ class WorkerHost:
             kernels=classes["kernels"],
             quantization=classes.get("quantization"),
         )
-        if self._setup.backends["attention"] != "reference" and self._registry.has("attention", "reference"):
+        if names["attention"] != "reference" and self._registry.has("attention", "reference"):
             self._runner.self_test(reference=self._registry.load("attention", "reference"))
         return DeviceReport(bytes_per_block=self._runner.bytes_per_block(), asynchronous=worker.asynchronous())
 

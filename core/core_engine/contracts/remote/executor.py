@@ -81,6 +81,11 @@ class RemoteExecutor(Executor):
         if deaths := self._deaths():
             raise EngineError("\n".join(deaths))
 
+    def interrupt(self) -> None:
+        for channel in self._channels:
+            with suppress(OSError):
+                channel.connection.shutdown(socket.SHUT_RD)
+
     def close(self) -> None:
         with self._cleanup:
             idle = [channel for channel in self._channels if channel.last_answered == self._last_ticket]
