@@ -22,7 +22,7 @@ void bind_attention(nb::module_& module) {
             },
             "isa"_a, "type"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "block_size"_a, "window"_a, "scale"_a, "cap"_a)
         .def("bytes_per_block",
-             [](const Attention& self) { return self.shape.layout.bytes() / STRIP * self.shape.kv_heads * self.shape.block_size; })
+             [](const Attention& self) { return 2 * self.shape.layout.bytes() / STRIP * self.shape.kv_heads * self.shape.block_size; })
         .def("allocate",
              [](const Attention& self, Index blocks) {
                  return std::make_shared<KvCache>(self.shape.layout, self.shape.kv_heads, self.shape.block_size, blocks);

@@ -76,7 +76,7 @@ public:
 
 private:
     // A thread's scratch holds, in order: the queries, the scores, the weights, and copies of pages.
-    Index scratch_bytes() const { return query_bytes + 2 * SCORE_BYTES + SPAN_PAGES * shape.layout.bytes(); }
+    Index scratch_bytes() const { return query_bytes + 2 * SCORE_BYTES + SPAN_PAGES * 2 * page_bytes; }
 
     float* row_of(const Rows& rows, const QueryTile& tile, Index row) const {
         return rows.at(tile.first_token + (tile.first + row) / group, tile.kv_head * group + (tile.first + row) % group);
@@ -104,17 +104,14 @@ private:
     struct Pages {
         Index first_position;
         int count;
-        const byte *keys[SPAN_PAGES], *values[SPAN_PAGES];
+        Page at[SPAN_PAGES];
     };
 
     Pages locate(const QueryTile& tile, Index span) const {
         Pages pages;
         pages.first_position = std::max(span * SPAN, tile.begin / STRIP * STRIP);
         pages.count = ceil_div(std::min((span + 1) * SPAN, tile.end) - pages.first_position, STRIP);
-        for (int i = 0; i < pages.count; i++) {
-            pages.keys[i] = cache.page(slot_of(tile, pages.first_position + i * STRIP), tile.kv_head);
-            pages.values[i] = pages.keys[i] + half_bytes;
-        }
+        for (int i = 0; i < pages.count; i++) pages.at[i] = cache.page(slot_of(tile, pages.first_position + i * STRIP), tile.kv_head);
         return pages;
     }
 
@@ -123,27 +120,26 @@ private:
         for (int i = 0; i < pages.count; i++) {
             const Index position = pages.first_position + i * STRIP;
             const int begin = std::max<Index>(tile.begin - position, 0), end = std::min<Index>(tile.length - position, STRIP);
-            byte* copy = copies + i * 2 * half_bytes;
+            const Page copy{copies + 2 * i * page_bytes, copies + (2 * i + 1) * page_bytes};
             if (shape.block_size % STRIP) {
-                std::memset(copy, 0, 2 * half_bytes);
+                std::memset(copy.keys, 0, 2 * page_bytes);
                 for (int lane = begin; lane < end; lane++) {
                     const Index slot = slot_of(tile, position + lane);
                     shape.layout.copy_lane(cache.page(slot, tile.kv_head), slot % STRIP, copy, lane);
                 }
-                pages.keys[i] = copy;
-                pages.values[i] = copy + half_bytes;
+                pages.at[i] = copy;
             } else if (end - begin < STRIP) {
-                shape.layout.copy_values(pages.values[i], begin, end, copy);
-                pages.values[i] = copy;
+                shape.layout.copy_values(pages.at[i].values, begin, end, copy.values);
+                pages.at[i].values = copy.values;
             }
         }
     }
 
-    // Lists the strips of some half pages in memory order, repeating the last up to `size`.
-    void list_strips(const byte* const* halves, int count, Index size, const byte** list) const {
+    // Lists every other strip of the pages' keys or values, for prefetching, and repeats the last up to `size`.
+    void list_ahead(const Pages& pages, byte* Page::*part, Index size, const byte** list) const {
         Index filled = 0;
-        for (int i = 0; i < count; i++)
-            for (Index strip = 0; strip < strips; strip++) list[filled++] = halves[i] + strip * strip_size;
+        for (int i = 0; i < pages.count; i++)
+            for (Index strip = 0; strip < strips; strip += 2) list[filled++] = pages.at[i].*part + strip * strip_size;
         for (; filled < size; filled++) list[filled] = list[filled - 1];
     }
 
@@ -151,17 +147,17 @@ private:
         const QueryTile& tile = plan.tiles[index];
         float* scores = reinterpret_cast<float*>(scratch + query_bytes);
         byte* weights = scratch + query_bytes + SCORE_BYTES;
-        const int rows = tile.rows, lines = strip_size / LINE;
-        const byte *operands[2 * MAX_HEAD_DIM / STRIP], *ahead[MAX_STRIPS];
+        const int rows = tile.rows;
+        const byte *operands[2 * MAX_HEAD_DIM / STRIP], *ahead[MAX_STRIPS / 2];
 
         // While keys are multiplied their values are prefetched, and while those are, the keys that come next.
         Pages pages = locate(tile, span);
-        list_strips(pages.values, pages.count, round_up(pages.count, 2) * strips, ahead);
+        list_ahead(pages, &Page::values, ceil_div(pages.count, 2) * strips, ahead);
         repair(tile, pages, weights + SCORE_BYTES);
         for (int i = 0; i < pages.count; i += 2) {
             for (Index strip = 0; strip < 2 * strips; strip++)
-                operands[strip] = pages.keys[std::min<int>(i + strip % 2, pages.count - 1)] + strip / 2 * strip_size;
-            kernel.multiply({scratch, rows, operands, int(strips), scores + i * STRIP, SPAN, false, ahead + i * strips, 0, lines});
+                operands[strip] = pages.at[std::min<int>(i + strip % 2, pages.count - 1)].keys + strip / 2 * strip_size;
+            kernel.multiply({scratch, rows, operands, pitch, int(strips), scores + i * STRIP, SPAN, false, ahead + i / 2 * strips, 0, 1});
         }
 
         const int count = pages.count * STRIP;
@@ -174,12 +170,12 @@ private:
 
         const QueryTile& next_tile = plan.tiles[std::min(index + 1, std::ssize(plan.tiles) - 1)];
         const Pages next = span + 1 < end_span(tile) ? locate(tile, span + 1) : locate(next_tile, first_span(next_tile));
-        list_strips(next.keys, next.count, pages.count * round_up(strips, 2), ahead);
+        list_ahead(next, &Page::keys, pages.count * ceil_div(strips, 2), ahead);
         for (Index strip = 0; strip < strips; strip += 2) {
             for (int i = 0; i < 2 * pages.count; i++)
-                operands[i] = pages.values[i / 2] + std::min(strip + i % 2, strips - 1) * strip_size;
-            kernel.multiply({weights, rows, operands, pages.count, result.sums + strip * STRIP, width, false,
-                             ahead + strip * pages.count, 0, lines});
+                operands[i] = pages.at[i / 2].values + std::min(strip + i % 2, strips - 1) * strip_size;
+            kernel.multiply({weights, rows, operands, pitch, pages.count, result.sums + strip * STRIP, width, false,
+                             ahead + strip / 2 * pages.count, 0, 1});
         }
     }
 
@@ -192,7 +188,7 @@ private:
     const KvCache& cache;
     const Rows query, out;
     const Index group = shape.heads / shape.kv_heads, strips = shape.layout.strips(), width = round_up(query.width, PANEL);
-    const Index strip_size = strip_bytes(shape.layout.type), half_bytes = shape.layout.half_bytes();
+    const Index strip_size = strip_bytes(shape.layout.type), pitch = strip_size / (STRIP / 2), page_bytes = shape.layout.bytes();
     const Index run_bytes = STRIP * size_of(kernel.input), query_bytes = MAX_TILE_ROWS * width * sizeof(float);
 };
 

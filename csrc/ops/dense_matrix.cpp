@@ -16,33 +16,36 @@ float widen(uint32_t bits) {
 }
 
 template <class Bits, Type TYPE>
-void pack_strip(const Grid<Bits> weight, Index first_output, Index first_input, Bits* strip) {
-    const int columns = std::clamp<Index>(weight.rows - first_output, 0, STRIP);
-    const int inputs = std::clamp<Index>(weight.columns - first_input, 0, STRIP);
-    if (columns < STRIP || inputs < STRIP) std::memset(strip, 0, strip_bytes(TYPE));
-    for (int column = 0; column < columns && inputs; column++) {
+void pack_chunk(const Grid<Bits> weight, Index first_output, Index first_input, Bits* chunk) {
+    const int columns = std::min<Index>(weight.rows - first_output, PANEL);
+    const int inputs = std::min<Index>(weight.columns - first_input, CHUNK);
+    if (columns < PANEL || inputs < CHUNK) std::fill_n(chunk, CHUNK * PANEL, 0);
+    for (int column = 0; column < columns; column++) {
         const Bits* from = &weight(first_output + column, first_input);
-        if (TYPE == BF16 && inputs == STRIP && weight.column_stride == 1) {
-            for (int i = 0; i < STRIP; i += 2) std::memcpy(strip + strip_index(TYPE, i, column), from + i, 4);
+        Bits* to = chunk + panel_index(TYPE, 0, column);
+        if (TYPE == BF16 && inputs == CHUNK && weight.column_stride == 1) {
+            for (int i = 0; i < CHUNK; i += 2) std::memcpy(to + panel_index(TYPE, i, 0), from + i, 2 * sizeof(Bits));
         } else {
-            for (int i = 0; i < inputs; i++) strip[strip_index(TYPE, i, column)] = from[i * weight.column_stride];
+            for (int i = 0; i < inputs; i++) to[panel_index(TYPE, i, 0)] = from[i * weight.column_stride];
         }
     }
 }
 
 }  // namespace
 
-void Matrix::multiply_strips(const Pass& pass, const DenseKernel& kernel, Type type, const byte* slab,
+void Matrix::multiply_dense(const Pass& pass, const DenseKernel& kernel, Type type, const byte* slab,
                              const byte* next) const {
-    const byte *strips[4 * SLAB_CHUNKS], *ahead[4 * SLAB_CHUNKS];
-    for (int i = 0; i < 4 * pass.slab.chunks; i++) {
-        strips[i] = slab + i * strip_bytes(type);
-        ahead[i] = next + i * strip_bytes(type);
+    const byte *strips[4 * SLAB_CHUNKS], *ahead[2 * SLAB_CHUNKS];
+    const Index pair_bytes = 2 * STRIP * size_of(type);
+    for (int i = 0; i < 2 * pass.slab.chunks; i++) {
+        strips[2 * i] = slab + i * 2 * strip_bytes(type);
+        strips[2 * i + 1] = strips[2 * i] + pair_bytes;
+        ahead[i] = next + i * 2 * strip_bytes(type);
     }
-    const int lines = next == slab ? 0 : strip_bytes(type) / LINE, tiles = ceil_div(pass.rows, tile_rows);
+    const int tiles = ceil_div(pass.rows, tile_rows);
     each_tile(pass, [&](const byte* x, int rows, float* sums, int index) {
-        kernel.multiply({x, rows, strips, 2 * pass.slab.chunks, sums, PANEL, pass.slab.first_chunk > 0, ahead,
-                         lines * index / tiles, lines * (index + 1) / tiles});
+        kernel.multiply({x, rows, strips, 2 * pair_bytes, 2 * pass.slab.chunks, sums, PANEL, pass.slab.first_chunk > 0, ahead,
+                         index, tiles});
     });
 }
 
@@ -54,9 +57,8 @@ DenseMatrix::DenseMatrix(Team& team, const Isa& isa, Arena& arena, bool exact, c
     memory_ = arena.take(panels() * chunks * CHUNK * PANEL * size_of(type_));
     with_bits(type_, [&]<class Bits, Type TYPE> {
         team.each_row(panels(), inputs, [&](Index panel) {
-            Bits* strip = reinterpret_cast<Bits*>(address(panel, 0));
-            for (Index i = 0; i < 4 * chunks; i++, strip += STRIP * STRIP)
-                pack_strip<Bits, TYPE>(weight.as<Bits>(), panel * PANEL + i % 2 * STRIP, i / 2 * STRIP, strip);
+            for (Index c = 0; c < chunks; c++)
+                pack_chunk<Bits, TYPE>(weight.as<Bits>(), panel * PANEL, c * CHUNK, reinterpret_cast<Bits*>(address(panel, c)));
         });
     });
 }
@@ -74,14 +76,14 @@ bool DenseMatrix::prepares_like(const Matrix& other) const {
 void DenseMatrix::multiply(const Pass& pass) const {
     const byte* slab = address(pass.slab.panel, pass.slab.first_chunk);
     const byte* next = pass.rows > tile_rows ? address(pass.next.panel, pass.next.first_chunk) : slab + STREAM_AHEAD;
-    multiply_strips(pass, kernel_, type_, slab, next);
+    multiply_dense(pass, kernel_, type_, slab, next);
 }
 
 void DenseMatrix::read_row(Index output, float* out) const {
     with_bits(type_, [&]<class Bits, Type TYPE> {
-        const Bits* strips = reinterpret_cast<const Bits*>(address(output / PANEL, 0)) + output / STRIP % 2 * STRIP * STRIP;
+        const Bits* panel = reinterpret_cast<const Bits*>(address(output / PANEL, 0));
         for (Index i = 0; i < inputs; i++)
-            out[i] = widen<TYPE>(strips[i / STRIP * STRIP * PANEL + strip_index(TYPE, i % STRIP, output % STRIP)]);
+            out[i] = widen<TYPE>(panel[panel_index(TYPE, i, output % PANEL)]);
     });
 }
 

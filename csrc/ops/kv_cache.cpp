@@ -9,14 +9,14 @@ constexpr Index STRIP_SIZE = STRIP * STRIP;
 
 }  // namespace
 
-void PageLayout::write(const Isa& isa, const float* key, const float* value, byte* page, int lane) const {
+void PageLayout::write(const Isa& isa, const float* key, const float* value, Page page, int lane) const {
     const Index count = strips();
     with_bits(type, [&]<class Bits, Type TYPE> {
         Bits key_bits[MAX_HEAD_DIM], value_bits[MAX_HEAD_DIM];
         isa.narrow[TYPE](key, head_dim, count, reinterpret_cast<byte*>(key_bits), STRIP * sizeof(Bits));
         isa.narrow[TYPE](value, head_dim, count, reinterpret_cast<byte*>(value_bits), STRIP * sizeof(Bits));
-        Bits* keys = reinterpret_cast<Bits*>(page) + strip_index(TYPE, 0, lane);
-        Bits* values = reinterpret_cast<Bits*>(page + half_bytes()) + strip_index(TYPE, lane, 0);
+        Bits* keys = reinterpret_cast<Bits*>(page.keys) + strip_index(TYPE, 0, lane);
+        Bits* values = reinterpret_cast<Bits*>(page.values) + strip_index(TYPE, lane, 0);
         for (Index strip = 0; strip < count; strip++) {
             for (int i = 0; i < STRIP; i++) keys[strip * STRIP_SIZE + strip_index(TYPE, i, 0)] = key_bits[strip * STRIP + i];
             for (int i = 0; i < STRIP; i++) values[strip * STRIP_SIZE + strip_index(TYPE, 0, i)] = value_bits[strip * STRIP + i];
@@ -24,15 +24,16 @@ void PageLayout::write(const Isa& isa, const float* key, const float* value, byt
     });
 }
 
-void PageLayout::copy_lane(const byte* from, int from_lane, byte* to, int to_lane) const {
-    const Index values = strips() * STRIP_SIZE;
+void PageLayout::copy_lane(Page from, int from_lane, Page to, int to_lane) const {
+    const Index size = strips() * STRIP_SIZE;
     with_bits(type, [&]<class Bits, Type TYPE> {
-        for (Index strip = 0; strip < values; strip += STRIP_SIZE) {
-            const Bits* source = reinterpret_cast<const Bits*>(from) + strip;
-            Bits* target = reinterpret_cast<Bits*>(to) + strip;
+        for (Index strip = 0; strip < size; strip += STRIP_SIZE) {
+            const auto at = [&](byte* strips, int input, int column) -> Bits& {
+                return reinterpret_cast<Bits*>(strips)[strip + strip_index(TYPE, input, column)];
+            };
             for (int i = 0; i < STRIP; i++) {
-                target[strip_index(TYPE, i, to_lane)] = source[strip_index(TYPE, i, from_lane)];
-                target[values + strip_index(TYPE, to_lane, i)] = source[values + strip_index(TYPE, from_lane, i)];
+                at(to.keys, i, to_lane) = at(from.keys, i, from_lane);
+                at(to.values, to_lane, i) = at(from.values, from_lane, i);
             }
         }
     });
@@ -61,22 +62,27 @@ void PageLayout::copy_values(const byte* from, int begin, int end, byte* to) con
 KvCache::KvCache(PageLayout layout, Index heads, Index block_size, Index blocks)
     : layout(layout), heads(heads), block_size(block_size), blocks(blocks) {
     require(blocks >= 1 && blocks <= INT32_MAX / block_size, "the cache needs between one block and 2 ** 31 slots");
-    memory_ = allocate(ceil_div(blocks * block_size, STRIP) * heads * layout.bytes());
+    memory_ = allocate(ceil_div(blocks * block_size, RUN * STRIP) * RUN * heads * 2 * layout.bytes());
 }
 
 void KvCache::copy_blocks(std::span<const int32_t> sources, std::span<const int32_t> targets) {
     require(sources.size() == targets.size(), "each source block needs a target");
     for (const auto& side : {sources, targets})
         for (const int32_t block : side) require(0 <= block && block < blocks, "a block is outside the cache");
+    const bool whole_pages = block_size % STRIP == 0;
     for (size_t i = 0; i < sources.size(); i++) {
-        const Index from = sources[i] * block_size, to = targets[i] * block_size;
-        if (block_size % STRIP == 0) {
-            std::memmove(page(to, 0), page(from, 0), block_size / STRIP * heads * layout.bytes());
-            continue;
+        for (Index offset = 0; offset < block_size; offset += whole_pages ? STRIP : 1) {
+            const Index source = sources[i] * block_size + offset, target = targets[i] * block_size + offset;
+            for (Index head = 0; head < heads; head++) {
+                const Page from = page(source, head), to = page(target, head);
+                if (whole_pages) {
+                    std::memmove(to.keys, from.keys, layout.bytes());
+                    std::memmove(to.values, from.values, layout.bytes());
+                } else {
+                    layout.copy_lane(from, source % STRIP, to, target % STRIP);
+                }
+            }
         }
-        for (Index offset = 0; offset < block_size; offset++)
-            for (Index head = 0; head < heads; head++)
-                layout.copy_lane(page(from + offset, head), (from + offset) % STRIP, page(to + offset, head), (to + offset) % STRIP);
     }
 }
 

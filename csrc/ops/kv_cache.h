@@ -10,18 +10,21 @@ namespace engine {
 
 constexpr int MAX_HEAD_DIM = 1024;
 
-// A page holds one head of STRIP consecutive slots, whatever the block size: first the keys' strips, whose columns
-// are slots, then the values' strips, whose inputs are slots.
+// One head of STRIP consecutive slots, whatever the block size. In the keys' strips slots are columns, and in the
+// values' they are inputs.
+struct Page {
+    byte *keys, *values;
+};
+
 struct PageLayout {
     Type type;
     Index head_dim;
 
     Index strips() const { return ceil_div(head_dim, STRIP); }
-    Index half_bytes() const { return strips() * strip_bytes(type); }
-    Index bytes() const { return 2 * half_bytes(); }
+    Index bytes() const { return strips() * strip_bytes(type); }  // of the keys, and again of the values
 
-    void write(const Isa& isa, const float* key, const float* value, byte* page, int lane) const;
-    void copy_lane(const byte* from, int from_lane, byte* to, int to_lane) const;
+    void write(const Isa& isa, const float* key, const float* value, Page page, int lane) const;
+    void copy_lane(Page from, int from_lane, Page to, int to_lane) const;
     // Copies the values of the lanes from `begin` up to `end`, and zeroes the others.
     void copy_values(const byte* from, int begin, int end, byte* to) const;
 
@@ -32,13 +35,21 @@ class KvCache {
 public:
     KvCache(PageLayout layout, Index heads, Index block_size, Index blocks);
 
-    byte* page(Index slot, Index head) const { return memory_.get() + (slot / STRIP * heads + head) * layout.bytes(); }
+    Page page(uint32_t slot, Index head) const {
+        const Index run = slot / STRIP / RUN * heads + head;
+        byte* keys = memory_.get() + (2 * run * RUN + slot / STRIP % RUN) * layout.bytes();
+        return {keys, keys + RUN * layout.bytes()};
+    }
+
     void copy_blocks(std::span<const int32_t> sources, std::span<const int32_t> targets);
 
     const PageLayout layout;
     const Index heads, block_size, blocks;
 
 private:
+    // So many pages of one head's keys lie together, then their values: a prompt's blocks are read as long streams.
+    static constexpr int RUN = 16;
+
     Memory memory_;
 };
 

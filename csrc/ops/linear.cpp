@@ -6,7 +6,7 @@ namespace engine {
 namespace {
 
 // A task multiplies a block of rows by a few panels, slab by slab, so that the rows' slab stays in the second-level cache.
-constexpr Index BLOCK_ROWS = 16 * MAX_TILE_ROWS, TASK_PANELS = 4, CACHED_BYTES = 256 << 10;
+constexpr Index BLOCK_ROWS = 4 * PACKED_TILE_ROWS, TASK_PANELS = 4, CACHED_BYTES = 256 << 10;
 constexpr Index SUMS = BLOCK_ROWS * PANEL * TASK_PANELS;
 constexpr Index TASK_SCRATCH = SLAB_SCRATCH + 2 * SUMS * sizeof(float);
 
@@ -15,7 +15,7 @@ struct Job : Product {
     Job(const Product& product, int threads) : Product(product) {
         const Matrix& weight = *layer->weight;
         const Index blocks = ceil_div(out.rows, BLOCK_ROWS);
-        block_rows = round_up(ceil_div(out.rows, blocks), MAX_TILE_ROWS);
+        block_rows = round_up(ceil_div(out.rows, blocks), std::max(weight.tile_rows, layer->gate ? layer->gate->tile_rows : 0));
         const bool cached = std::min(block_rows, out.rows) * weight.row_bytes() <= CACHED_BYTES;
         task_panels = cached ? 1 : std::clamp<Index>(blocks * weight.panels() / (16 * threads), 1, TASK_PANELS);
         block_tasks = ceil_div(weight.panels(), task_panels);

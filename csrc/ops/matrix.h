@@ -52,7 +52,7 @@ public:
 
 protected:
     // With one tile nothing hides the wait for memory, and a short look ahead starts the stream soonest.
-    static constexpr Index STREAM_AHEAD = 4096;
+    static constexpr Index STREAM_AHEAD = 2048;
 
     Matrix(const Isa& isa, Index outputs, Index inputs) : isa(isa), outputs(outputs), inputs(inputs) {
         require(outputs > 0 && inputs > 0, "a weight cannot be empty");
@@ -76,8 +76,8 @@ protected:
         }
     }
 
-    // The pass over a slab that is laid out as strips.
-    void multiply_strips(const Pass& pass, const DenseKernel& kernel, Type type, const byte* slab, const byte* next) const;
+    // The pass over a slab that holds floats.
+    void multiply_dense(const Pass& pass, const DenseKernel& kernel, Type type, const byte* slab, const byte* next) const;
 };
 
 class DenseMatrix final : public Matrix {

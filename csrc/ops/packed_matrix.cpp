@@ -65,7 +65,7 @@ PackedMatrix::PackedMatrix(Team& team, const Isa& isa, Arena& arena, bool exact,
     choose_format(source);
     const std::vector<int32_t> chunk_groups = lay_out(source);
     chunk_bytes = exact_ ? CHUNK * sizeof(float) : sizeof(QuantizedChunk);
-    tile_rows = exact_ ? isa.exact[F32].rows : isa.packed[format_.codes].rows;
+    tile_rows = exact_ ? isa.exact[F32].rows : PACKED_TILE_ROWS;
     memory_ = arena.take(panels() * panel_bytes_);
 
     std::atomic<bool> fits = true;
@@ -124,6 +124,7 @@ bool PackedMatrix::pack_panel(const PackedSource& source, std::span<const int32_
     byte* const start = memory_.get() + panel * panel_bytes_;
     const Index first = panel * PANEL;
     const int columns = std::min<Index>(PANEL, outputs - first);
+    const bool bytes = format_.codes == BYTES;
     uint32_t seen = 0;
     for (Index c = 0; c < chunks; c++) {
         if (c == 0 || chunk_groups[c] != chunk_groups[c - 1]) {
@@ -135,16 +136,21 @@ bool PackedMatrix::pack_panel(const PackedSource& source, std::span<const int32_
                 for (int i = 0; i < columns && format_.shared_zero < 0; i++) zeros[i] = (*source.zeros)(first + i, chunk_groups[c]);
             });
         }
-        constexpr int WORDS = CHUNK / 4;
         uint32_t block[PANEL][WORDS];
         gather_codes(source.codes, first, columns, &order_[c * CHUNK], reinterpret_cast<uint8_t(*)[CHUNK]>(block));
-        uint32_t* words = reinterpret_cast<uint32_t*>(start + places_[c].codes);
+        const auto word_at = [&](int words, int word, int column) -> uint32_t& {
+            return *reinterpret_cast<uint32_t*>(start + places_[c].codes + word_offset(words, word, column));
+        };
         for (int word = 0; word < WORDS / 2; word++) {
             for (int column = 0; column < PANEL; column++) {
                 const uint32_t low = block[column][word], high = block[column][word + WORDS / 2];
                 seen |= low | high;
-                words[word * PANEL + column] = format_.codes == BYTES ? low : low | high << 4;
-                if (format_.codes == BYTES) words[(word + WORDS / 2) * PANEL + column] = high;
+                if (bytes) {
+                    word_at(WORDS, word, column) = low;
+                    word_at(WORDS, word + WORDS / 2, column) = high;
+                } else {
+                    word_at(WORDS / 2, word, column) = low | high << 4;
+                }
             }
         }
     }
@@ -183,12 +189,12 @@ void PackedMatrix::multiply(const Pass& pass) const {
     const PackedSlab weights{&format_, memory_.get() + slab.panel * panel_bytes_, &places_[slab.first_chunk], slab.chunks};
     if (exact_) {
         isa.dequantize(weights, reinterpret_cast<float*>(pass.scratch));
-        return multiply_strips(pass, isa.exact[F32], F32, pass.scratch, pass.scratch);
+        return multiply_dense(pass, isa.exact[F32], F32, pass.scratch, pass.scratch);
     }
     const int tiles = ceil_div(pass.rows, tile_rows), step = ceil_div(panel_bytes_, chunks * tiles);
     const byte* ahead = tiles > 1 ? address(pass.next) : address(slab) + STREAM_AHEAD;
     each_tile(pass, [&](const byte* x, int rows, float* sums, int index) {
-        isa.packed[format_.codes].multiply({reinterpret_cast<const QuantizedChunk*>(x), rows, weights, sums,
+        isa.packed[format_.codes]({reinterpret_cast<const QuantizedChunk*>(x), rows, weights, sums,
                                             slab.first_chunk > 0, ahead + index * slab.chunks * step, step});
     });
 }

@@ -6,7 +6,7 @@
 namespace engine {
 namespace {
 
-constexpr int DENSE_ROWS = 6, PACKED_ROWS = 4;
+constexpr int REGISTERS = 16, DENSE_ROWS = 6, HELD_VECTORS = 1;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -39,6 +39,11 @@ INLINE Ints look_up(const uint8_t* table, Ints indices) {
 
 INLINE Shorts multiply_byte_pairs(Ints small, Ints x) { return Shorts(_mm256_maddubs_epi16(__m256i(small), __m256i(x))); }
 INLINE Ints multiply_short_pairs(Ints a, Ints b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+
+INLINE Floats accumulate(Floats sum, Floats a, Floats b) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
 
 INLINE Ints pinned(Ints value) {
     asm("" : "+x"(value));

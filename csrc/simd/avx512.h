@@ -14,7 +14,7 @@
 namespace engine {
 namespace {
 
-constexpr int DENSE_ROWS = 12, PACKED_ROWS = 12;
+constexpr int REGISTERS = 32, DENSE_ROWS = 12, HELD_VECTORS = 2;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE float reduce_sum(Floats value) { return _mm512_reduce_add_ps(value); }
@@ -31,6 +31,11 @@ INLINE Ints look_up(const uint8_t* table, Ints indices) {
 
 INLINE Shorts multiply_byte_pairs(Ints small, Ints x) { return Shorts(_mm512_maddubs_epi16(__m512i(small), __m512i(x))); }
 INLINE Ints multiply_short_pairs(Ints a, Ints b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+
+INLINE Floats accumulate(Floats sum, Floats a, Floats b) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
 
 INLINE Ints pinned(Ints value) {
     asm("" : "+v"(value));

@@ -19,14 +19,18 @@ struct Widened {
         return TYPE == F16 ? from_float16(load<Halves>(from)) : load<Floats>(from);
     }
 
-    static INLINE Floats add(Floats sum, Floats weights, Floats x) { return fma(weights, x, sum); }
+    static INLINE Floats add(Floats sum, Floats weights, Floats x) { return accumulate(sum, weights, x); }
 };
 
 template <class Format, int ROWS, int VECTORS>
 INLINE void dense_columns(const DenseTile& tile, int first) {
     constexpr Index PAIR_BYTES = 2 * STRIP * size_of(Format::WEIGHT), RUN_BYTES = STRIP * size_of(Format::INPUT);
     float* const out = tile.sums + first;
-    const Index stride = tile.stride;
+    const Index stride = tile.stride, pitch = tile.pitch;
+    // Prefetches are spread over all the tiles and all their passes, so that memory works steadily behind them.
+    constexpr int PAIRS = STRIP / 2, PASSES = PANEL / (VECTORS * LANES), AHEAD_BYTES = 2 * strip_bytes(Format::WEIGHT);
+    const unsigned parts = tile.shares * PASSES, part = tile.share * PASSES + first / (VECTORS * LANES);
+    const Index start = AHEAD_BYTES * part / parts, advance = AHEAD_BYTES / PAIRS / parts;
 
     Floats sums[ROWS][VECTORS] = {};
     if (tile.resume) {
@@ -34,18 +38,16 @@ INLINE void dense_columns(const DenseTile& tile, int first) {
             UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = load<Floats>(out + r * stride + v * LANES);
     }
     for (int i = 0; i < tile.depth; i++) {
-        if (first == 0) {
-            for (int half = 0; half < 2; half++)
-                for (int line = tile.first_line; line < tile.end_line; line++)
-                    prefetch(tile.ahead[2 * i + half] + line * LINE);
-        }
         const byte* x = tile.x + i * ROWS * RUN_BYTES;
-        const byte* const* strips = tile.strips + 2 * i + first / STRIP;
-        _Pragma("GCC unroll 2") for (int pair = 0; pair < STRIP / 2; pair++) {
+        const byte* const strips[] = {tile.strips[2 * i + first / STRIP], tile.strips[2 * i + 1]};
+        const byte* ahead = tile.ahead[i] + start;
+        ROLLED for (int pair = 0; pair < PAIRS; pair++, ahead += advance) {
+            for (int line = 0; line < ceil_div(2 * PAIR_BYTES, PASSES); line += LINE) prefetch(ahead + line);
             UNROLLED for (int step = 0; step < Format::STEPS; step++) {
+                asm volatile("" ::: "memory");  // a pair is read again for its second step: no register is free to keep it
                 Floats weights[VECTORS];
                 UNROLLED for (int v = 0; v < VECTORS; v++) {
-                    const byte* from = strips[v * LANES / STRIP] + pair * PAIR_BYTES;
+                    const byte* from = strips[v * LANES / STRIP] + pair * pitch;
                     weights[v] = Format::weights(from, step, (first + v * LANES) % STRIP);
                 }
                 UNROLLED for (int r = 0; r < ROWS; r++) {
@@ -61,7 +63,7 @@ INLINE void dense_columns(const DenseTile& tile, int first) {
 
 template <class Format, int ROWS>
 __attribute__((noinline)) void dense_rows(const DenseTile& tile) {
-    constexpr int VECTORS = tile_vectors(ROWS, 2 * DENSE_ROWS);
+    constexpr int VECTORS = tile_vectors(ROWS, REGISTERS);
     ROLLED for (int first = 0; first < PANEL; first += VECTORS * LANES) dense_columns<Format, ROWS, VECTORS>(tile, first);
 }
 

@@ -17,7 +17,9 @@ constexpr int LINE = 64;           // bytes in a cache line
 constexpr int STRIP = 16;          // a strip holds 16 inputs of 16 columns
 constexpr int PANEL = 2 * STRIP;   // the columns of a tile
 constexpr int CHUNK = 2 * STRIP;   // the inputs that share an int8 scale
-constexpr int MAX_TILE_ROWS = 12;  // every kernel's `rows` divides this
+constexpr int WORDS = CHUNK / 4;
+constexpr int MAX_TILE_ROWS = 12;  // of a dense tile; each kernel's `rows` divides this
+constexpr int PACKED_TILE_ROWS = 4 * MAX_TILE_ROWS;
 
 constexpr Index size_of(Type type) { return type == F32 ? 4 : 2; }
 constexpr Index strip_bytes(Type type) { return STRIP * STRIP * size_of(type); }
@@ -29,17 +31,28 @@ constexpr int strip_index(Type type, int input, int column) {
     return type == BF16 ? input / 2 * 2 * STRIP + 2 * column + input % 2 : input * STRIP + column;
 }
 
+// In a panel the left and the right strip take turns pair by pair, so that a tile reads memory strictly in order.
+constexpr Index panel_index(Type type, Index input, int column) {
+    return input / 2 * 2 * PANEL + column / STRIP * 2 * STRIP + strip_index(type, input % 2, column % STRIP);
+}
+
+// The byte offset of a word, which is four inputs of one column, in a chunk of packed codes with so many words a column.
+constexpr int word_offset(int words, int word, int column) {
+    return 4 * ((column / STRIP * words + word) * STRIP + column % STRIP);
+}
+
 // sums[rows][PANEL] = x @ weights, adding one input after another.
 struct DenseTile {
     const byte* x;  // [depth][rows][STRIP], of the kernel's input type
     int rows;
     const byte* const* strips;  // [depth][2]: the left and the right half of the columns
+    Index pitch;                // the bytes from one pair of a strip's inputs to the next
     int depth;
     float* sums;
     Index stride;
     bool resume;               // add to what `sums` holds
-    const byte* const* ahead;  // [depth][2]: strips that are needed soon...
-    int first_line, end_line;  // ...and which lines of each to prefetch
+    const byte* const* ahead;  // [depth]: runs of two strips' size that are needed soon...
+    int share, shares;         // ...and which part of each to prefetch
 };
 
 struct DenseKernel {
@@ -87,11 +100,6 @@ struct PackedTile {
     int step;
 };
 
-struct PackedKernel {
-    int rows;
-    void (*multiply)(const PackedTile&);
-};
-
 // How a tile's sums become outputs: out = sums + bias, or activation(gate) * sums.
 struct Finish {
     const float* sums;  // [rows][PANEL], like `gate`
@@ -111,12 +119,12 @@ struct Mass {
 struct Isa {
     const char* name;
     DenseKernel exact[3], fast[3];  // by the weights' type; `fast` may round its inputs
-    PackedKernel packed[3];         // by Codes
+    void (*packed[3])(const PackedTile&);  // by Codes
 
     // Converts `count` values to `runs` runs of STRIP, `stride` bytes apart and padded with zeros. By the target type.
     void (*narrow[3])(const float* x, Index count, Index runs, byte* out, Index stride);
     void (*quantize)(const float* x, Index chunks, const PackedFormat&, QuantizedChunk* out, Index stride);
-    void (*dequantize)(const PackedSlab&, float* strips);
+    void (*dequantize)(const PackedSlab&, float* panel);
     void (*finish)(const Finish&);
 
     // With a residual, adds x to it and normalizes that.

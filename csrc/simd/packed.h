@@ -4,15 +4,14 @@
 namespace engine {
 namespace {
 
-constexpr int WORDS = CHUNK / 4;  // a word holds four inputs of one column
 constexpr int32_t LOW_NIBBLES = 0x0f0f0f0f;
 
 // Word w of a chunk's columns. Nibbles keep words w and w + WORDS / 2 in the low and the high halves of the same bytes.
 template <Codes CODES>
-INLINE Ints load_codes(const byte* codes, int low_word, bool high, int column) {
-    if constexpr (CODES == BYTES) return load<Ints>(codes + 4 * ((low_word + high * WORDS / 2) * PANEL + column));
-    const Ints both = load<Ints>(codes + 4 * (low_word * PANEL + column));
-    return (high ? both >> 4 : both) & LOW_NIBBLES;
+INLINE Ints load_codes(const byte* codes, int word, int column) {
+    if constexpr (CODES == BYTES) return load<Ints>(codes + word_offset(WORDS, word, column));
+    const Ints both = load<Ints>(codes + word_offset(WORDS / 2, word % (WORDS / 2), column));
+    return (word < WORDS / 2 ? both : both >> 4) & LOW_NIBBLES;
 }
 
 INLINE Floats load_scales(const PackedFormat& format, const byte* header, int column) {
@@ -28,7 +27,8 @@ INLINE Ints load_zeros(const PackedFormat& format, const byte* header, int colum
 // Without VNNI, a chunk's products are summed in 16 bits. That holds weights of four bits, so wider ones take two passes.
 struct ShortDot {
     static constexpr bool WHOLE_BYTES = false;
-    static INLINE Ints start(Ints) { return Ints{}; }
+    static constexpr int ROWS = 2;
+    static INLINE Ints start(Ints, Ints weights, Ints x) { return Ints(multiply_byte_pairs(weights, x)); }
     static INLINE Ints add(Ints sum, Ints weights, Ints x) {
         return pinned(Ints(Shorts(sum) + multiply_byte_pairs(weights, x)));
     }
@@ -38,83 +38,86 @@ struct ShortDot {
     }
 };
 
-template <class Dot, Codes CODES, bool SHARED_ZERO, int ROWS, int VECTORS>
-INLINE void packed_chunk(const PackedFormat& format, const byte* codes, const byte* header, const QuantizedChunk* x,
-                         int first, float* out) {
-    constexpr int PASSES = Dot::WHOLE_BYTES || CODES == NIBBLES ? 1 : 2;
-    Ints zeros[VECTORS] = {};
-    if constexpr (!SHARED_ZERO) {
-        UNROLLED for (int v = 0; v < VECTORS; v++) zeros[v] = load_zeros(format, header, first + v * LANES);
-    }
-    const auto offset = [&](int r, int v) __attribute__((always_inline)) {
-        return SHARED_ZERO ? splat_word(&x[r].offset) : multiply_short_pairs(zeros[v], splat_word(&x[r].offset));
-    };
+// One chunk of some columns, unpacked once and held in registers while the rows pass by.
+template <class Dot, Codes CODES, bool SHARED_ZERO>
+struct HeldChunk {
+    static constexpr int PASSES = Dot::WHOLE_BYTES || CODES == NIBBLES ? 1 : 2;
+    Ints weights[WORDS][HELD_VECTORS], zeros[HELD_VECTORS];
+    Floats scales[HELD_VECTORS];
 
-    UNROLLED for (int pass = 0; pass < PASSES; pass++) {
-        Ints sums[ROWS][VECTORS];
-        UNROLLED for (int r = 0; r < ROWS; r++)
-            UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = Dot::start(offset(r, v));
-        ROLLED for (int word = 0; word < WORDS / 2; word++) {
-            UNROLLED for (int high = 0; high < 2; high++) {
-                Ints weights[VECTORS];
-                UNROLLED for (int v = 0; v < VECTORS; v++) {
-                    weights[v] = load_codes<CODES>(codes, word, high, first + v * LANES);
-                    if constexpr (CODES == BOOK_NIBBLES) weights[v] = look_up(format.levels, weights[v]);
-                    if constexpr (PASSES == 2) weights[v] = weights[v] >> 4 * pass & LOW_NIBBLES;
-                }
-                UNROLLED for (int r = 0; r < ROWS; r++) {
-                    const Ints input = splat_word(x[r].values + 4 * (word + high * WORDS / 2));
-                    UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = Dot::add(sums[r][v], weights[v], input);
-                }
+    INLINE HeldChunk(const PackedFormat& format, const byte* codes, const byte* header, int first, int pass) {
+        UNROLLED for (int v = 0; v < HELD_VECTORS; v++) {
+            const int column = first + v * LANES;
+            scales[v] = load_scales(format, header, column);
+            zeros[v] = SHARED_ZERO ? Ints{} : load_zeros(format, header, column);
+            UNROLLED for (int word = 0; word < WORDS; word++) {
+                Ints four = load_codes<CODES>(codes, word, column);
+                if constexpr (CODES == BOOK_NIBBLES) four = look_up(format.levels, four);
+                weights[word][v] = PASSES == 2 ? four >> 4 * pass & LOW_NIBBLES : four;
             }
         }
-        Floats scales[VECTORS];
-        UNROLLED for (int v = 0; v < VECTORS; v++) scales[v] = load_scales(format, header, first + v * LANES);
+    }
+
+    INLINE Ints offset(const QuantizedChunk& x, int v) const {
+        return SHARED_ZERO ? splat_word(&x.offset) : multiply_short_pairs(zeros[v], splat_word(&x.offset));
+    }
+
+    template <int ROWS>
+    INLINE void multiply(const QuantizedChunk* x, int pass, float* out) const {
+        Ints sums[ROWS][HELD_VECTORS];
+        UNROLLED for (int word = 0; word < WORDS; word++) {
+            UNROLLED for (int r = 0; r < ROWS; r++) {
+                const Ints input = splat_word(x[r].values + 4 * word);
+                UNROLLED for (int v = 0; v < HELD_VECTORS; v++)
+                    sums[r][v] = word ? Dot::add(sums[r][v], weights[word][v], input)
+                                      : Dot::start(offset(x[r], v), weights[word][v], input);
+            }
+        }
         UNROLLED for (int r = 0; r < ROWS; r++) {
             const Floats input_scale = splat(x[r].scale);
-            UNROLLED for (int v = 0; v < VECTORS; v++) {
-                float* to = out + r * PANEL + first + v * LANES;
-                const Floats total = to_floats(Dot::total(sums[r][v], offset(r, v), pass));
+            UNROLLED for (int v = 0; v < HELD_VECTORS; v++) {
+                float* to = out + r * PANEL + v * LANES;
+                const Floats total = to_floats(Dot::total(sums[r][v], offset(x[r], v), pass));
                 store(to, fma(total, scales[v] * input_scale, load<Floats>(to)));
             }
         }
     }
-}
+};
 
-template <class Dot, Codes CODES, bool SHARED_ZERO, int ROWS>
-__attribute__((noinline)) void packed_rows(const PackedTile& shared_tile) {
-    constexpr int VECTORS = tile_vectors(ROWS, 2 * PACKED_ROWS);
+template <class Dot, Codes CODES, bool SHARED_ZERO>
+void packed_tile(const PackedTile& shared_tile) {
+    using Held = HeldChunk<Dot, CODES, SHARED_ZERO>;
     const PackedTile tile = shared_tile;  // copies, which the stores below cannot be taken to change
     const PackedFormat format = *tile.weights.format;
-    if (!tile.resume) {
-        UNROLLED for (int i = 0; i < ROWS * PANEL; i += LANES) store(tile.sums + i, pinned(Ints{}));
-    }
+    for (int i = 0; !tile.resume && i < tile.rows * PANEL; i += LANES) store(tile.sums + i, pinned(Ints{}));
     for (int c = 0; c < tile.weights.chunks; c++) {
         for (int at = 0; at < tile.step; at += LINE) prefetch(tile.ahead + c * tile.step + at);
-        const ChunkPlace place = tile.weights.places[c];
-        const byte *codes = tile.weights.panel + place.codes, *header = tile.weights.panel + place.header;
-        ROLLED for (int first = 0; first < PANEL; first += VECTORS * LANES)
-            packed_chunk<Dot, CODES, SHARED_ZERO, ROWS, VECTORS>(format, codes, header, tile.x + c * ROWS, first, tile.sums);
+        const byte* codes = tile.weights.panel + tile.weights.places[c].codes;
+        const byte* header = tile.weights.panel + tile.weights.places[c].header;
+        const QuantizedChunk* x = tile.x + c * tile.rows;
+        ROLLED for (int first = 0; first < PANEL; first += HELD_VECTORS * LANES) {
+            UNROLLED for (int pass = 0; pass < Held::PASSES; pass++) {
+                const Held held(format, codes, header, first, pass);
+                int r = 0;
+                ROLLED for (; r + Dot::ROWS <= tile.rows; r += Dot::ROWS)
+                    held.template multiply<Dot::ROWS>(x + r, pass, tile.sums + r * PANEL + first);
+                ROLLED for (; r < tile.rows; r++) held.template multiply<1>(x + r, pass, tile.sums + r * PANEL + first);
+            }
+        }
     }
 }
 
 template <class Dot, Codes CODES>
-PackedKernel packed_kernel() {
-    return {PACKED_ROWS, [](const PackedTile& tile) {
-                with_rows<PACKED_ROWS>(tile.rows, [&]<int ROWS> {
-                    if (CODES == BOOK_NIBBLES || tile.weights.format->shared_zero >= 0)
-                        packed_rows<Dot, CODES, true, ROWS>(tile);
-                    else
-                        packed_rows<Dot, CODES, CODES == BOOK_NIBBLES, ROWS>(tile);
-                });
-            }};
+void any_packed_tile(const PackedTile& tile) {
+    if (tile.weights.format->shared_zero >= 0) return packed_tile<Dot, CODES, true>(tile);
+    if constexpr (CODES != BOOK_NIBBLES) packed_tile<Dot, CODES, false>(tile);
 }
 
 template <class Dot>
 void set_packed_kernels(Isa& isa) {
-    isa.packed[NIBBLES] = packed_kernel<Dot, NIBBLES>();
-    isa.packed[BOOK_NIBBLES] = packed_kernel<Dot, BOOK_NIBBLES>();
-    isa.packed[BYTES] = packed_kernel<Dot, BYTES>();
+    isa.packed[NIBBLES] = any_packed_tile<Dot, NIBBLES>;
+    isa.packed[BOOK_NIBBLES] = any_packed_tile<Dot, BOOK_NIBBLES>;
+    isa.packed[BYTES] = any_packed_tile<Dot, BYTES>;
 }
 
 inline void quantize(const float* x, Index chunks, const PackedFormat& format, QuantizedChunk* out, Index stride) {
@@ -137,21 +140,19 @@ inline void quantize(const float* x, Index chunks, const PackedFormat& format, Q
     }
 }
 
-inline void dequantize(const PackedSlab& slab, float* strips) {
+inline void dequantize(const PackedSlab& slab, float* panel) {
     const PackedFormat& format = *slab.format;
-    for (int c = 0; c < slab.chunks; c++, strips += CHUNK * PANEL) {
+    for (int c = 0; c < slab.chunks; c++, panel += CHUNK * PANEL) {
         const byte *codes = slab.panel + slab.places[c].codes, *header = slab.panel + slab.places[c].header;
         for (int column = 0; column < PANEL; column += LANES) {
             const Floats scales = load_scales(format, header, column);
             const Ints zeros = format.shared_zero < 0 ? load_zeros(format, header, column) : format.shared_zero + Ints{};
             for (int word = 0; word < WORDS; word++) {
-                const int low_word = word % (WORDS / 2), high = word / (WORDS / 2);
-                const Ints four = format.codes == BYTES ? load_codes<BYTES>(codes, low_word, high, column)
-                                                        : load_codes<NIBBLES>(codes, low_word, high, column);
-                float* to = strips + (2 * high + column / STRIP) * STRIP * STRIP + 4 * low_word * STRIP + column % STRIP;
+                const Ints four = format.codes == BYTES ? load_codes<BYTES>(codes, word, column)
+                                                        : load_codes<NIBBLES>(codes, word, column);
                 UNROLLED for (int i = 0; i < 4; i++) {
                     const Ints code = four >> 8 * i & 0xff;
-                    store(to + i * STRIP, (format.code_book ? gather(format.code_book, code) : to_floats(code - zeros)) * scales);
+                    store(panel + panel_index(F32, 4 * word + i, column), (format.code_book ? gather(format.code_book, code) : to_floats(code - zeros)) * scales);
                 }
             }
         }

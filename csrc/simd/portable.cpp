@@ -7,7 +7,7 @@ namespace {
 
 typedef uint8_t Bytes __attribute__((vector_size(VECTOR_BYTES)));
 
-constexpr int DENSE_ROWS = 4, PACKED_ROWS = 3;
+constexpr int REGISTERS = 16, DENSE_ROWS = 4, HELD_VECTORS = 1;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE float reduce_sum(Floats v) { return (v[0] + v[2]) + (v[1] + v[3]); }
@@ -58,7 +58,8 @@ INLINE Ints multiply_short_pairs(Ints a, Ints b) {
     return (Ints(Words(a) << 16) >> 16) * (Ints(Words(b) << 16) >> 16) + (a >> 16) * (b >> 16);
 }
 
-// Keeps the optimizer from regrouping a chain of sums, which would need more registers than there are.
+// Where registers are scarce, these two keep the optimizer from moving or regrouping a tile's sums.
+INLINE Floats accumulate(Floats sum, Floats a, Floats b) { return fma(a, b, sum); }
 INLINE Ints pinned(Ints value) { return value; }
 
 }  // namespace

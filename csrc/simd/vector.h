@@ -55,7 +55,7 @@ INLINE Ints splat_word(const void* from) { return load<int32_t>(from) + Ints{}; 
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 INLINE Floats magnitude(Floats value) { return Floats(Words(value) & 0x7fffffff); }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
-INLINE void prefetch(const byte* address) { __builtin_prefetch(address, 0, 3); }
+INLINE void prefetch(const byte* address) { __builtin_prefetch(address, 0, 2); }
 
 // Calls body.operator()<rows>(), so that a tile's sums can live in registers.
 template <int MAX_ROWS, class Body>
@@ -65,10 +65,10 @@ INLINE void with_rows(int rows, Body body) {
     }(std::make_integer_sequence<int, MAX_ROWS>{});
 }
 
-// How many vectors of columns go with so many rows, given the registers there are for sums.
+// How many vectors of columns go with so many rows, if sums, weights, an input and a mask are to fit the registers.
 constexpr int tile_vectors(int rows, int registers) {
     int vectors = PANEL / LANES;
-    while (rows * vectors > registers) vectors /= 2;
+    while ((rows + 1) * vectors + 2 > registers) vectors /= 2;
     return vectors;
 }
 

@@ -1,0 +1,94 @@
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from core_engine_builtin.reference.attention import ReferenceAttention
+
+from tests.cpu.backends import attention, batch, output, relative_error, threads
+
+LENGTH = 540
+"""Reaches into a third span of keys."""
+
+SETTINGS = {
+    "plain": {},
+    "small blocks": {"block_size": 4, "num_heads": 2, "head_dim": 7, "dtype": "bfloat16"},
+    "window": {"sliding_window": 37, "block_size": 32, "head_dim": 80, "dtype": "bfloat16"},
+    "wide window, odd blocks": {"sliding_window": 300, "block_size": 5, "num_heads": 2, "dtype": "float16"},
+    "soft cap, one key head": {"soft_cap": 1.5, "num_heads": 14, "num_kv_heads": 1, "dtype": "float16"},
+}
+each_setting = pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
+
+
+def tokens(spec, count=LENGTH):
+    return torch.randn(count, spec.num_heads + 2 * spec.num_kv_heads, spec.head_dim)
+
+
+def step(backend, cache, pieces, rows):
+    spec = backend.spec
+    query, key, value = rows.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
+    out = output(*query.shape)
+    backend.plan(batch=batch(spec.block_size, pieces))
+    backend.run(query=query, key=key, value=value, cache=cache, out=out)
+    return out
+
+
+def poisoned_cache(backend):
+    """A cache full of NaN, and a table of shuffled blocks that leaves block 1 free."""
+    size = backend.spec.block_size
+    blocks = LENGTH // size + 3
+    cache = backend.allocate_cache(num_blocks=blocks)
+    step(backend, cache, [([0], range(size))], tokens(backend.spec, size) * torch.nan)
+    backend.copy_blocks(cache=cache, sources=np.zeros(blocks - 1, np.int32), targets=np.arange(1, blocks, dtype=np.int32))
+    return cache, (torch.randperm(blocks - 2) + 2).tolist()
+
+
+def in_chunks(backend, rows, cuts):
+    """Each chunk comes after a stranger's token, and blocks behind the window are released."""
+    spec, (cache, table), outputs = backend.spec, poisoned_cache(backend), []
+    for start, stop in pairwise([0, *cuts, LENGTH]):
+        released = max(0, start + 1 - (spec.sliding_window or LENGTH)) // spec.block_size
+        pieces = [([1], range(1)), ([0] * released + table[released:], range(start, stop))]
+        outputs.append(step(backend, cache, pieces, torch.cat([tokens(spec, 1), rows[start:stop]]))[1:])
+    return torch.cat(outputs)
+
+
+@each_setting
+def test_attention_matches_the_reference_in_a_cache_full_of_nan(isa, settings):
+    backend = attention(**settings)
+    rows, cuts = tokens(backend.spec), [1, 100, 530, 531]
+    with threads(1):
+        expected = in_chunks(attention(ReferenceAttention, **settings), rows, cuts)
+    tolerance = 0.02 if (isa, backend.spec.dtype) == ("avx512_bf16", "bfloat16") else 1e-5
+    assert relative_error(in_chunks(backend, rows, cuts), expected) < tolerance
+
+
+@each_setting
+def test_a_query_has_the_same_bits_in_any_chunk_on_any_threads(isa, settings):
+    backend = attention(**settings)
+    rows = tokens(backend.spec)
+    whole = in_chunks(backend, rows, [])
+    for count, cuts in [(1, [7, 8, 250, 263, 539]), (3, [1, 2, 33, 255, 256, 257, 258, 300, 510, 514, *range(530, 540)])]:
+        with threads(count):
+            assert in_chunks(backend, rows, cuts).equal(whole)
+
+
+@each_setting
+def test_a_copied_block_continues_its_sequence(settings):
+    backend = attention(**settings)
+    size, (cache, table) = backend.spec.block_size, poisoned_cache(backend)
+    rows, last = tokens(backend.spec, size + 3), range(size + 2, size + 3)
+    step(backend, cache, [(table, range(size + 2))], rows[:-1])
+    backend.copy_blocks(cache=cache, sources=np.array([table[1]], np.int32), targets=np.array([1], np.int32))
+    original, fork = step(backend, cache, [(table, last), ([table[0], 1], last)], rows[[-1, -1]])
+    assert fork.equal(original)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_cache_rounds_as_torch_does(isa, dtype):
+    backend = attention(dtype=dtype, num_heads=1, num_kv_heads=1, head_dim=1024)
+    ties = 1 + torch.arange(24) * torch.finfo(getattr(torch, dtype)).eps / 2
+    rows = torch.zeros(1, 3, 1024)
+    rows[0, 2] = torch.cat([ties, torch.randn(998) * torch.logspace(-9, 4, 998), torch.tensor([65519.0, -7e4])])
+    out = step(backend, backend.allocate_cache(num_blocks=2), [([1], range(1))], rows)
+    assert out[0, 0].equal(rows[0, 2].to(getattr(torch, dtype)).float())

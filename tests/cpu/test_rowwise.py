@@ -1,0 +1,49 @@
+import pytest
+import torch
+from core_engine_builtin.reference.kernels import ReferenceKernels
+from torch.testing import assert_close
+
+from tests.cpu.backends import kernels, output
+
+each_width = pytest.mark.parametrize("width", [2, 38, 576])
+
+
+@each_width
+def test_norms_match_the_reference_in_place_and_on_strided_heads(isa, width):
+    x, residual, weight, results = torch.randn(30, 5, width), torch.randn(30, width), torch.randn(width), []
+    for backend in (kernels(), kernels(kind=ReferenceKernels)):
+        own, total = x.clone(), residual.clone()
+        backend.rms_norm(x=own[:, 1:4], weight=weight, eps=1e-5, out=own[:, 1:4])
+        backend.add_rms_norm(x=own[:, 0], residual=total, weight=weight, eps=1e-5, out=own[:, 0])
+        results.append((own, total))
+    assert_close(*results)
+
+
+@each_width
+def test_rotary_matches_the_reference(isa, width):
+    heads, cos_sin, positions = torch.randn(30, 6, width), torch.randn(50, width), torch.randint(50, (30,)).int()
+    found, expected = heads.clone(), heads.clone()
+    for backend, x in ((kernels(), found), (kernels(kind=ReferenceKernels), expected)):
+        backend.rotary(query=x[:, :3], key=x[:, 3:5], positions=positions, cos_sin=cos_sin)
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+def test_activations_match_the_reference_from_tiny_to_huge_inputs(isa, activation):
+    sizes = torch.cat([torch.linspace(0, 12, 500), torch.logspace(-20, 10, 101)])
+    gate, up = torch.stack([sizes, -sizes]), torch.randn(2, 601)
+    found, expected = output(2, 601), output(2, 601)
+    kernels().gated_activation(gate=gate, up=up, activation=activation, out=found)
+    kernels(kind=ReferenceKernels).gated_activation(gate=gate, up=up, activation=activation, out=expected)
+    assert_close(found, expected, atol=5e-6, rtol=2e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_tied_matrix_embeds_exactly_and_serves_as_the_head(dtype):
+    backend, weight = kernels(), (torch.randn(77, 45) * torch.logspace(-8, 2, 45)).to(dtype)
+    table, head = backend.prepare_tied(weight=weight)
+    token_ids, rows, logits = torch.randperm(77).int(), output(77, 45), output(45, 77)
+    backend.embed(token_ids=token_ids, table=table, out=rows)
+    backend.linear(x=torch.eye(45), weight=head, out=logits)
+    assert rows.equal(weight[token_ids].float())
+    assert logits.equal(weight.T.float())
