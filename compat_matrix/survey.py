@@ -8,7 +8,7 @@ from core_engine.contracts.libraries import Library
 from core_engine.registry import Registry
 from core_engine.registry.libraries import compare_calls
 from core_engine.registry.report import Plugin
-from core_engine.registry.source.files import Archive
+from core_engine.registry.source.archive import Archive
 from core_engine.registry.source.names import Sources
 from packaging.version import Version
 

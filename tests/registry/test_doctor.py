@@ -10,7 +10,7 @@ import psutil
 import pytest
 from core_engine.cli.main import main
 
-from tests.registry.site import SOUND
+from tests.registry.site import ACME, SOUND
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 
@@ -100,6 +100,15 @@ def test_a_library_for_writing_is_reported_apart_even_if_it_crashes(site, doctor
     code, _, plugins = doctor()
     assert (code, plugins["mine"]["status"], plugins["mine"]["problems"]) == (0, "ok", [])
     assert plugins["mine"]["capabilities"]["export"]["status"] == "incompatible"
+
+
+def test_a_broken_library_is_shown_even_where_another_stands_in_for_it(site, capfd):
+    site.acme(version="0.5")
+    site.distribution("acme2", {"acme2.py": ""})
+    libraries = ['Library(distribution="acme2", module="acme2", {})', ACME]
+    site.plugin(libraries=[library.format('one_of="w", capability="export"') for library in libraries])
+    assert main(["doctor"]) == 0
+    assert "not needed: acme-kernels 0.5 is outside" in capfd.readouterr().out.partition("export: ok")[2]
 
 
 def test_the_table_shows_swallowed_keywords_as_unverified(site, capfd):

@@ -15,7 +15,7 @@ from core_engine.contracts.errors import ConfigError, EngineError
 from core_engine.registry import Registry, diagnosis
 from core_engine.registry.registry import core_version, disabled_names
 from core_engine.registry.report import DISABLE_VARIABLE, Finding, Origin, Report, explain, problems_in, status_of
-from core_engine.registry.source.files import Archive
+from core_engine.registry.source.archive import Archive
 
 Json = dict[str, Any]
 
@@ -85,6 +85,7 @@ def _libraries(report: Report) -> list[Json]:
             "version": r.version,
             "supported": r.library.versions,
             "calls": r.calls,
+            "problems": _state(r.findings)["problems"],
         }
         for r in report.libraries
     ]
@@ -148,7 +149,8 @@ def _details(state: Json) -> Iterator[str]:
         if library["version"] or library["calls"]:
             verified = list(library["calls"].values()).count("verified")
             calls = f", {verified} of {len(library['calls'])} calls verified" if library["calls"] else ""
-            yield f"uses {library['distribution']} {library['version'] or '(no version)'}{calls}"
+            yield f"{library['distribution']} {library['version'] or '(no version)'}{calls}"
+            yield from (f"    not needed: {p['message']}" for p in library["problems"] if p not in state["problems"])
     yield from explain(Finding("incompatible", **problem) for problem in state["problems"])
     yield from (f"unverified: {message}" for message in state["unverified"])
     if state.get("note"):

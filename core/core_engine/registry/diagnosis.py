@@ -22,7 +22,7 @@ from core_engine.registry.registry import Registry, enabled_origins
 from core_engine.registry.remedies import find_device, install_library, update_or_switch_off
 from core_engine.registry.report import Finding, LibraryReport, Plugin, Report, problems_in, status_of
 from core_engine.registry.selection import Choices, choose_backends, objections
-from core_engine.registry.source.files import Archive
+from core_engine.registry.source.archive import Archive
 from core_engine.registry.source.names import Sources
 
 

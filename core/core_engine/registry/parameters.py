@@ -54,7 +54,8 @@ class Parameters:
             if keyword in self.keywords and keyword in self.positional[:positional]:
                 phrases.append(f"is given {keyword!r} both by position and by keyword")
             elif keyword not in self.keywords and not self.more_keywords:
-                nearest = difflib.get_close_matches(keyword, sorted(rest.keywords), n=1, cutoff=0.8)
+                kin = sorted(name for name in rest.keywords if name in keyword or keyword in name)
+                nearest = difflib.get_close_matches(keyword, kin, n=1, cutoff=0.8)
                 phrases.append(f"has no keyword {keyword!r}" + "".join(f" (it has {name!r})" for name in nearest))
         return phrases + [f"requires {name!r}, which is not passed" for name in sorted(rest.required)]
 

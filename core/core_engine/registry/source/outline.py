@@ -3,6 +3,7 @@
 import ast
 import re
 import warnings
+from collections.abc import Iterator
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -21,6 +22,7 @@ class Outline:
     def __init__(self, text: str) -> None:
         """Raises SyntaxError as `ast.parse` does."""
         self._bodies: dict[str, str] = {}
+        self._wrappers: dict[Function, list[tuple[Function, ast.Call]]] = {}
         try:
             self.statements = parse(_FUNCTION.sub(self._set_aside, text))
         except SyntaxError:
@@ -35,12 +37,42 @@ class Outline:
                     function.body = []
         return function
 
+    def wrappers(self, decorator: Function) -> list[tuple[Function, ast.Call]]:
+        """The functions inside a decorator that call the decorated one, each with that call."""
+        if decorator not in self._wrappers:
+            self._wrappers[decorator] = list(_wrappers(self.whole(decorator), frozenset()))
+        return self._wrappers[decorator]
+
     def _set_aside(self, match: re.Match[str]) -> str:
         if match["header"] is None:
             return match[0]
         key = f"__body_{len(self._bodies)}__"
         self._bodies[key] = match["body"]
         return f"{match['header']}{match['indent']} {key}\n"
+
+
+def own_calls(function: Function) -> list[ast.Call]:
+    return [node for node in _own_nodes(function) if isinstance(node, ast.Call)]
+
+
+def _own_nodes(function: Function) -> Iterator[ast.AST]:
+    """Without what is inside the functions that it defines."""
+    pending: list[ast.AST] = list(function.body)
+    while pending:
+        yield (node := pending.pop())
+        if not isinstance(node, Function | ast.Lambda):
+            pending += ast.iter_child_nodes(node)
+
+
+def _wrappers(function: Function, decorated: frozenset[str]) -> Iterator[tuple[Function, ast.Call]]:
+    """`decorated` holds the first parameter of each function around this one."""
+    within = decorated | {arg.arg for arg in (function.args.posonlyargs + function.args.args)[:1]}
+    for node in _own_nodes(function):
+        match node:
+            case ast.Call(ast.Name(name)) if name in decorated:
+                yield function, node
+            case ast.FunctionDef() | ast.AsyncFunctionDef():
+                yield from _wrappers(node, within)
 
 
 def parse(text: str) -> list[ast.stmt]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from core_engine.registry.parameters import Parameters
 from core_engine.registry.source.names import Definition, Found, Gap, Imported, Sources, last_name
-from core_engine.registry.source.outline import Function
+from core_engine.registry.source.outline import Function, own_calls
 
 MAX_FORWARDS = 6
 
@@ -81,7 +81,7 @@ def _dataclass_fields(sources: Sources, cls: Definition) -> Parameters | None:
 
 def _with_forwarding(sources: Sources, found: Definition, function: Function, depth: int) -> Parameters:
     outcomes = set()
-    for call in _calls(function):
+    for call in own_calls(function):
         if _forwards_keywords(function, call):
             callee, bound = _callee(sources, found, function, call.func)
             inner = parameters_of(sources, callee, bound=bound, depth=depth + 1)
@@ -112,34 +112,12 @@ def _decorated(sources: Sources, found: Definition, decorator: ast.expr, inner: 
     definition = sources.evaluate(callee, found.module)
     if not isinstance(definition, Definition) or isinstance(definition.node, ast.ClassDef):
         return inner
-    outcomes = {
-        _merged(wrapper, call, inner) for wrapper, call in _wrappers(definition.module.outline.whole(definition.node))
-    }
-    if not outcomes or inner in outcomes:
-        return inner
-    return outcomes.pop() if len(outcomes) == 1 else None
-
-
-def _wrappers(decorator: Function) -> Iterator[tuple[Function, ast.Call]]:
-    """The functions inside a decorator that call the decorated one, each with that call."""
-    functions = [node for node in ast.walk(decorator) if isinstance(node, Function)]
-    for outer in functions:
-        decorated = _declared(outer).positional[:1]
-        for wrapper in ast.walk(outer):
-            if isinstance(wrapper, Function) and wrapper is not outer:
-                calls = [c for c in _calls(wrapper) if isinstance(c.func, ast.Name) and (c.func.id,) == decorated]
-                yield from ((wrapper, call) for call in calls)
-
-
-def _calls(function: Function) -> Iterator[ast.Call]:
-    """Those that it makes itself, without those of the functions that it defines."""
-    pending: list[ast.AST] = list(function.body)
-    while pending:
-        node = pending.pop()
-        if isinstance(node, ast.Call):
-            yield node
-        if not isinstance(node, Function | ast.Lambda):
-            pending += ast.iter_child_nodes(node)
+    outcomes = set()
+    for wrapper, call in definition.module.outline.wrappers(definition.node):
+        if (outcome := _merged(wrapper, call, inner)) == inner:
+            return inner
+        outcomes.add(outcome)
+    return None if len(outcomes) > 1 else next(iter(outcomes), inner)
 
 
 def _is(node: ast.AST, parameter: ast.arg | None) -> bool:
@@ -153,8 +131,8 @@ def _forwards_keywords(function: Function, call: ast.Call) -> bool:
 def _merged(function: Function, call: ast.Call, inner: Parameters) -> Parameters:
     """The parameters of `function`, with those of `inner` that its *args and **kwargs reach through `call`."""
     own = _declared(function)
-    edits = _edits(function, call)
-    if not _forwards_keywords(function, call) or edits is None:
+    edits = _edits(function, call) if _forwards_keywords(function, call) else None
+    if edits is None:
         return own
     taken, put = edits
     starred = [arg.value for arg in call.args if isinstance(arg, ast.Starred)]
