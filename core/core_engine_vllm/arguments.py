@@ -36,7 +36,6 @@ FLAGS = {
     "distributed_executor_backend": str,
     "worker_use_ray": bool,
     "disable_log_stats": bool,
-    "disable_log_requests": bool,
 }
 """Those of vLLM's flags that the engine takes."""
 

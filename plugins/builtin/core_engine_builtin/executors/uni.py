@@ -1,10 +1,11 @@
 """One worker, in the caller's process."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, TypeVar
 
-from core_engine.plugin import Executor, ExecutorSpec, Runner, Step, StepResult, WorkerSpec
+from core_engine.plugin import EngineError, Executor, ExecutorSpec, Runner, Step, StepResult, WorkerSpec
 
 T = TypeVar("T")
 
@@ -15,16 +16,30 @@ class UniExecutor(Executor):
         self._cleanup = ExitStack()
 
     def start(self, *, worker: WorkerSpec, build: Callable[[WorkerSpec], Runner]) -> None:
-        self._runner = self._cleanup.enter_context(closing(build(worker)))
+        with _as_engine_error():
+            self._runner = self._cleanup.enter_context(closing(build(worker)))
 
     def broadcast(self, *, call: Callable[[Any], T]) -> list[T]:
-        return [call(self._runner)]
+        with _as_engine_error():
+            return [call(self._runner)]
 
     def submit(self, *, step: Step) -> None:
-        self._runner.launch(step=step)
+        with _as_engine_error():
+            self._runner.launch(step=step)
 
     def collect(self) -> StepResult:
-        return self._runner.finish()
+        with _as_engine_error():
+            return self._runner.finish()
 
     def close(self) -> None:
         self._cleanup.close()
+
+
+@contextmanager
+def _as_engine_error() -> Iterator[None]:
+    try:
+        yield
+    except EngineError:
+        raise
+    except Exception as error:
+        raise EngineError(f"the worker failed\n{traceback.format_exc().rstrip()}") from error
