@@ -53,6 +53,7 @@ def message_of(response, status):
         (TEXT, {"guided_regex": "a", "response_format": {"type": "json_object"}}, "one kind"),
         (TEXT, {"guided_json": json.loads('{"items":' * 70 + "{}" + "}" * 70)}, "64 levels"),
         (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": [{"role": "user", "text": "Hi"}]}, "needs content"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "needs the field"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "cannot supply a template"),

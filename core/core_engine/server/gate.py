@@ -57,6 +57,8 @@ class Gate:
                 await self._answer_until_disconnect(scope, body, receive, send_and_record)
         except ClientDisconnect:
             exchange.note += " (the client hung up)"
+        except asyncio.CancelledError:  # the task ends here anyway, and uvicorn would log a traceback
+            exchange.note += " (cut off by the shutdown)"
         except Exception as error:
             if exchange.status is not None:
                 raise

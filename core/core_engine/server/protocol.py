@@ -182,6 +182,12 @@ class Message(Body):
 
     _explain = _one_complaint("content", "give a string or a list of text parts; this server reads only text")
 
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if "content" not in self.model_fields_set and self.role not in ("assistant", "tool"):
+            raise ValueError("the message needs content")
+        return self
+
 
 class Function(Body):
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
