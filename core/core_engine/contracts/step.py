@@ -40,7 +40,7 @@ class DrawSettings:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1.0)
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, kw_only=True)
 class Draw:
     """Choose the token that follows one row. Several draws may name the same row."""
 
