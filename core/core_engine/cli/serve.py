@@ -40,6 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         default=ServerSettings.shutdown_timeout,
         metavar="SECONDS",
     )
+    flag("disable-log-requests", "Log no line for each request.", action="store_true")
     flag("enable-auto-tool-choice", "For vLLM's command lines: this is always on.", action="store_true")
     flag("reasoning-parser", "For vLLM's command lines: <think> is always read.", choices=("deepseek_r1", "qwen3"))
     add_engine_arguments(parser)
@@ -55,7 +56,7 @@ def run(args: Namespace) -> int:
         tool_call_parser=args.tool_call_parser,
         max_pending_requests=args.max_pending_requests,
         shutdown_timeout=args.shutdown_timeout,
-        log_requests=not options.pop("disable_log_requests", False),
+        log_requests=not args.disable_log_requests,
     )
     with claim_port(args.host, args.port) as listener:
         from core_engine.engine.async_llm import AsyncLLM
