@@ -193,5 +193,5 @@ def _workspace_bytes(spec: AttentionSpec) -> int:
 
 
 def _pinned(array: np.ndarray[Any, Any]) -> Tensor:
-    """torch reuses pinned memory only after the copies that read it, so a fresh tensor is safe beside a running step."""
+    """torch reuses pinned memory only after the copies that read it, so this is safe beside a running step."""
     return torch.from_numpy(array).contiguous().pin_memory()

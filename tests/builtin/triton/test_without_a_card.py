@@ -1,0 +1,60 @@
+"""Triton decides at import whether it interprets or compiles, so each of these runs in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from core_engine_builtin.triton import core_engine_attention, core_engine_kernels
+
+ROOT = Path(__file__).parents[3]
+SMALLEST_SHARED_MEMORY = 99 * 1024  # sm_86 and sm_89
+
+needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="triton is not installed")
+
+
+def python(*arguments, interpret):
+    environment = os.environ | {"TRITON_INTERPRET": str(int(interpret))}
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    "selection",
+    [
+        "(triton_backends and float32) or two_billion or (tiny_model and not gemma2)",
+        pytest.param("(triton_backends and float16 and not bfloat16) or gemma2 or quantized", marks=pytest.mark.slow),
+    ],
+    ids=["float32", "the rest"],
+)
+def test_the_gpu_tests_pass_under_the_interpreter(selection):
+    summary = python("-m", "pytest", "-q", "tests/gpu", "-k", selection, interpret=True).splitlines()[-1]
+    assert "passed" in summary and "skipped" not in summary
+
+
+@needs_triton
+@pytest.mark.parametrize("more", [(), pytest.param(("more",), marks=pytest.mark.slow)], ids=["usual", "more"])
+@pytest.mark.parametrize("capability", ["80", "90"])
+def test_every_program_compiles_once_and_fits_the_card(capability, more):
+    output = python(Path(__file__).with_name("compile_ahead.py"), capability, *more, interpret=False)
+    *compiled, never_launched = map(json.loads, output.splitlines())
+    assert more or never_launched == []
+    assert [kernel for kernel in compiled if kernel["workload"].endswith("again")] == []
+    assert [kernel for kernel in compiled if kernel["shared"] > SMALLEST_SHARED_MEMORY] == []
+    assert [kernel for kernel in compiled if kernel["tf32"]] == []
+    assert [kernel for kernel in compiled if kernel["spilled"] and "float32" not in kernel["workload"]] == []
+
+
+@pytest.mark.parametrize("hook", [core_engine_attention, core_engine_kernels])
+def test_the_host_is_offered_only_under_the_interpreter_and_only_by_name(monkeypatch, hook):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    (compiled,) = hook()
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    (interpreted,) = hook()
+    assert compiled.devices == ("cuda",) and compiled.priority > 0
+    assert "cpu" in interpreted.devices and interpreted.priority < 0

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+import torch
+from core_engine.plugin import AttentionBatch, AttentionSpec
+from core_engine.registry import discover
+from core_engine.testing import assert_conforms
+from core_engine.testing.kit import check_subject
+from core_engine.testing.subject import Subject
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("plugin", ["attention:triton", "kernels:triton"])
+def test_the_triton_backends_conform(device, plugin, dtype):
+    if device == "cpu" and dtype == "bfloat16":
+        pytest.skip("Triton's interpreter cannot compute in bfloat16")
+    (kind, name), registry = plugin.split(":"), discover()
+    subject = Subject(
+        registry=registry,
+        descriptor=registry.descriptor(kind, name),
+        implementation=registry.load(kind, name),
+        device=device,
+        dtypes=(dtype,),
+        activation_dtype=dtype,
+    )
+    report = check_subject(kind, subject)
+    assert {result.status for result in report.results} == {"passed"}, str(report)
+
+
+@pytest.mark.parametrize("plugin", ["worker:cuda", "attention:flashinfer", "attention:flash_attn"])
+def test_the_other_plugins_conform(card, plugin):
+    kind, name = plugin.split(":")
+    if not discover().has(kind, name):
+        pytest.skip("the plugin is not installed")
+    assert_conforms(kind, name, device="cuda", dtype="bfloat16")
+
+
+def test_attention_reaches_blocks_past_two_billion_elements(device):
+    shape = {"num_heads": 2, "num_kv_heads": 2, "head_dim": 64, "scale": 0.125, "block_size": 16}
+    limits = {"max_sequences": 1, "max_tokens": 1, "max_sequence_length": 16}
+    spec = AttentionSpec(device=device, dtype="float16", activation_dtype="float16", **shape, **limits)
+    backend = discover().load("attention", "triton")(spec=spec)
+    block = 2**32 // backend.bytes_per_block() + 1
+    cache = backend.allocate_cache(num_blocks=block + 1)
+    starts, lengths, table, slots = (np.array(a, np.int32) for a in ([0, 1], [1], [[block]], [block * 16]))
+    backend.plan(batch=AttentionBatch(query_starts=starts, sequence_lengths=lengths, block_tables=table, slots=slots))
+    query, key, value, out = torch.randn(4, 1, 2, 64, dtype=torch.float16, device=device)
+    backend.run(query=query, key=key, value=value, cache=cache, out=out)
+    assert out.equal(value)
+    assert cache[block, 1, :, 0].equal(value[0])
