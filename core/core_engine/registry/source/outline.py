@@ -1,6 +1,7 @@
 """Parsing a module without its functions' bodies, which are nine tenths of the work and seldom needed."""
 
 import ast
+import gc
 import re
 import warnings
 from collections.abc import Iterator
@@ -76,5 +77,11 @@ def _wrappers(function: Function, decorated: frozenset[str]) -> Iterator[tuple[F
 
 
 def parse(text: str) -> list[ast.stmt]:
-    with warnings.catch_warnings(action="ignore"):  # a library's invalid escape sequences are not our users' concern
-        return ast.parse(text).body
+    collecting = gc.isenabled()
+    gc.disable()  # a tree has no cycles, and so many new objects would set off full collections
+    try:
+        with warnings.catch_warnings(action="ignore"):  # a library's invalid escapes are not our users' concern
+            return ast.parse(text).body
+    finally:
+        if collecting:
+            gc.enable()
