@@ -63,7 +63,7 @@ def transformers(checkpoint: str, device: str) -> float:
     from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
     load = LOADS[device]
-    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype="bfloat16").to(device)  # type: ignore[arg-type]
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype="bfloat16").to(device)
     config = GenerationConfig(max_new_tokens=load.new_tokens, do_sample=False, eos_token_id=-1, pad_token_id=0)
     # By default it fills the device's memory, which a dry run must not do to the host.
     batching = None if device == "cuda" else ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=64)

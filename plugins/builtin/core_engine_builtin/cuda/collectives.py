@@ -2,10 +2,12 @@
 
 import os
 from datetime import timedelta
+from typing import Any
 
 import torch
 from core_engine.plugin import DeviceSpec, PluginError
 from torch import Tensor, distributed
+from torch.distributed.rendezvous import rendezvous
 
 # Ranks arrive when their imports are done, which has nothing to do with how long a step may take.
 ARRIVAL_TIMEOUT = timedelta(minutes=10)
@@ -20,13 +22,13 @@ class NcclCollectives:
             raise PluginError(f"the executor placed {size} ranks without a `Placement.rendezvous` for them to meet at")
         if url.startswith("file:"):  # the ranks share a host, so nothing need listen beyond it
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        store, _, _ = next(distributed.rendezvous(url, rank, size, timeout=ARRIVAL_TIMEOUT))
+        store, _, _ = next(rendezvous(url, rank, size, timeout=ARRIVAL_TIMEOUT))
         store.set(f"arrived/{rank}", "")
         store.wait([f"arrived/{other}" for other in range(size)], ARRIVAL_TIMEOUT)
 
         options = distributed.ProcessGroupNCCL.Options()
         options._timeout = timedelta(seconds=spec.timeout_seconds)
-        self._group = distributed.ProcessGroupNCCL(store, rank, size, options)
+        self._group: Any = distributed.ProcessGroupNCCL(store, rank, size, options)
         self._size = size
         # NCCL connects at its first use, so a faulty link shows before the weights are read.
         self.all_reduce(torch.zeros(1, device=device))

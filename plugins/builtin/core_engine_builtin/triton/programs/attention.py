@@ -5,6 +5,8 @@ r % GROUP of the group. A tile is ROWS of them. Its record in the plan holds the
 the sequence's first token in the batch, its number of queries, its length, and the tile's first row.
 """
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import triton
 import triton.language as tl
 

@@ -1,5 +1,7 @@
 """Norm, rotary and activation: one program for each token, computing in float32."""
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import triton
 import triton.language as tl
 

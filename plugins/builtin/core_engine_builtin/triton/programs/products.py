@@ -4,6 +4,8 @@ With an ACTIVATION, matrices come in two PARTS and the result is activation(x @ 
 the result's rows are the pairs of `programs.routing`, and PAIRS_PER_ROW consecutive ones read one row of x.
 """
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import triton
 import triton.language as tl
 

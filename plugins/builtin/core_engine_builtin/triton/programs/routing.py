@@ -1,5 +1,7 @@
 """Routing tokens to experts, with every shape known on the host. Pair t * TOP_K + i is token t's i-th choice."""
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import triton
 import triton.language as tl
 

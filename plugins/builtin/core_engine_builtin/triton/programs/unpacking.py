@@ -1,5 +1,7 @@
 """Reading the packed layout of `Matrices`. A row is one output of one matrix, counted through all the matrices."""
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import triton
 import triton.language as tl
 
