@@ -44,9 +44,7 @@ def main() -> None:
     options: dict[str, Any] = {"quantization": args.quantization, "quantize_head": args.quantize_head}
     greedy = SamplingParams(temperature=0, max_tokens=24)
 
-    print(
-        "| model | float32 | fast path | difference | continues 'The capital of France is' with |\n|---|---|---|---|---|"
-    )
+    print("| model | float32 | fast path | difference | The capital of France is… |\n|---|---|---|---|---|")
     for model in args.models:
         windows = windows_of_prose(model, args.tokens)
         with LLM(model, dtype="float32", max_model_len=2 * WINDOW, **options) as llm:

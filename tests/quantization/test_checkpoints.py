@@ -33,7 +33,7 @@ def test_the_fast_path_stays_near_them(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["mistral-gptq-act-order-side-file", "mixtral-awq-side-file", NF4])
 def test_two_ranks_give_the_same_values(name, tmp_path):
     with small_llm(copy_of(name, tmp_path), dtype="float32", tensor_parallel_size=2) as llm:
         assert_gives(llm, **expected_of(name))

@@ -16,8 +16,8 @@ def core_engine_quantization() -> list[Descriptor]:
                     distribution="autoawq",
                     module="awq",
                     versions=">=0.2.9",
-                    pip_options="--no-deps --no-build-isolation",
-                    companions=("accelerate", "datasets", "zstandard"),
+                    pip_options="--no-deps",  # it asks for triton, which can replace torch's own
+                    companions=("accelerate", "datasets"),
                     capability=features.WRITE_CHECKPOINTS,
                 ),
             ),

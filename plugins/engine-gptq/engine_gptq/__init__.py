@@ -9,7 +9,7 @@ GPTQMODEL = Library(
     pip_options="--no-deps",  # it asks for the newest torch, and works with older ones
     companions=(
         *("accelerate", "datasets", "defuser", "device-smi", "logbar", "ninja", "pillow", "protobuf", "pypcre"),
-        *("threadpoolctl", "tokenicer", "torchao"),
+        *("requests", "threadpoolctl", "tokenicer", "torchao"),
     ),
     capability=features.WRITE_CHECKPOINTS,
     one_of="writer",
