@@ -95,6 +95,20 @@ def test_two_plugins_with_one_name_are_refused_until_the_remedy_is_pasted(site, 
     assert discover().load("attention", "twin").__module__ == "demo_one.backend"
 
 
+@pytest.mark.parametrize("broken_entry_point", [True, False])
+def test_the_remedy_for_a_broken_plugin_is_one_command_that_switches_it_off(site, monkeypatch, broken_entry_point):
+    site.plugin(source="class Backend: pass")
+    if broken_entry_point:
+        site.entry_point("mine", "raise RuntimeError")
+    with pytest.raises(PluginError) as refusal:
+        discover().load("attention", "mine")
+    remedy = str(refusal.value).splitlines()[-1].split(maxsplit=1)[1]
+    assert "#" not in remedy  # an interactive zsh has no comments
+    pasted = subprocess.check_output(["sh", "-c", f"{remedy}; printenv {DISABLE_VARIABLE}"], text=True)
+    monkeypatch.setenv(DISABLE_VARIABLE, pasted)
+    assert (discover().has("attention", "mine"), discover().broken) == (False, [])
+
+
 def test_a_built_in_backend_keeps_its_name(site):
     site.plugin(named="reference", priority=999)
     assert discover().load("attention", "reference").__name__ == "ReferenceAttention"
@@ -107,7 +121,7 @@ def test_a_missing_plugin_of_ours_gives_its_pip_line(site, monkeypatch, pytestco
     monkeypatch.delenv(DISABLE_VARIABLE)
     with pytest.raises(PluginError) as refusal:
         discover().load(kind, name)
-    path = str(refusal.value).partition("fix: pip install ")[2].split()[0]
+    path = str(refusal.value).partition("pip install ")[2].splitlines()[0]
     assert f"\n{name} = " in (pytestconfig.rootpath / path / "pyproject.toml").read_text()
 
 

@@ -84,6 +84,7 @@ def test_a_sound_plugin_without_its_device_is_unavailable_with_its_calls_verifie
     [
         ("def plan(indptr): pass", "no keyword 'kv_data_type'"),
         ("def plan(indptr, kv_data_type): pass\nraise ImportError('undefined symbol')", "undefined symbol"),
+        ("def plan(indptr): pass\nimport acme_kernels", "No module named 'acme_kernels'"),
     ],
 )
 def test_drift_is_reported_where_the_device_is_missing(site, doctor, library, problem):
@@ -91,7 +92,7 @@ def test_drift_is_reported_where_the_device_is_missing(site, doctor, library, pr
     site.acme_user(devices=("tpu",))
     code, _, plugins = doctor()
     assert (code, plugins["mine"]["status"]) == (1, "incompatible")
-    assert problem in plugins["mine"]["problems"][0]["message"]
+    assert any(problem in found["message"] for found in plugins["mine"]["problems"])
 
 
 def test_a_library_for_writing_is_reported_apart_even_if_it_crashes(site, doctor):

@@ -70,6 +70,32 @@ def test_other_ways_to_write_a_method_are_verified(site, member):
     assert discover().load("attention", "mine").__name__ == "Backend"
 
 
+@pytest.mark.parametrize(
+    ("member", "header"),
+    [
+        (f"def run({RUN}): pass", f"def run({RUN}, out)"),
+        ("def unsupported(self, spec): pass", "@classmethod def unsupported(cls, *, spec)"),
+    ],
+)
+def test_the_author_is_told_what_to_write_and_in_which_file(site, member, header):
+    source = "from .mixin import Mixin\nclass Backend(Mixin, Base): pass"
+    site.plugin(source=source, files={"mixin.py": f"class Mixin:\n    {member}"})
+    with pytest.raises(PluginError) as refusal:
+        discover().load("attention", "mine")
+    *_, edit, remedy = str(refusal.value).splitlines()
+    assert edit == f"  fix: in {site.folder / 'demo_mine/mixin.py'}, write `{header}`"
+    assert remedy.startswith(f"  or:  export {DISABLE_VARIABLE}=")
+
+
+@pytest.mark.parametrize(
+    ("member", "problem"), [("pass", "is not implemented"), ("def launch(self): pass", "has no keyword 'cleanup'")]
+)
+def test_a_remote_executor_is_held_to_launch(site, member, problem):
+    site.plugin(source=f"class Backend(RemoteExecutor):\n    {member}", kind="executor")
+    with pytest.raises(PluginError, match=rf"launch\(\) {problem}"):
+        discover().load("executor", "mine")
+
+
 def test_all_problems_are_reported_together(site):
     site.plugin(source=f"class Backend(AttentionBackend):\n    def run({RUN}): pass", contract="1.7")
     with pytest.raises(PluginError) as refusal:
@@ -128,6 +154,7 @@ def test_swallowed_keywords_are_unverified_and_still_load(site):
         (f"class Backend(Base): pass\nBackend.run = lambda {RUN}: None", "has no keyword 'out'"),
         ("class Backend(Base):\n    plan = None", "must be a method"),
         ("class Backend(Base):\n    def bytes_per_block(): pass", "takes 0 positional arguments"),
+        ("import abc\nclass Backend(Base):\n    @abc.abstractmethod\n    def mine(self): pass", "is abstract"),
         ("class Backend: pass", "not a subclass of AttentionBackend"),
         ("def Backend(*, spec): pass", "not a subclass of AttentionBackend"),
         ("class Other(Base): pass", "does not exist"),

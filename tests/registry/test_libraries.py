@@ -5,7 +5,7 @@ import pytest
 from core_engine import LLM, PluginError
 from core_engine.plugin import Broken, Library, LibraryCall
 from core_engine.registry import discover
-from core_engine.registry.remedies import install_library
+from core_engine.registry.remedies import install_library, pip
 from core_engine.registry.report import problems_in, status_of
 from packaging.requirements import Requirement
 
@@ -22,7 +22,7 @@ def test_a_plan_without_kv_data_type_is_refused_before_weights_are_read(site, we
     _, problem, remedy, other_way = str(refusal.value).splitlines()
     assert problem == "  acme-kernels 2.0: plan() has no keyword 'kv_data_type'"
     *command, requirement = shlex.split(remedy)
-    assert command == ["fix:", "pip", "install"]
+    assert command == ["fix:", *shlex.split(pip("install"))]
     assert Requirement(requirement) == Requirement("acme-kernels>=1.0,<3,!=2.0")
     assert other_way == "  or:  --attention-backend auto"
     assert "acme" not in sys.modules
@@ -72,7 +72,44 @@ def test_a_library_under_its_former_name_is_uninstalled_by_the_remedy(site):
     site.acme_user(library='former_names=["acme"]')
     [problem] = problems_in(read().findings)
     assert problem.message.startswith("acme 0.1.6+cu124 is outside")
-    assert problem.remedy.startswith("pip uninstall -y acme && pip install 'acme-kernels")
+    assert problem.remedy.startswith(f"{pip()} uninstall -y acme && {pip()} install 'acme-kernels")
+
+
+def loaded():
+    registry = discover()
+    return registry.checker.load(registry.find("attention", "mine"))[1]
+
+
+@pytest.mark.parametrize("fault", ["raise ImportError('undefined symbol')", "globals()['plan'] = lambda: None"])
+def test_the_former_name_is_uninstalled_too_for_what_only_the_import_shows(site, fault):
+    site.acme(f"def plan(indptr, kv_data_type): pass\n{fault}", name="acme")
+    site.acme_user(library='former_names=["acme"]')
+    problem, *_ = problems_in(loaded())
+    assert problem.message.startswith("acme 1.0")
+    assert problem.remedy == f"{pip()} uninstall -y acme && {pip()} install 'acme-kernels<3,>=1.0'"
+
+
+@pytest.mark.parametrize(("missing", "with_dependencies"), [("acme_cubin", True), ("acme._kernels", False)])
+def test_a_missing_dependency_is_installed_and_a_missing_part_reinstalled(site, missing, with_dependencies):
+    site.acme(f"def plan(indptr, kv_data_type): pass\nimport {missing}")
+    site.acme_user()
+    [problem] = problems_in(loaded())
+    assert ("--no-deps" not in problem.remedy) == with_dependencies
+
+
+def test_a_remedy_names_this_python_unless_its_pip_comes_first_on_the_path(tmp_path, monkeypatch):
+    (tmp_path / "pip").touch(mode=0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert shlex.split(pip("list")) == [sys.executable, "-m", "pip", "list"]
+    monkeypatch.setattr("sysconfig.get_path", lambda name: str(tmp_path))
+    assert pip("list") == "pip list"
+
+
+@pytest.mark.parametrize("body", ["pass", "def plan(self): pass"])
+def test_a_method_that_is_set_after_its_class_is_judged_as_imported(site, body):
+    site.acme(f"class Wrapper:\n    {body}\nWrapper.plan = lambda self, indptr: None")
+    site.acme_user('"acme:Wrapper.plan", positional=1, keywords=("indptr",)')
+    assert discover().load("attention", "mine")
 
 
 def test_a_library_under_both_names_is_refused(site):
@@ -87,7 +124,7 @@ def test_a_missing_library_is_unavailable_with_its_pip_line(site):
     site.acme_user(library='pip_options="--no-deps", companions=["datasets"]')
     [problem] = read().findings
     assert problem.level == "unavailable"
-    assert problem.remedy == "pip install --no-deps 'acme-kernels<3,>=1.0' && pip install datasets"
+    assert problem.remedy == f"{pip()} install --no-deps 'acme-kernels<3,>=1.0' && {pip()} install datasets"
 
 
 def test_a_checkout_without_metadata_has_its_calls_checked_and_its_version_unverified(site):
@@ -115,8 +152,9 @@ def test_a_program_is_looked_for_on_the_path_and_in_the_library_s_folders(site, 
         ("Found no NVIDIA driver on your system", "unavailable"),
     ],
 )
-def test_a_library_that_fails_at_import_shows_its_real_error(site, error, status):
-    site.acme(f"def plan(indptr, kv_data_type): pass\nraise ImportError({error!r})")
+@pytest.mark.parametrize("before", ["def plan(indptr, kv_data_type): pass", ""])
+def test_a_library_that_fails_at_import_shows_its_real_error(site, before, error, status):
+    site.acme(f"{before}\nraise ImportError({error!r})")
     site.acme_user()
     registry = discover()
     assert status_of(registry.checker.load(registry.find("attention", "mine"))[1]) == status

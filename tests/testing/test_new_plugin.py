@@ -182,7 +182,7 @@ def test_the_printed_install_command_can_be_pasted(tmp_path, monkeypatch, capsys
     monkeypatch.chdir(tmp_path)
     assert main(["new-plugin", "worker", "demo", "--dir", "it's $HOME"]) == 0
     command = capsys.readouterr().out.splitlines()[1]
-    assert shlex.split(command) == ["pip", "install", "-e", str(tmp_path / "it's $HOME")]
+    assert shlex.split(command)[-4:] == ["pip", "install", "-e", str(tmp_path / "it's $HOME")]
 
 
 @pytest.mark.parametrize("kind", FLAGS)

@@ -65,10 +65,14 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
+def _problem(problem: Finding) -> Json:
+    return {"message": problem.message, "remedy": problem.remedy} | ({"edit": problem.edit} if problem.edit else {})
+
+
 def _state(findings: Sequence[Finding]) -> Json:
     return {
         "status": status_of(findings),
-        "problems": [{"message": problem.message, "remedy": problem.remedy} for problem in problems_in(findings)],
+        "problems": [_problem(problem) for problem in problems_in(findings)],
         "unverified": [finding.message for finding in findings if finding.level == "unverified"],
     }
 
@@ -81,7 +85,7 @@ def _entry(kind: str | None, name: str, origin: Origin, findings: Sequence[Findi
 def _libraries(report: Report) -> list[Json]:
     return [
         {
-            "distribution": r.library.distribution,
+            "distribution": r.distribution,
             "version": r.version,
             "supported": r.library.versions,
             "calls": r.calls,

@@ -1,6 +1,5 @@
 """Write an installable, working plugin to start from."""
 
-import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -14,6 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    from core_engine.registry.remedies import pip
     from core_engine.testing.scaffold import distribution_name, selecting_flag, write_plugin
 
     distribution = distribution_name(args.kind, args.name)
@@ -22,7 +22,7 @@ def run(args: Namespace) -> int:
     write_plugin(args.kind, args.name, folder)
     print(
         f"Wrote {distribution}. Next:\n"
-        f"  pip install -e {shlex.quote(str(folder))}\n"
+        f"  {pip('install', '-e', str(folder))}\n"
         f"  core-engine check {args.kind} {args.name}\n"
         f"  core-engine generate MODEL Hello {selecting_flag(args.kind)} {args.name}"
     )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from core_engine.contracts.libraries import Library, LibraryCall
 from core_engine.registry.implementations import import_implementation, read_implementation
 from core_engine.registry.libraries import import_library, read_library
-from core_engine.registry.remedies import switch_off, update_or_switch_off
+from core_engine.registry.remedies import do_without, switch_off
 from core_engine.registry.report import Finding, LibraryReport, Plugin, Report, status_of
 from core_engine.registry.source.declarations import declared_calls
 from core_engine.registry.source.files import installed_file, installed_path
@@ -96,7 +96,7 @@ class Checker:
             for call in calls
             if not any(_targets(call, library) for library in libraries)
         ]
-        return [Finding("incompatible", message, update_or_switch_off(plugin)) for message in messages]
+        return [Finding("incompatible", message, do_without(plugin)) for message in messages]
 
     def _clashes(self, plugin: Plugin) -> list[Finding]:
         """A built-in backend keeps its name. Between two others there is no telling which the user means."""

@@ -17,9 +17,9 @@ from core_engine.contracts.worker import DeviceSpec
 from core_engine.registry.checks import Checker
 from core_engine.registry.discovery import broken_entry, run_hooks
 from core_engine.registry.isolation import Crash, run_isolated
-from core_engine.registry.libraries import compare_release
+from core_engine.registry.libraries import compare_release, import_library
 from core_engine.registry.registry import Registry, enabled_origins
-from core_engine.registry.remedies import find_device, install_library, update_or_switch_off
+from core_engine.registry.remedies import do_without, find_device, install_library
 from core_engine.registry.report import Finding, LibraryReport, Plugin, Report, problems_in, status_of
 from core_engine.registry.selection import Choices, choose_backends, objections
 from core_engine.registry.source.archive import Archive
@@ -113,6 +113,9 @@ def against(registry: Registry, archive: Archive) -> list[Report]:
 
 
 def _examine(checker: Checker, plugin: Plugin) -> Report:
+    if status_of((report := checker.read(plugin)).findings) == "incompatible":
+        # Start-up stops at drift that source shows. Whether the libraries import at all is worth knowing too.
+        return replace(report, libraries=tuple(import_library(r, ()) if r.present else r for r in report.libraries))
     implementation, report = checker.examine(plugin)
     if plugin.kind == "worker" and implementation is not None:
         reasons = objections(plugin, implementation, [DeviceSpec(dtype="float32")])
@@ -126,7 +129,7 @@ def _examine_apart(checker: Checker, plugin: Plugin, library: Library) -> Report
 
 def _after_crash(checker: Checker, plugin: Plugin, crash: Crash) -> Report:
     message = f"importing {plugin.descriptor.implementation} or its libraries {crash.what_happened}"
-    return checker.read(plugin).adding(Finding("incompatible", message, update_or_switch_off(plugin)))
+    return checker.read(plugin).adding(Finding("incompatible", message, do_without(plugin)))
 
 
 def _lacks_device(plugin: Plugin, workers: list[Report]) -> list[Finding]:

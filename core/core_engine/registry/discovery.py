@@ -14,7 +14,7 @@ from core_engine.contracts import hooks
 from core_engine.contracts.descriptor import Descriptor
 from core_engine.contracts.libraries import Broken, Library
 from core_engine.registry.plugin_code import PluginCode
-from core_engine.registry.remedies import update_or_switch_off
+from core_engine.registry.remedies import do_without
 from core_engine.registry.report import BrokenEntry, Finding, Origin, Plugin
 
 
@@ -50,7 +50,7 @@ def run_hooks(origin: Origin) -> list[Plugin] | BrokenEntry:
 
 
 def broken_entry(origin: Origin, what_happened: str) -> BrokenEntry:
-    problem = Finding("incompatible", f"its entry point {origin.target} {what_happened}", update_or_switch_off(origin))
+    problem = Finding("incompatible", f"its entry point {origin.target} {what_happened}", do_without(origin))
     return BrokenEntry(origin=origin, problem=problem)
 
 

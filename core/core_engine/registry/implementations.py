@@ -8,13 +8,15 @@ from dataclasses import dataclass
 
 from packaging.version import InvalidVersion, Version
 
+from core_engine import contracts
 from core_engine.contracts.descriptor import CONTRACT_VERSION
 from core_engine.contracts.growth import FEATURE_METHODS
 from core_engine.contracts.hooks import CONTRACTS
 from core_engine.registry.parameters import Parameters
 from core_engine.registry.plugin_code import PluginCode
-from core_engine.registry.remedies import INSTALL_DRIVER, update_or_switch_off
+from core_engine.registry.remedies import INSTALL_DRIVER, do_without
 from core_engine.registry.report import Finding, Plugin
+from core_engine.registry.source.files import installed_path
 from core_engine.registry.source.names import Definition, Gap, Sources
 from core_engine.registry.source.signatures import parameters_of
 
@@ -41,7 +43,7 @@ def read_implementation(plugin: Plugin, sources: Sources) -> list[Finding]:
     if not any(isinstance(base, Gap) or base.path == contract_path for base in sources.lineage(cls)):
         findings.append(_drift(plugin, _not_derived(plugin)))
 
-    for method in _methods(plugin):
+    for method in _methods(plugin, contract):
         label = _label(plugin, method)
         found = cls if method.name == "__init__" else sources.attribute(cls, method.name)
         inherited = isinstance(found, Definition) and found.owner is not None and found.owner.path == contract_path
@@ -54,7 +56,8 @@ def read_implementation(plugin: Plugin, sources: Sources) -> list[Finding]:
         else:
             phrases = _manner_problems(found, method) or parameters.mismatches(0, method.keywords)
             findings += [Finding("unverified", f"{label} {doubt}") for doubt in parameters.doubts(method.keywords)]
-        findings += [_mismatch(plugin, method, phrase) for phrase in phrases]
+        written_in = found if isinstance(found, Definition) and not inherited else cls
+        findings += [_mismatch(plugin, method, phrase, written_in.module.name) for phrase in phrases]
     return findings
 
 
@@ -70,8 +73,12 @@ def import_implementation(plugin: Plugin) -> tuple[type | None, list[Finding]]:
     if not (isinstance(cls, type) and issubclass(cls, contract)):
         return None, [_drift(plugin, _not_derived(plugin))]
 
-    findings = []
-    for method in _methods(plugin):
+    # A base that the core offers, such as RemoteExecutor, has methods of its own to be written.
+    contract = next(b for b in cls.__mro__ if issubclass(b, contract) and b.__module__.startswith(contracts.__name__))
+    methods = list(_methods(plugin, contract))
+    unwritten = sorted(set(getattr(cls, "__abstractmethods__", ())) - {method.name for method in methods})
+    findings = [_drift(plugin, f"{cls.__name__}.{name}() is abstract") for name in unwritten]
+    for method in methods:
         written = inspect.getattr_static(cls, method.name)
         if written is inspect.getattr_static(contract, method.name):
             phrases = ["is not implemented"] if method.must_be_written else []
@@ -81,13 +88,13 @@ def import_implementation(plugin: Plugin) -> tuple[type | None, list[Finding]]:
             parameters = Parameters.of(getattr(cls, method.name))
             instance = int(inspect.isfunction(written) and not method.on_class)
             phrases = parameters.mismatches(instance, method.keywords) if parameters else []
-        findings += [_mismatch(plugin, method, phrase) for phrase in phrases]
+        findings += [_mismatch(plugin, method, phrase, cls.__module__) for phrase in phrases]
     return None if findings else cls, findings
 
 
-def _methods(plugin: Plugin) -> Iterator[_Method]:
+def _methods(plugin: Plugin, contract: type) -> Iterator[_Method]:
     """An optional argument, or a method of a feature, binds only the plugins that claim it: see contracts/growth.py."""
-    contract, claimed = CONTRACTS[plugin.kind], plugin.descriptor.features
+    claimed = plugin.descriptor.features
     promised = {name for feature in claimed for name in FEATURE_METHODS.get((plugin.kind, feature), ())}
     for name, function in inspect.getmembers(contract, lambda m: inspect.isfunction(m) or inspect.ismethod(m)):
         if name == "__init__" or not name.startswith("_"):
@@ -129,10 +136,12 @@ def _not_derived(plugin: Plugin) -> str:
     return f"{plugin.descriptor.implementation} is not a subclass of {CONTRACTS[plugin.kind].__name__}"
 
 
-def _mismatch(plugin: Plugin, method: _Method, phrase: str) -> Finding:
-    call = ", ".join(f"{keyword}=..." for keyword in method.keywords)
-    return _drift(plugin, f"{_label(plugin, method)} {phrase}; the core calls {method.name}({call})")
+def _mismatch(plugin: Plugin, method: _Method, phrase: str, module: str) -> Finding:
+    arguments = ["cls" if method.on_class else "self", *(("*", *method.keywords) if method.keywords else ())]
+    header = f"{'@classmethod ' if method.on_class else ''}def {method.name}({', '.join(arguments)})"
+    edit = f"in {installed_path(module) or module}, write `{header}`"
+    return _drift(plugin, f"{_label(plugin, method)} {phrase}", edit)
 
 
-def _drift(plugin: Plugin, message: str) -> Finding:
-    return Finding("incompatible", message, update_or_switch_off(plugin))
+def _drift(plugin: Plugin, message: str, edit: str = "") -> Finding:
+    return Finding("incompatible", message, do_without(plugin), edit)

@@ -42,10 +42,10 @@ def read_library(library: Library, calls: Sequence[LibraryCall], sources: Source
     if path is None or (not installed and path.is_dir() and not any(path.glob("__init__.*"))):
         if not installed:
             absent = Finding("unavailable", f"{library.distribution} is not installed", install_library(library))
-            return LibraryReport(library=library, version=None, findings=(absent,))
+            return LibraryReport(library=library, distribution=library.distribution, version=None, findings=(absent,))
         message = f"{' and '.join(installed)} is installed, but its module {library.module} is gone"
         gone = Finding("incompatible", message, install_library(library, afresh=True))
-        return LibraryReport(library=library, version=None, findings=(gone,))
+        return LibraryReport(library=library, distribution=library.distribution, version=None, findings=(gone,))
 
     name, version = next(iter(installed.items()), (library.distribution, None))
     former = [other for other in installed if other != library.distribution]
@@ -75,7 +75,7 @@ def compare_release(
         findings += [Finding("incompatible", f"{release}: {mismatch}", remedy) for mismatch in comparison.mismatches]
         findings += [Finding("unverified", f"{release}: {doubt}") for doubt in comparison.doubts]
         verdicts[comparison.target] = comparison.verdict
-    return LibraryReport(library=library, version=version, findings=tuple(findings), calls=verdicts)
+    return LibraryReport(library=library, distribution=name, version=version, findings=tuple(findings), calls=verdicts)
 
 
 def compare_calls(calls: Sequence[LibraryCall], sources: Sources) -> list[Comparison]:
@@ -96,7 +96,8 @@ def compare_calls(calls: Sequence[LibraryCall], sources: Sources) -> list[Compar
 def import_library(report: LibraryReport, calls: Sequence[LibraryCall]) -> LibraryReport:
     """Import the library and all that is called in it, so that nothing is left to fail at its first use."""
     library = report.library
-    release = f"{library.distribution} {report.version or ''}".rstrip()
+    release = f"{report.distribution} {report.version or ''}".rstrip()
+    former = [report.distribution] if report.distribution != library.distribution else []
     with PluginCode() as attempt:
         import_module(library.module)
         signatures = [Parameters.of(pkgutil.resolve_name(call.target)) for call in calls]
@@ -104,14 +105,13 @@ def import_library(report: LibraryReport, calls: Sequence[LibraryCall]) -> Libra
         message = f"{release} fails at import: {attempt.description}"
         if attempt.lacks_driver:
             return replace(report.adding(Finding("unavailable", message, INSTALL_DRIVER)), present=False)
-        lacks_dependency = isinstance(attempt.error, ModuleNotFoundError) and not str(attempt.error.name).startswith(
-            library.module
-        )
-        remedy = install_library(library, afresh=not lacks_dependency)
+        missing = attempt.error.name if isinstance(attempt.error, ModuleNotFoundError) else None
+        lacks_dependency = missing is not None and not f"{missing}.".startswith(f"{library.module}.")
+        remedy = install_library(library, uninstall=former, afresh=not (former or lacks_dependency))
         return report.adding(Finding("incompatible", message, remedy))
     for call, parameters in zip(calls, signatures, strict=True):
         for mismatch in _about(call, parameters.mismatches(call.positional, call.keywords) if parameters else []):
-            remedy = install_library(library, instead_of=report.version)
+            remedy = install_library(library, instead_of=None if former else report.version, uninstall=former)
             report = report.adding(Finding("incompatible", f"{release}: {mismatch}", remedy))
             report = replace(report, calls={**report.calls, call.target: "mismatched"})
     return report

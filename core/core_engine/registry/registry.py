@@ -12,7 +12,7 @@ from core_engine.contracts.errors import PluginError
 from core_engine.contracts.hooks import CONTRACTS, Kind
 from core_engine.registry.checks import Checker
 from core_engine.registry.discovery import installed_origins, run_hooks
-from core_engine.registry.remedies import SEPARATE_PLUGINS
+from core_engine.registry.remedies import SEPARATE_PLUGINS, pip
 from core_engine.registry.report import (
     CORE_DISTRIBUTION,
     DISABLE_VARIABLE,
@@ -111,8 +111,9 @@ class Registry:
         lines = [f"no {kind} backend named {name!r} is installed (installed: {', '.join(installed) or 'none'})"]
         known = installed + [known_name for known_kind, known_name in SEPARATE_PLUGINS if known_kind == kind]
         if separate:
-            lines.append(f"fix: pip install ./plugins/{separate}  # in a checkout of core-engine")
-            lines.append(f"or:  pip install --find-links WHEELHOUSE {separate}")
+            lines.append(f"{separate} has it: install it from within a checkout of core-engine or a folder of wheels")
+            lines.append(f"fix: {pip('install', f'./plugins/{separate}')}")
+            lines.append(f"or:  {pip('install', '--find-links', '.', separate)}")
         elif nearest := difflib.get_close_matches(str(name).lower(), known, n=1):
             lines.append(f"did you mean {nearest[0]!r}?")
         lines += [f"{entry} might offer it, but {entry.problem.message}" for entry in self.broken]

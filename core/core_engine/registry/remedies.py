@@ -2,9 +2,11 @@
 
 import shlex
 import shutil
+import sys
 import sysconfig
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
@@ -26,18 +28,22 @@ SEPARATE_PLUGINS: dict[tuple[Kind, str], str] = {
 }
 
 
+def pip(*words: str) -> str:
+    """Outside an activated environment, a bare `pip` would change another Python's packages."""
+    found = shutil.which("pip")
+    is_ours = found is not None and Path(found).parent == Path(sysconfig.get_path("scripts"))
+    return shlex.join(["pip", *words] if is_ours else [sys.executable, "-m", "pip", *words])
+
+
 def switch_off(name: str) -> str:
     return f"export {DISABLE_VARIABLE}=${DISABLE_VARIABLE},{shlex.quote(name)}"
 
 
-def update_or_switch_off(culprit: Plugin | Origin) -> str:
+def do_without(culprit: Plugin | Origin) -> str:
     """For a fault in the plugin itself, which no installed version of anything else can mend."""
-    origin = culprit.origin if isinstance(culprit, Plugin) else culprit
     if isinstance(culprit, Plugin):
-        name = f"{culprit.kind}:{culprit.name}"
-    else:
-        name = origin.name if origin.built_in else origin.distribution
-    return f"{switch_off(name)}  # to do without it until {origin.distribution} is updated or corrected"
+        return switch_off(f"{culprit.kind}:{culprit.name}")
+    return switch_off(culprit.name if culprit.built_in else culprit.distribution)
 
 
 def find_device(plugin: Plugin) -> str:
@@ -66,12 +72,12 @@ def install_library(
     options = shlex.split(library.pip_options)
     if afresh:  # without its dependencies, or pip would replace torch too
         options += ["--force-reinstall", "--no-deps", "--no-cache-dir"]
-    commands = [["pip", "install", *dict.fromkeys(options), f"{library.distribution}{wanted}"]]
+    commands = [pip("install", *dict.fromkeys(options), f"{library.distribution}{wanted}")]
     if uninstall:
-        commands.insert(0, ["pip", "uninstall", "-y", *uninstall])
+        commands.insert(0, pip("uninstall", "-y", *uninstall))
     if library.companions:
-        commands.append(["pip", "install", *library.companions])
-    return " && ".join(shlex.join(command) for command in commands)
+        commands.append(pip("install", *library.companions))
+    return " && ".join(commands)
 
 
 def _avoiding(broken: SpecifierSet, supported: SpecifierSet) -> str:

@@ -21,6 +21,8 @@ class Finding:
     """What is unverified may well work, and stops nothing."""
     message: str
     remedy: str = ""
+    edit: str = ""
+    """What the plugin's author can change instead."""
 
 
 def problems_in(findings: Iterable[Finding]) -> list[Finding]:
@@ -36,11 +38,16 @@ def status_of(findings: Iterable[Finding]) -> Status:
 
 def explain(problems: Iterable[Finding]) -> list[str]:
     """A line for each problem. Those with one remedy stand together above it, and those with none come last."""
-    by_remedy: dict[str, list[str]] = {}
-    for problem in problems:
-        by_remedy.setdefault(problem.remedy, []).append(problem.message)
-    last = by_remedy.pop("", [])
-    return [line for remedy, messages in by_remedy.items() for line in (*messages, f"fix: {remedy}")] + last
+    by_remedy: dict[str, list[Finding]] = {}
+    for problem in sorted(problems, key=lambda problem: not problem.remedy):
+        by_remedy.setdefault(problem.remedy, []).append(problem)
+    lines = []
+    for remedy, group in by_remedy.items():
+        edits = dict.fromkeys(f"fix: {problem.edit}" for problem in group if problem.edit)
+        lines += [*(problem.message for problem in group), *edits]
+        if remedy:
+            lines.append(f"or:  {remedy}" if edits else f"fix: {remedy}")
+    return lines
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +92,8 @@ class BrokenEntry:
 @dataclass(frozen=True, kw_only=True)
 class LibraryReport:
     library: Library
+    distribution: str
+    """The name that it was found under, which may be a former one."""
     version: str | None
     present: bool = False
     """Whether it can be imported here, as far as is known."""

@@ -14,7 +14,7 @@ from core_engine.contracts.hooks import Kind
 from core_engine.contracts.worker import DeviceSpec
 from core_engine.registry.plugin_code import PluginCode
 from core_engine.registry.registry import Registry, refusal
-from core_engine.registry.remedies import update_or_switch_off
+from core_engine.registry.remedies import do_without
 from core_engine.registry.report import Finding, Plugin, problems_in, status_of
 
 logger = logging.getLogger(__name__)
@@ -215,7 +215,7 @@ def objections(plugin: Plugin, cls: Any, specs: Sequence[Any], settle: Settle = 
         if not any(isinstance(answer, str) for answer in answers):
             return problems_in(_lost(str(reason)) for answer in answers for reason in answer)
     fault = attempt.description if attempt.error else "it returned a string, not a list of them"
-    return [Finding("incompatible", f"{cls.__name__}.unsupported() failed: {fault}", update_or_switch_off(plugin))]
+    return [Finding("incompatible", f"{cls.__name__}.unsupported() failed: {fault}", do_without(plugin))]
 
 
 def _refusal_by_name(plugin: Plugin, problems: Sequence[Finding]) -> str:

@@ -36,6 +36,8 @@ class Module:
         self.starred: list[str] = []
         self.names = self.bindings(self.outline.statements)
         self.dynamic = "__getattr__" in self.names or "globals()" in text or "sys.modules[" in text
+        # What such a module lacks is not the news: importing it will give its own error.
+        self.raises = any(isinstance(statement, ast.Raise) for statement in self.outline.statements)
 
     def bindings(self, statements: Iterable[ast.stmt]) -> dict[str, Binding]:
         """The last definition wins, which also passes over overloads."""
@@ -54,6 +56,8 @@ class Module:
                     if aliases[0].name == "*":
                         self.starred.append(module)
                     names |= {alias.asname or alias.name: Imported(module, alias.name) for alias in aliases}
+                case ast.Assign([ast.Attribute(ast.Name(holder), name)]):
+                    names[f"{holder}.{name}"] = Gap.UNREADABLE
                 case ast.Assign(targets, value):
                     for target in targets:
                         stored = [n for n in ast.walk(target) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store]
@@ -154,6 +158,8 @@ class Sources:
         for cls in lineage:
             if isinstance(cls, Gap) or not isinstance(cls.node, ast.ClassDef):
                 return Gap.UNREADABLE
+            if f"{cls.node.name}.{name}" in cls.module.names:  # set after the class was defined
+                return Gap.UNREADABLE
             names = cls.module.bindings(cls.node.body)
             if name in names:
                 binding = names[name]
@@ -193,7 +199,7 @@ class Sources:
     def _of_module(self, module: Module, name: str) -> Found:
         if name in module.names:
             return self._follow(module.names[name], module)
-        gap = Gap.UNREADABLE if module.dynamic else Gap.MISSING
+        gap = Gap.UNREADABLE if module.dynamic or module.raises else Gap.MISSING
         if (submodule := self.module(f"{module.name}.{name}")) is not Gap.MISSING:
             return submodule
         for starred in reversed(module.starred):
