@@ -2,6 +2,7 @@ import json
 import random
 import re
 
+import llguidance
 import numpy as np
 import pytest
 from core_engine.config.sampling import StructuredOutputs
@@ -89,6 +90,13 @@ def test_forks_go_their_own_ways(compiler, tokenizer):
     assert allowed(twin) == tokenizer.encode("2")
 
 
+def test_a_repeated_grammar_is_compiled_once_and_starts_afresh(compiler, tokenizer, monkeypatch):
+    structured = StructuredOutputs(regex="7=")
+    assert allowed(feed(compiler.compile(structured), tokenizer.encode("7"))) == tokenizer.encode("=")
+    monkeypatch.setattr(llguidance, "LLMatcher", None)
+    assert allowed(compiler.compile(structured)) == tokenizer.encode("7")
+
+
 def test_a_token_outside_the_grammar_is_an_error(compiler, tokenizer):
     with pytest.raises(RequestError, match="cannot be continued"):
         feed(compiler.compile(StructuredOutputs(regex="a+")), tokenizer.encode("b")).mask()
@@ -102,6 +110,7 @@ def test_a_token_outside_the_grammar_is_an_error(compiler, tokenizer):
         ({"json": {"const": "\ud800"}}, "cannot be"),
         ({"regex": "a" * MAX_GRAMMAR_CHARACTERS}, "the limit is"),
         ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": 'root ::= "a"'}, "not GBNF"),
         ({"choice": []}, "one or more strings"),
         ({"choice": "yes"}, "one or more strings"),
         ({"json": "{"}, "JSON schema"),

@@ -2,11 +2,13 @@ import json
 from dataclasses import replace
 
 import pytest
+from core_engine import AsyncLLM
 from core_engine.engine.grammar import GrammarCompiler
 from core_engine.server import chat
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.server.serving import post, server_thread, stream, streamed_texts
+from tests.tiny import VOCAB_SIZE, tiny_checkpoint, tiny_tokenizer
 
 PATH = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -24,6 +26,9 @@ HISTORY = [
     },
     {"role": "tool", "tool_call_id": "1", "content": "12"},
 ]
+
+
+TWO_CALLS = [*HELLO, {**HISTORY[1], "tool_calls": HISTORY[1]["tool_calls"] * 2}, HISTORY[2], HISTORY[2], *HELLO]
 
 
 def rendered(client, **body):
@@ -53,11 +58,9 @@ def message_both_ways(client, **body):
 def model_says(monkeypatch):
     """Stands in for a model trained to think and call tools: a grammar that the API cannot see dictates the reply."""
 
-    def dictate(text):
-        real = chat.sampling_params
-        monkeypatch.setattr(
-            chat, "sampling_params", lambda *a, **k: replace(real(*a, **k), structured_outputs={"choice": [text]})
-        )
+    def dictate(text=None, grammar=None):
+        real, reply = chat.sampling_params, {"grammar": grammar} if grammar else {"choice": [text]}
+        monkeypatch.setattr(chat, "sampling_params", lambda *a, **k: replace(real(*a, **k), structured_outputs=reply))
 
     return dictate
 
@@ -150,6 +153,7 @@ def test_thinking_and_calls_go_to_their_own_fields(client, model_says):
     call = '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
     model_says(f"<think>\nHm.\n</think>\n\nWait.\n{call}\n{call}")
     assert message_both_ways(client, tools=TOOLS) == ("Hm.", "Wait.", [["time", "{}"]] * 2, "tool_calls")
+    assert message_both_ways(client, tools=TOOLS, include_reasoning=False)[:2] == ("", "Wait.")
     assert message_both_ways(client, tools=TOOLS, parallel_tool_calls=False)[2] == [["time", "{}"]]
     assert message_both_ways(client, tools=TOOLS, tool_choice="none") == ("Hm.", f"Wait.\n{call}\n{call}", [], "stop")
 
@@ -184,3 +188,47 @@ def test_a_template_that_knows_no_tools_has_them_spelled_out(client):
     assert '"name": "time"' in text
     assert '<tool_call>\n{"name": "weather", "arguments": {"unit": "C"}}\n</tool_call>' in text
     assert "user: <tool_response>\n12\n</tool_response>" in text
+
+
+@pytest.mark.parametrize("mention", ["", "{{ messages[0].tools }}{{ messages[0]['tools'] }}{# tools #}"])
+def test_spelled_out_results_keep_the_roles_alternating(llm, mention):
+    template = (
+        mention
+        + "{% for message in messages %}{{ message.role }}={{ message.content.count('_response>') }} {% endfor %}"
+    )
+    with server_thread(llm, chat_template=template) as client:
+        assert rendered(client, messages=TWO_CALLS, tools=TOOLS) == "user=0 assistant=0 user=4 "
+
+
+def test_a_llama_3_template_gets_one_call_in_each_message(llm):
+    template = (
+        '{# <|start_header_id|> "parameters" #}{% for m in messages if tools %}{{ m.tool_calls | length }}{% endfor %}'
+    )
+    with server_thread(llm, chat_template=template) as client:
+        assert rendered(client, messages=TWO_CALLS, tools=TOOLS) == "011000"
+
+
+def test_earlier_reasoning_and_refusals_reach_the_template(llm):
+    message = {"role": "assistant", "reasoning": "Hm", "content": [{"type": "refusal", "refusal": "No"}]}
+    with server_thread(llm, chat_template="{{ messages[0].reasoning_content }} {{ messages[0].content }}") as client:
+        assert rendered(client, messages=[message]) == "Hm No"
+
+
+def test_markers_that_are_special_tokens_are_read(tmp_path, model_says):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"], special_tokens=True)
+    tokenizer.save_pretrained(tiny_checkpoint(tmp_path, vocab_size=VOCAB_SIZE + 4, max_position_embeddings=1024))
+    call = json.dumps('{"name": "time", "arguments": {}}')
+    model_says(grammar=f'start: <think> "Hm." </think> <tool_call> {call} </tool_call>')
+    with AsyncLLM(tmp_path, kv_cache_memory_bytes=2**22) as llm, server_thread(llm) as client:
+        assert message_both_ways(client, tools=TOOLS) == ("Hm.", "", [["time", "{}"]], "tool_calls")
+        assert message_both_ways(client)[0] == "Hm."
+
+
+def test_the_prompts_ids_and_logprobs_stand_once_beside_the_choices(client):
+    body = {"messages": HELLO, "n": 2, "max_tokens": 3, "prompt_logprobs": 0, "return_token_ids": True}
+    ids = post(client, "/tokenize", messages=HELLO)["tokens"]
+    first, *later = stream(client, PATH, **body)
+    for answer in (post(client, PATH, **body), first):
+        assert (answer["prompt_token_ids"], len(answer["prompt_logprobs"])) == (ids, len(ids))
+    assert later and not any("prompt_token_ids" in chunk for chunk in later)

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import math
+import threading
 
 import pytest
 from core_engine import SamplingParams
@@ -82,6 +83,20 @@ def test_echo_scores_the_prompt_and_then_the_answer(client, llm, max_tokens):
 
     pieces = [chunk["choices"][0]["logprobs"] for chunk in stream(client, PATH, prompt=PROMPT, echo=True, **params)]
     assert {name: [item for piece in pieces for item in piece[name]] for name in logprobs} == logprobs
+
+
+def test_a_long_streamed_echo_is_written_off_the_event_loop(client, monkeypatch):
+    real, writers = Vocabulary.completion_logprobs, []
+
+    def write(self, token_ids, *args, **options):
+        writers.append((len(token_ids) > 300, threading.current_thread()))
+        return real(self, token_ids, *args, **options)
+
+    monkeypatch.setattr(Vocabulary, "completion_logprobs", write)
+    for prompt in ([5], [5] * 300):
+        stream(client, PATH, prompt=prompt, echo=True, logprobs=1, max_tokens=1)
+    (_, event_loop), (is_long, writer) = writers
+    assert is_long and writer is not event_loop
 
 
 def test_echo_alone_returns_the_prompt(client):

@@ -181,7 +181,13 @@ def test_a_taken_port_is_reported_before_the_model_is_looked_at(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flag", "value"), [("--chat-template", "absent.jinja"), ("--chat-template", "{% if %}"), ("--api-key", "")]
+    ("flag", "value"),
+    [
+        ("--chat-template", "absent.jinja"),
+        ("--chat-template", "{% if %}"),
+        ("--api-key", ""),
+        ("--allowed-origins", "[*]"),
+    ],
 )
 def test_a_bad_setting_is_reported_before_the_model_is_looked_at(tmp_path, flag, value):
     with pytest.raises(ConfigError, match=flag):
@@ -192,9 +198,11 @@ def test_sigterm_lets_running_requests_finish_and_then_exits(tiny_folder, tmp_pa
     template = tmp_path / "template.jinja"
     template.write_bytes(b"\xef\xbb\xbfa\r\n{{ messages[0].content }}\r\n")
     arguments = ("--model", tiny_folder, "--dtype", "auto", "--chat-template", template)
+    arguments += ("--allowed-origins", '["http://app.test"]', "--uvicorn-log-level", "warning", "--enable-log-requests")
     with server_process(tmp_path / "log", *arguments) as (process, url), client_for(url) as client:
         tokens = post(client, "/tokenize", messages=[{"role": "user", "content": "b"}])["tokens"]
         assert post(client, "/detokenize", tokens=tokens) == {"prompt": "a\nb"}
+        assert "access-control-allow-origin" in client.get("/version", headers={"Origin": "http://app.test"}).headers
 
         body = {**LONG, "max_tokens": 600, "stream": True, "stream_options": {"include_usage": True}}
         with client.stream("POST", PATH, json=body) as response:

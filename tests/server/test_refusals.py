@@ -5,7 +5,7 @@ import socket
 import pytest
 from core_engine.server import settings as limits
 
-from tests.server.serving import metrics, post, server_thread, wait_until_idle
+from tests.server.serving import PATIENCE, metrics, post, server_thread, wait_until_idle
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 GOOD = {
@@ -41,6 +41,8 @@ def message_of(response, status):
         (TEXT, {"max_tokens": -1}, "max_tokens"),
         (TEXT, {"max_tokens": 8192}, "maximum context length is 8192"),
         (TEXT, {"prompt": "a" * 2_000_000}, "2000000 characters"),
+        (TEXT, {"prompt": "a" * 2_000_000, "truncate_prompt_tokens": 5}, "2000000 characters"),
+        (TEXT, {"prompt": [5] * 1000, "n": 128, "echo": True, "logprobs": 20}, str(limits.MAX_REPEATED_LOGPROBS)),
         (TEXT, {"prompt": ["a"] * (limits.MAX_PROMPTS + 1)}, str(limits.MAX_PROMPTS)),
         (TEXT, {"prompt": ["a"] * 100, "n": 100}, str(limits.MAX_SEQUENCES)),
         (TEXT, {"n": limits.MAX_SAMPLES + 1}, str(limits.MAX_SAMPLES)),
@@ -55,6 +57,7 @@ def message_of(response, status):
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "user", "text": "Hi"}]}, "needs content"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "needs the field"),
+        (CHAT, {"thinking_token_budget": 0}, "thinking_token_budget is not supported"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "cannot supply a template"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),
@@ -127,6 +130,7 @@ def test_unknown_models_routes_and_ids_are_errors_of_the_same_shape(client):
     message_of(client.get("/nowhere"), 404)
     message_of(client.get(TEXT), 405)
     assert "319" in message_of(client.post("/detokenize", json={"tokens": [320]}), 400)
+    assert "characters" in message_of(client.post("/tokenize", json={"prompt": "a" * 2_000_000}), 400)
     assert "either" in message_of(client.post("/tokenize", json={}), 400)
 
 
@@ -138,6 +142,12 @@ def test_the_key_guards_every_route_but_health(llm):
             for header in (b"", b"Bearer firs", b"Basic first", b"Bearer \xe9"):
                 for method in ("GET", "POST"):
                     message_of(client.request(method, path, headers={"Authorization": header}), 401)
+
+
+def test_health_takes_in_no_body(client):
+    with socket.create_connection((client.base_url.host, client.base_url.port), timeout=PATIENCE) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: test\r\nContent-Length: 1000000\r\n\r\n")
+        assert connection.recv(100).startswith(b"HTTP/1.1 200")
 
 
 def test_only_the_listed_origins_may_call_from_a_browser(llm):

@@ -1,9 +1,10 @@
 """Serve a model over an OpenAI-compatible HTTP API."""
 
+import json
 import os
 import socket
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable, Iterator
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,13 @@ from typing import Any
 from core_engine.cli.engine_flags import add_engine_arguments, engine_options, spellings
 from core_engine.contracts.errors import ConfigError
 from core_engine.server.settings import ServerSettings
+
+_ALWAYS_ON = (
+    "enable-auto-tool-choice",
+    "enable-log-requests",
+    "enable-prompt-tokens-details",
+    "enable-tokenizer-info-endpoint",
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -41,8 +49,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="SECONDS",
     )
     flag("disable-log-requests", "Log no line for each request.", action="store_true")
-    flag("enable-auto-tool-choice", "For vLLM's command lines: this is always on.", action="store_true")
-    flag("reasoning-parser", "For vLLM's command lines: <think> is always read.", choices=("deepseek_r1", "qwen3"))
+    # vLLM's flags for what this server does anyway.
+    for name in _ALWAYS_ON:
+        flag(name, SUPPRESS, action="store_true")
+    flag("disable-uvicorn-access-log", SUPPRESS, action="store_true")
+    flag("uvicorn-log-level", SUPPRESS)
+    flag("reasoning-parser", SUPPRESS, choices=("deepseek_r1", "qwen3"))
+    flag("generation-config", SUPPRESS, choices=("vllm",))
     add_engine_arguments(parser)
 
 
@@ -51,7 +64,7 @@ def run(args: Namespace) -> int:
     settings = ServerSettings(
         model_names=tuple(args.served_model_name or [options["model"]]),
         api_keys=_api_keys(args.api_key),
-        allowed_origins=tuple(args.allowed_origins),
+        allowed_origins=_origins(args.allowed_origins),
         chat_template=args.chat_template and _chat_template(args.chat_template),
         tool_call_parser=args.tool_call_parser,
         max_pending_requests=args.max_pending_requests,
@@ -96,6 +109,16 @@ def _api_keys(given: list[str] | None) -> tuple[str, ...]:
     if not all(keys):
         raise ConfigError("the API key is empty; give a key, or leave out --api-key to serve without one")
     return keys
+
+
+def _origins(given: Sequence[str]) -> tuple[str, ...]:
+    """vLLM takes them as one JSON list."""
+    if len(given) != 1 or not given[0].startswith("["):
+        return tuple(given)
+    try:
+        return tuple(map(str, json.loads(given[0])))
+    except ValueError as error:
+        raise ConfigError(f"--allowed-origins needs origins, or a JSON list of them: {error}") from error
 
 
 def _chat_template(value: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import threading
 from collections.abc import Collection, Mapping
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 MAX_GRAMMAR_CHARACTERS = 250_000
 MAX_SCHEMA_DEPTH = 64
 STACK_BYTES_PER_CHARACTER = 2048
+GRAMMARS_KEPT = 16
 
 
 class Grammar:
@@ -59,13 +61,21 @@ class GrammarCompiler:
         self._eos_token_ids = sorted(eos_token_ids)
         self._vocabulary: LLTokenizer | None = None
         self._lock = threading.Lock()
+        self._compiled = functools.lru_cache(GRAMMARS_KEPT)(self._compile)  # a batch has one grammar for all
 
     def compile(self, structured: StructuredOutputs) -> Grammar:
-        from llguidance import LLMatcher, LLParserLimits
-
         source = _source(structured)
         if len(source) > MAX_GRAMMAR_CHARACTERS:
             raise RequestError(f"the grammar has {len(source)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}")
+        matcher = self._compiled(source)
+        if matcher.is_error():
+            hint = "\nwrite the grammar in Lark's syntax, not GBNF" if "::=" in (structured.grammar or "") else ""
+            raise RequestError(f"the structured output cannot be compiled: {matcher.get_error()[:1000]}{hint}")
+        return Grammar(matcher.deep_copy(), self._vocab_size)
+
+    def _compile(self, source: str) -> LLMatcher:
+        from llguidance import LLMatcher, LLParserLimits
+
         vocabulary, limits = self._indexed_vocabulary(), LLParserLimits(verbose_errors=False)
         # llguidance recurses along references from rule to rule, and a stack that overflows ends the process.
         with ThreadPoolExecutor(1) as thread:
@@ -75,10 +85,7 @@ class GrammarCompiler:
                     compiling = thread.submit(LLMatcher, vocabulary, source, log_level=0, limits=limits)
                 finally:
                     threading.stack_size(usual)
-            matcher = compiling.result()
-        if matcher.is_error():
-            raise RequestError(f"the structured output cannot be compiled: {matcher.get_error()[:1000]}")
-        return Grammar(matcher, self._vocab_size)
+            return compiling.result()
 
     def _indexed_vocabulary(self) -> LLTokenizer:
         from llguidance.hf import from_tokenizer

@@ -23,6 +23,9 @@ from core_engine.server.vocabulary import Position, prompt_logprobs
 
 Json = dict[str, Any]
 
+MAX_LOGPROBS_ON_LOOP = 256
+"""A chunk with logprobs for more tokens than this is written off the event loop."""
+
 
 @dataclass(frozen=True, slots=True)
 class Piece:
@@ -44,6 +47,8 @@ class Answer(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    prompt_in_choices: ClassVar[bool]
+    """Where vLLM's clients look for the prompt's ids and logprobs: in each choice, or else beside the choices."""
 
     def __init__(self, service: Service, body: GenerationRequest, num_prompts: int) -> None:
         self.service = service
@@ -114,7 +119,7 @@ class Answer(ABC):
 
     def _whole(self, head: Json) -> bytes:
         choices = [choice for number in sorted(self._latest) for choice in self._new_choices(number)]
-        return to_json({**head, "choices": choices, "usage": self._usage()})
+        return to_json({**head, "choices": choices, "usage": self._usage(), **self._beside_choices()})
 
     async def _events(self, head: Json, first: int, results: AsyncIterator[int]) -> AsyncIterator[bytes]:
         options = self._body.stream_options
@@ -123,13 +128,31 @@ class Answer(ABC):
             while number is not None:
                 usage = {"usage": self._usage() if options.continuous_usage_stats else None}
                 tail = usage if options.include_usage else {}
-                yield b"".join(_event({**head, "choices": [choice], **tail}) for choice in self._new_choices(number))
+                events = self._new_events(number, {**head, **tail})
+                is_large = self._unsent_logprobs(number) > MAX_LOGPROBS_ON_LOOP
+                yield await asyncio.to_thread(b"".join, events) if is_large else b"".join(events)
                 number = await anext(results, None)
             if options.include_usage:
                 yield _event({**head, "choices": [], "usage": self._usage()})
         except Exception as error:
             yield _event(as_api_error(error).body())
         yield b"data: [DONE]\n\n"
+
+    def _unsent_logprobs(self, number: int) -> int:
+        result, count = self._latest[number], 0
+        for output in result.outputs:
+            index = number * self._body.n + output.index
+            if index not in self._sent:
+                count += len(result.prompt_logprobs or ()) + len(output.logprobs or ())
+            elif (sent := self._sent[index]) and output.logprobs:
+                count += len(output.logprobs) - sent[1]
+        return count
+
+    def _new_events(self, number: int, common: Json) -> Iterator[bytes]:
+        is_first = not self._sent
+        for choice in self._new_choices(number):
+            yield _event({**common, "choices": [choice], **(self._beside_choices() if is_first else {})})
+            is_first = False
 
     def _new_choices(self, number: int) -> Iterator[Json]:
         result = self._latest[number]
@@ -138,10 +161,18 @@ class Answer(ABC):
                 choice = {"index": piece.index, **self.choice(piece), "stop_reason": output.stop_reason}
                 if self._body.return_token_ids:
                     choice["token_ids"] = piece.token_ids
-                    choice["prompt_token_ids"] = result.prompt_token_ids if piece.first else None
-                if piece.first and self._body.prompt_logprobs is not None:
-                    choice["prompt_logprobs"] = prompt_logprobs(result.prompt_logprobs or ())
+                if piece.first and self.prompt_in_choices:
+                    choice |= self._about_prompt(result)
                 yield choice
+
+    def _beside_choices(self) -> Json:
+        return {} if self.prompt_in_choices else self._about_prompt(self._latest[0])
+
+    def _about_prompt(self, result: RequestOutput) -> Json:
+        fields: Json = {"prompt_token_ids": result.prompt_token_ids} if self._body.return_token_ids else {}
+        if self._body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = prompt_logprobs(result.prompt_logprobs or ())
+        return fields
 
     def _next_piece(self, number: int, result: RequestOutput, output: CompletionOutput) -> Piece | None:
         index = number * self._body.n + output.index

@@ -14,6 +14,7 @@ class ChatAnswer(Answer):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    prompt_in_choices = False
 
     def __init__(self, service: Service, body: ChatRequest) -> None:
         super().__init__(service, body, num_prompts=1)
@@ -36,7 +37,8 @@ class ChatAnswer(Answer):
         max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         logprobs = body.top_logprobs if body.logprobs else None
         params = sampling_params(body, max_tokens=max_tokens, logprobs=logprobs, structured_outputs=structure)
-        if self._call_format and self._call_format.special_tokens:
+        markers = {THINK, self._call_format.opener} if self._call_format else {THINK}
+        if markers & self.service.vocabulary.special_tokens:  # skipped, they would never reach the parser
             params.skip_special_tokens = False
         ids = self.service.tokens_of(text, body, max_tokens=max_tokens, add_special_tokens=body.add_special_tokens)
         return [ids], params
@@ -77,7 +79,7 @@ class ChatAnswer(Answer):
             delta.content = text_of(body.messages[-1]) + delta.content
         if delta.content:
             message["content"] = delta.content
-        if delta.reasoning:
+        if delta.reasoning and body.include_reasoning:
             message["reasoning"] = message["reasoning_content"] = delta.reasoning  # clients know one or the other
         if calls := [call for call in delta.tool_calls if body.parallel_tool_calls or call["index"] == 0]:
             message["tool_calls"] = calls

@@ -3,15 +3,18 @@
 from typing import cast
 
 from core_engine.config.sampling import SamplingParams
+from core_engine.contracts.errors import RequestError
 from core_engine.server.answer import Answer, Json, Piece
 from core_engine.server.protocol import CompletionRequest
 from core_engine.server.service import Service, requested_structure, sampling_params
+from core_engine.server.settings import MAX_REPEATED_LOGPROBS
 from core_engine.server.vocabulary import Position
 
 
 class CompletionAnswer(Answer):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
+    prompt_in_choices = True
 
     def __init__(self, service: Service, body: CompletionRequest) -> None:
         is_batch = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
@@ -33,10 +36,19 @@ class CompletionAnswer(Answer):
             prompt_logprobs=prompt_logprobs,
             structured_outputs=requested_structure(body),
         )
-        return [
+        prompts = [
             self.service.tokens_of(prompt, body, max_tokens=body.max_tokens, add_special_tokens=body.add_special_tokens)
             for prompt in self._prompts
-        ], params
+        ]
+        if prompt_logprobs is not None:
+            # They are computed once but written for every sample, so a small request could fill the memory.
+            repeated = (body.n - 1) * sum(map(len, prompts)) * (prompt_logprobs + 1)
+            if repeated > MAX_REPEATED_LOGPROBS:
+                raise RequestError(
+                    f"the samples would repeat {repeated} prompt logprobs, and the limit is {MAX_REPEATED_LOGPROBS}; "
+                    "score the prompt in a request with n=1"
+                )
+        return prompts, params
 
     def choice(self, piece: Piece) -> Json:
         text, token_ids = piece.text, piece.token_ids

@@ -8,15 +8,27 @@ from typing import Any
 from core_engine.contracts.errors import RequestError
 from core_engine.server.protocol import Conversation, Message
 from core_engine.server.service import Service
-from core_engine.server.tools import HERMES, PARSERS, CallFormat, format_of, spell_out
+from core_engine.server.tools import (
+    BARE_JSON,
+    HERMES,
+    PARSERS,
+    CallFormat,
+    format_of,
+    one_call_each,
+    spell_out,
+    takes_tools,
+)
 
 
 def render(service: Service, body: Conversation) -> str:
     messages = [_template_message(message) for message in body.messages]
     tools = [{"type": "function", "function": tool.function.model_dump()} for tool in body.tools]
     template = _template(service, body)
-    if "tools" not in template and (tools or "tool_calls" not in template):
-        messages, tools = spell_out(messages, tools), []
+    if tools or any(message.tool_calls or message.role == "tool" for message in body.messages):
+        if not takes_tools(template) and (tools or "tool_calls" not in template):
+            messages, tools = spell_out(messages, tools), []
+        elif format_of(template) is BARE_JSON:
+            messages = one_call_each(messages)
 
     variables = dict(body.chat_template_kwargs)
     reserved = {"messages", *inspect.signature(service.engine.tokenizer.apply_chat_template).parameters}
@@ -41,7 +53,7 @@ def native_call_format(service: Service, body: Conversation) -> CallFormat:
     if service.settings.tool_call_parser:
         return PARSERS[service.settings.tool_call_parser]
     template = _template(service, body)
-    if call_format := (format_of(template) if "tools" in template else HERMES):
+    if call_format := (format_of(template) if takes_tools(template) else HERMES):
         return call_format
     raise RequestError(
         "tool_choice 'auto' needs to know how this model writes calls, and its template shows no known format; "
@@ -64,6 +76,8 @@ def _template(service: Service, body: Conversation) -> str:
 def _template_message(message: Message) -> dict[str, Any]:
     role = "system" if message.role == "developer" else message.role
     fields = {**(message.model_extra or {}), "role": role, "content": text_of(message)}
+    if "reasoning" in fields:  # replies carry both names, and templates read this one
+        fields.setdefault("reasoning_content", fields["reasoning"])
     if message.tool_calls:
         fields["tool_calls"] = [call.model_dump() for call in message.tool_calls]
         for function in (call["function"] for call in fields["tool_calls"]):

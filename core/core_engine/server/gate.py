@@ -51,10 +51,12 @@ class Gate:
 
         try:
             with exchange.cleanup:
-                if scope["path"] != "/health":
+                if scope["path"] == "/health":  # open to anyone, so its body is never read into memory
+                    await self._app(scope, receive, send_and_record)
+                else:
                     self._authenticate(Headers(scope=scope))
-                body = await _read_body(Request(scope, receive))
-                await self._answer_until_disconnect(scope, body, receive, send_and_record)
+                    body = await _read_body(Request(scope, receive))
+                    await self._answer_until_disconnect(scope, body, receive, send_and_record)
         except ClientDisconnect:
             exchange.note += " (the client hung up)"
         except asyncio.CancelledError:  # the task ends here anyway, and uvicorn would log a traceback

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
 
 from core_engine.server import settings as limits
 
@@ -24,8 +24,13 @@ UNSUPPORTED_FIELDS = {
     "functions": "use tools",
     "guided_whitespace_pattern": "set x-guidance in the schema",
     "logits_processors": "a request cannot name code to run",
+    "logprob_token_ids": "use logprobs",
     "prompt_embeds": "send text or token ids",
+    "repetition_detection": "use repetition_penalty and max_tokens",
+    "structural_tag": "use structured_outputs or tool_choice",
     "suffix": "write the model's fill-in-the-middle tokens into the prompt",
+    "thinking_token_budget": "use max_tokens",
+    "truncation_side": "truncate_prompt_tokens always keeps the end of the prompt",
     "web_search_options": "this server fetches nothing",
 }
 
@@ -59,7 +64,7 @@ class ModelRequest(Body):
     @model_validator(mode="after")
     def _refuse_what_would_change_the_answer(self) -> Self:
         for name, remedy in UNSUPPORTED_FIELDS.items():
-            if (self.model_extra or {}).get(name):
+            if (self.model_extra or {}).get(name, "") not in ("", [], {}):
                 raise ValueError(f"{name} is not supported: {remedy}")
         return self
 
@@ -169,8 +174,8 @@ class ToolCall(Body):
 
 
 class TextPart(Body):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 class Message(Body):
@@ -216,6 +221,7 @@ class ChatRequest(Conversation, GenerationRequest):
     top_logprobs: LogprobCount = 0
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+    include_reasoning: bool = True
     add_special_tokens: bool = False
 
 

@@ -73,7 +73,7 @@ class ReplyParser:
     def _read_call(self, start: int, calls: CallFormat) -> Reading[bool]:
         """Reads one call to a known tool, or returns False having consumed nothing."""
         is_json = self._unread.startswith("{", start)
-        if not is_json and not (calls.special_tokens and self._unread[start : start + 1].isidentifier()):
+        if not is_json and not (calls.bare_names and self._unread[start : start + 1].isidentifier()):
             return False
         whole, scanned = _Brackets(), start
         while True:

@@ -14,7 +14,7 @@ from core_engine.engine.prompts import MAX_CHARACTERS_PER_TOKEN
 from core_engine.server.errors import ApiError
 from core_engine.server.metrics import Metrics
 from core_engine.server.protocol import GenerationRequest, ModelRequest, SamplingFields
-from core_engine.server.settings import MAX_SEQUENCES, ServerSettings
+from core_engine.server.settings import LONG_TEXT_CHARACTERS, MAX_SEQUENCES, ServerSettings
 from core_engine.server.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -65,22 +65,32 @@ class Service:
         finally:
             del self._pending[request_id]
 
+    def encode(self, text: str, *, add_special_tokens: bool, must_fit: bool) -> list[int]:
+        """Slow for long text, and takes far more memory than the text: call it off the event loop."""
+        tokens = self.engine.max_model_len
+        limit = max(tokens * MAX_CHARACTERS_PER_TOKEN, 0 if must_fit else LONG_TEXT_CHARACTERS)
+        if len(text) > limit:
+            message = f"{_context_of(tokens)} {len(text)} characters, and at most {limit} are read; shorten it"
+            raise ApiError(400, message, code="context_length_exceeded")
+        return self.engine.prompts.encode(text, add_special_tokens=add_special_tokens)
+
     def tokens_of(
         self, prompt: str | list[int], body: GenerationRequest, *, max_tokens: int | None, add_special_tokens: bool
     ) -> list[int]:
-        """A prompt's token ids, if the answer fits after them. Slow for long text: call it off the event loop."""
-        limit = self.engine.max_model_len
-        refusal = f"this model's maximum context length is {limit} tokens, but the prompt has"
-        keep = body.truncate_prompt_tokens
+        """A prompt's token ids, if the answer fits after them."""
+        limit, keep = self.engine.max_model_len, body.truncate_prompt_tokens
         if isinstance(prompt, str):
-            if keep is None and len(prompt) > limit * MAX_CHARACTERS_PER_TOKEN:
-                raise ApiError(400, f"{refusal} {len(prompt)} characters; shorten it", code="context_length_exceeded")
-            prompt = self.engine.prompts.encode(prompt, add_special_tokens=add_special_tokens) if prompt else []
+            prompt = self.encode(prompt, add_special_tokens=add_special_tokens, must_fit=keep is None) if prompt else []
         length = len(prompt) if keep is None else min(len(prompt), max(keep, 0))  # -1 keeps what fits
         if length + (1 if max_tokens is None else max_tokens) > limit:
-            message = f"{refusal} {length} and the answer may have {max_tokens or 1}; shorten it or lower max_tokens"
+            sizes = f"{_context_of(limit)} {length} and the answer may have {max_tokens or 1}"
+            message = f"{sizes}; shorten it or lower max_tokens"
             raise ApiError(400, message, code="context_length_exceeded")
         return prompt
+
+
+def _context_of(tokens: int) -> str:
+    return f"this model's maximum context length is {tokens} tokens, but the prompt has"
 
 
 def sampling_params(body: GenerationRequest, **particular: Any) -> SamplingParams:

@@ -12,7 +12,10 @@ MAX_TOOLS = 512
 MAX_STOPS = 256
 MAX_STOP_CHARACTERS = 1024
 MAX_LOGPROBS = 20
+MAX_REPEATED_LOGPROBS = 2_000_000
 MAX_BIASES = 4096
+LONG_TEXT_CHARACTERS = 2**20
+"""Text that need not fit the model may be this long however short the model is."""
 
 
 @dataclass(frozen=True, kw_only=True)
