@@ -19,9 +19,10 @@ class Load:
     new_tokens: int
 
     def prompts(self, vocab_size: int, seed: int) -> list[list[int]]:
-        rng = random.Random(seed)
-        lengths = [rng.randint(self.longest_prompt // 16, self.longest_prompt) for _ in range(self.requests)]
-        return [rng.choices(range(vocab_size), k=length) for length in lengths]
+        """Every seed gives the same lengths, so a warm-up meets the same shapes and leaves nothing in a cache."""
+        sizes, tokens = random.Random(0), random.Random(seed)
+        lengths = [sizes.randint(self.longest_prompt // 16, self.longest_prompt) for _ in range(self.requests)]
+        return [tokens.choices(range(vocab_size), k=length) for length in lengths]
 
 
 LOADS = {

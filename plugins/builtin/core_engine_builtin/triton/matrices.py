@@ -111,4 +111,4 @@ def _words(codes: Tensor, bits: int, span: int) -> Tensor:
 
 
 def _round_up(sizes: Tensor, multiple: int) -> Tensor:
-    return sizes + -sizes % multiple
+    return sizes + sizes.neg().remainder(multiple)
