@@ -54,17 +54,20 @@ def test_an_input_file_gives_a_result_for_each_line_and_names_the_bad_ones(model
         '{"prompt": "a", "temprature": 1}',
         '{"prompt": ""}',
         "[" * 100_000,
-        '{"prompt_token_ids": [5], "n": 2, "logprobs": 1}',
+        '{"prompt": "a", "structured_outputs": {"regex": "("}}',
+        '{"prompt": "a", "self": 1}',
+        '{"prompt_token_ids": [5], "prompt": null, "n": 2, "logprobs": 1, "temperature": null, "max_tokens": null}',
     ]
     (file := tmp_path / "in.jsonl").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     assert main(["generate", model, "--input", str(file), *GREEDY]) == 1
     out, err = capsys.readouterr()
     results = [json.loads(line) for line in out.splitlines()]
     assert [(result["line"], "error" in result) for result in results] == [
-        (line, line in (4, 5, 6, 7)) for line in (1, 3, 4, 5, 6, 7, 8)
+        (line, 4 <= line <= 9) for line in (1, *range(3, 11))
     ]
     assert (results[0]["id"], len(results[0]["outputs"][0]["token_ids"])) == ("first", 30)
-    assert len(results[-1]["outputs"]) == 2
+    one, other = (output["token_ids"] for output in results[-1]["outputs"])
+    assert one == other and len(one) == 4 and "line 8: " in err
     assert "line 4: it is not JSON" in err and "line 5: SamplingParams has no argument 'temprature'" in err
 
 
@@ -80,7 +83,13 @@ def test_a_mistake_exits_1_with_its_cause(model, capsys, words, message):
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [([], "COMMAND"), (["generate"], "MODEL"), (["generate", "m"], "--input"), (["chat", "m", "--dtyp=a"], "--dtype?")],
+    [
+        ([], "COMMAND"),
+        (["generate"], "MODEL"),
+        (["generate", "m"], "--input"),
+        (["bench", "m", "--rate=2"], "needs --url"),
+        (["chat", "m", "--dtyp=a"], "--dtype?"),
+    ],
 )
 def test_wrong_usage_exits_2(capsys, words, message):
     with pytest.raises(SystemExit) as stopped:

@@ -33,6 +33,7 @@ from core_engine.config.sampling import checked
         {"stop_token_ids": [100]},
         {"stop": [""]},
         {"stop": 3},
+        {"stop": iter(["a"])},
         {"stop": "a", "detokenize": False},
         {"truncate_prompt_tokens": 0},
         {"length_penalty": 2},
@@ -41,7 +42,7 @@ from core_engine.config.sampling import checked
         {"ignore_eos": "no"},
         {"structured_outputs": {"regex": "a", "choice": ["a"]}},
     ],
-    ids=lambda options: str(options)[:40],
+    ids=lambda options: next(iter(options)),
 )
 def test_a_bad_value_is_refused_by_name(options):
     with pytest.raises(RequestError, match=next(iter(options))):

@@ -89,3 +89,8 @@ def test_a_stream_of_ranked_outputs_never_takes_text_back(mistral, options):
         assert streaming.engine.stats().blocks_used == 0
     for before, after in pairwise(outputs):
         assert all(new.text.startswith(old.text) for old, new in zip(before.outputs, after.outputs, strict=True))
+
+
+def test_a_grammar_with_two_answers_gives_two_beams(llm):
+    [result] = llm.generate(PROMPT, beams(n=4, structured_outputs={"choice": ["a", "b"]}))
+    assert sorted(output.text for output in result.outputs) == ["a", "b"]

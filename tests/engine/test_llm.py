@@ -2,11 +2,13 @@ import asyncio
 import gc
 import json
 import math
+import os
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from core_engine import LLM, ConfigError, EngineError, RequestError, SamplingParams
 
 from tests.tiny import BOS, tiny_checkpoint
@@ -110,6 +112,8 @@ def test_a_wholly_cached_prompt_gives_the_same_tokens_and_every_prompt_logprob(l
 def test_truncation_keeps_the_end_of_the_prompt(llm):
     [result] = llm.generate({"prompt_token_ids": list(range(300))}, greedy(truncate_prompt_tokens=5))
     assert result.prompt_token_ids == list(range(295, 300))
+    [result] = llm.generate({"prompt_token_ids": list(range(300))}, greedy(truncate_prompt_tokens=-1, ignore_eos=True))
+    assert (len(result.prompt_token_ids), len(result.outputs[0].token_ids)) == (256 - 12, 12)
 
 
 def test_a_template_in_its_own_file_is_found_and_gives_one_bos(llama, llm):
@@ -200,3 +204,51 @@ def test_prompt_token_ids_works_with_one_warning(llm):
     with pytest.warns(FutureWarning, match="prompt_token_ids") as warned:
         old = llm.generate(prompt_token_ids=[[5, 6], [7]], sampling_params=greedy(), lora_request=None)
     assert [result.prompt_token_ids for result in old] == [[5, 6], [7]] and len(warned) == 1
+
+
+def test_a_folder_under_home_with_boms_reads_like_a_clean_one(tmp_path, monkeypatch, llm):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    folder = tiny_checkpoint(tmp_path / "model")
+    for file in (folder / name for name in ("config.json", "generation_config.json", "chat_template.jinja")):
+        file.write_text(file.read_text(), encoding="utf-8-sig")
+    messages = [{"role": "user", "content": "Hello"}]
+    with LLM("~/model") as edited:
+        [result], [clean] = edited.chat(messages, greedy()), llm.chat(messages, greedy())
+    assert (result.prompt, result.outputs) == (clean.prompt, clean.outputs)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_the_callers_torch_settings_change_nothing(llama, backend):
+    def outputs():
+        with LLM(llama, attention_backend=backend, kernel_backend=backend) as llm:
+            return first(llm, greedy(logprobs=1))
+
+    expected = outputs()
+    torch.set_default_dtype(torch.float16)
+    try:
+        with torch.inference_mode():
+            assert outputs() == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_refused_instead_of_hanging(llm):
+    if not (child := os.fork()):
+        try:
+            llm.generate(PROMPT, use_tqdm=False)
+        except EngineError as error:
+            os._exit("fork" not in str(error))
+        os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_buffers_that_cannot_be_allocated_are_refused(llama):
+    with pytest.raises(ConfigError, match="max_num_batched_tokens"):
+        LLM(llama, max_num_batched_tokens=10**13)
+
+
+def test_prompts_that_share_a_grammar_each_follow_it_on_their_own(llm):
+    params = [SamplingParams(seed=seed, structured_outputs={"regex": "[a-z]{3}-[0-9]{2}"}) for seed in range(4)]
+    texts = [result.outputs[0].text for result in llm.generate([PROMPT] * 4, params)]
+    assert texts == [first(llm, own).text for own in params] and len(set(texts)) == 4

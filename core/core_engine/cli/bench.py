@@ -6,10 +6,11 @@ import statistics
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from dataclasses import fields
 
 from core_engine import LLM, RequestOutput, SamplingParams
 from core_engine.cli import load_test
-from core_engine.cli.engine_flags import add_engine_arguments, engine_options
+from core_engine.cli.engine_flags import add_engine_arguments, engine_options, spellings
 
 _BATCH = 32
 
@@ -22,9 +23,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    if args.url:
-        return load_test.run(args)
     options = engine_options(args)
+    if args.url:
+        if engine_flags := sorted(options.keys() - {"model"}):
+            args.usage_error(f"{spellings(engine_flags[0])[0]} is for a local engine, not for --url")
+        args.model = options["model"]
+        return load_test.run(args)
+    for option in fields(load_test.Load):
+        if option.name not in ("url", "model", "seed") and getattr(args, option.name) != option.default:
+            args.usage_error(f"{spellings(option.name)[0]} needs --url")
     if not options["model"] or args.rounds < 1:
         args.usage_error("give a MODEL and at least one round, or --url")
     with LLM(**options) as llm:

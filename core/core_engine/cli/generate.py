@@ -42,10 +42,11 @@ def run(args: Namespace) -> int:
     lines = list(jsonl.numbered_lines(args.input)) if args.input else []
     if args.input and not lines:
         raise RequestError(f'{args.input} is empty; write one {{"prompt": "..."}} on each line')
+    sampling = sampling_options(args)
     with LLM(**options) as llm:
         if args.input:
-            return _complete_lines(llm, args.input, lines, sampling_options(args))
-        _complete_prompts(llm, args.prompts, SamplingParams(**sampling_options(args)))
+            return _complete_lines(llm, args.input, lines, sampling)
+        _complete_prompts(llm, args.prompts, SamplingParams(**sampling))
     return 0
 
 
@@ -71,21 +72,25 @@ def _complete_lines(llm: LLM, name: str, lines: list[tuple[int, bytes]], default
                 labels[-1]["id"] = entry.pop("id")
             requests.append(_prepare(llm, entry, defaults))
         except RequestError as error:
-            print(f"{name}, line {number}: {error}", file=sys.stderr)
             requests.append(error)
 
     failed = 0
     with closing(Progress(len(requests), show=True)) as progress:
         for label, outcome in zip(labels, _in_order(llm, requests, progress), strict=True):
-            failed += isinstance(outcome, EngineError)
-            fields = {"error": str(outcome)} if isinstance(outcome, EngineError) else jsonl.result_fields(outcome)
-            progress.print(json.dumps(label | fields))
+            if isinstance(outcome, EngineError):
+                failed += 1
+                progress.print(f"{name}, line {label['line']}: {outcome}", file=sys.stderr)
+                progress.print(json.dumps(label | {"error": str(outcome)}))
+            else:
+                progress.print(json.dumps(label | jsonl.result_fields(outcome)))
     print(progress.summary() + (f"; {failed} of {len(lines)} lines failed" if failed else ""), file=sys.stderr)
     return 1 if failed else 0
 
 
 def _prepare(llm: LLM, entry: dict[str, Any], defaults: dict[str, Any]) -> Request:
-    prompt: dict[str, Any] = {key: entry.pop(key) for key in ("prompt", "prompt_token_ids", "cache_salt") if key in entry}
+    prompt: dict[str, Any] = {
+        key: entry.pop(key) for key in ("prompt", "prompt_token_ids", "cache_salt") if key in entry
+    }
     if "messages" in entry:
         prompt |= llm.engine.prompts.from_chat(entry.pop("messages"), truncating="truncate_prompt_tokens" in entry)
     return llm.engine.prepare(prompt, SamplingParams(**defaults | entry))

@@ -31,9 +31,10 @@ def parse_line(line: bytes) -> dict[str, Any]:
         raise RequestError(f'it is not JSON ({reason}); write one {{"prompt": "..."}} on each line') from None
     if isinstance(entry, str):
         return {"prompt": entry}
-    if not isinstance(entry, dict) or len(entry.keys() & {"prompt", "prompt_token_ids", "messages"}) != 1:
+    given = {key: value for key, value in entry.items() if value is not None} if isinstance(entry, dict) else {}
+    if len(given.keys() & {"prompt", "prompt_token_ids", "messages"}) != 1:
         raise RequestError('it must be an object with one of "prompt", "prompt_token_ids" or "messages"')
-    return entry
+    return given
 
 
 def result_fields(result: RequestOutput) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """The sampling flags of `generate` and `chat`."""
 
 import json
+import sys
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from core_engine.cli.engine_flags import spellings
+from core_engine.config.sampling import SamplingParams, checked
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "max_tokens": {"type": int, "help": "The most new tokens."},
@@ -33,4 +35,6 @@ def add_sampling_arguments(parser: ArgumentParser, *, max_tokens: int | None) ->
 
 def sampling_options(args: Namespace) -> dict[str, Any]:
     given = {name: getattr(args, name) for name in _FLAGS if getattr(args, name) is not None}
-    return given | {"max_tokens": args.max_tokens}
+    given["max_tokens"] = args.max_tokens
+    checked(SamplingParams(**given), sys.maxsize)  # before the model loads; no flag depends on its vocabulary
+    return given

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from core_engine.contracts.errors import ConfigError
@@ -91,6 +92,12 @@ class ModelFiles:
                 "pass trust_remote_code=True (--trust-remote-code) if you trust that code"
             )
         try:
-            return AutoConfig.from_pretrained(self.source, revision=self.revision, trust_remote_code=trust_remote_code)
+            if trust_remote_code:
+                return AutoConfig.from_pretrained(self.source, revision=self.revision, trust_remote_code=True)
+            with TemporaryDirectory() as folder:  # a clean copy, as transformers reads no file that has a BOM
+                Path(folder, "config.json").write_text(json.dumps(stored))
+                config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            config.name_or_path = self.source
+            return config
         except Exception as error:  # each configuration class validates in its own way
             raise ConfigError(f"cannot use config.json of '{self.source}': {' '.join(str(error).split())}") from error

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, fields
 from numbers import Real
@@ -36,7 +36,7 @@ def _with_old_names(cls: type[T]) -> type[T]:
     known = list(cls.__annotations__)
 
     @functools.wraps(generated)
-    def init(self: T, **given: Any) -> None:
+    def init(self: T, /, **given: Any) -> None:
         generated(self, **current_names(cls.__name__, given, known, RequestError))
 
     cls.__init__ = init  # type: ignore[method-assign, assignment]
@@ -138,7 +138,7 @@ def _check_numbers(params: SamplingParams, vocab_size: int) -> None:
 def token_ids(name: str, values: Any, vocab_size: int) -> list[int]:
     if hasattr(values, "tolist"):
         values = values.tolist()
-    if not isinstance(values, Iterable) or isinstance(values, str | bytes):
+    if not isinstance(values, Collection) or isinstance(values, str | bytes):
         raise RequestError(f"{name} must be a list of token ids, not {type(values).__name__}")
     return [
         id
@@ -150,7 +150,7 @@ def token_ids(name: str, values: Any, vocab_size: int) -> list[int]:
 
 def _check_collections(params: SamplingParams, vocab_size: int) -> None:
     stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
-    if not isinstance(stops, Iterable) or not all(isinstance(stop, str) and stop for stop in stops):
+    if not isinstance(stops, Collection) or not all(isinstance(stop, str) and stop for stop in stops):
         raise RequestError(f"stop must be a string or a list of strings, none of them empty, not {params.stop!r:.60}")
     params.stop = list(stops)
     if params.stop_token_ids is not None:

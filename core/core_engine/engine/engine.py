@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import random
 import threading
 from collections import defaultdict
@@ -48,6 +49,7 @@ class Engine:
         self._max_sequences = started.setup.max_sequences
         eos_token_ids = {*self.model.eos_token_ids, self.tokenizer.eos_token_id}
         self._eos_token_ids = frozenset(id for id in eos_token_ids if id is not None and id < self.model.vocab_size)
+        self._pid = os.getpid()
         self._seeds = random.Random(args.seed)
         self._numbers = itertools.count()
 
@@ -85,10 +87,13 @@ class Engine:
         keep = params.truncate_prompt_tokens
         read = self.prompts.read(prompt, truncating=keep is not None)
         ids = read.token_ids
-        if keep is not None:
-            ids = ids[-(self.max_model_len - 1 if keep == -1 else keep) :]
-        room = self.max_model_len - len(ids)
         least = max(params.min_tokens, params.max_tokens != 0)
+        if keep == -1:
+            wanted = params.max_tokens if params.max_tokens and params.max_tokens < self.max_model_len else least
+            keep = max(1, self.max_model_len - wanted)
+        if keep is not None:
+            ids = ids[-keep:]
+        room = self.max_model_len - len(ids)
         if room < least:
             raise RequestError(
                 f"the prompt has {len(ids)} tokens, and max_model_len is {self.max_model_len} for it and its output"
@@ -112,6 +117,8 @@ class Engine:
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> None:
         """Queue all of them, or none."""
+        if os.getpid() != self._pid:
+            raise EngineError("an engine does not survive a fork; build it in the process that uses it")
         with self._lock:
             if self.failure:
                 raise EngineError(f"the engine has stopped: {self.failure}")
@@ -142,6 +149,8 @@ class Engine:
         return replace(total, waiting=max(0, len(self._tickets) - total.running))
 
     def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
         with self._lock:
             failure = self.failure = self.failure or EngineError("it was closed")
         for replica in self._replicas:

@@ -40,7 +40,8 @@ class Generation:
 
     def finish(self, reason: str) -> None:
         """End what has not ended. Before the fork, one completion stands for all."""
-        self.completions += self.completions[:1] * (self.request.params.n - len(self.completions))
+        if not self.completions[0].token_ids:
+            self.completions = self.completions[:1] * self.request.params.n
         for completion in self.completions:
             if not completion.finish_reason:
                 completion.finish(reason)

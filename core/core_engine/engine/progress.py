@@ -1,6 +1,7 @@
 """A progress bar for a batch, with its speed."""
 
 import time
+from typing import TextIO
 
 from core_engine.contracts.errors import EngineError
 from core_engine.engine.outputs import RequestOutput
@@ -21,10 +22,10 @@ class Progress:
         self._bar.set_postfix_str(f"{self._rate():.1f} tokens/s", refresh=False)
         self._bar.update()
 
-    def print(self, line: str) -> None:
-        """Write to standard output without tearing the bar."""
+    def print(self, line: str, file: TextIO | None = None) -> None:
+        """Write a line without tearing the bar."""
         with self._bar.external_write_mode():
-            print(line, flush=True)
+            print(line, file=file, flush=True)
 
     def summary(self) -> str:
         return (

@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from core_engine.config.args import EngineArgs
 from core_engine.config.sampling import token_ids
-from core_engine.contracts.errors import ConfigError, RequestError
+from core_engine.contracts.errors import RequestError
 
 PromptInput = str | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
@@ -21,24 +20,6 @@ class Prompt:
     text: str | None
     token_ids: list[int]
     cache_salt: str
-
-
-def load_tokenizer(args: EngineArgs) -> Any:
-    from transformers import AutoTokenizer
-
-    source = args.tokenizer or args.model
-    remedy = "name a model or folder that has one with `tokenizer`"
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            source, revision=None if args.tokenizer else args.revision, trust_remote_code=args.trust_remote_code
-        )
-    except Exception as error:  # tokenizers raises bare Exceptions
-        reason = str(error).strip().partition("\n")[0]
-        raise ConfigError(f"cannot load a tokenizer from {source!r}: {reason}\n  fix: {remedy}") from error
-    # Without its files, transformers builds an empty tokenizer instead of failing.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ConfigError(f"{source!r} has no tokenizer files\n  fix: {remedy}")
-    return tokenizer
 
 
 class Prompts:

@@ -4,8 +4,10 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from queue import Empty, SimpleQueue
 
 from core_engine.config.sampling import StructuredOutputs
@@ -45,6 +47,7 @@ class Replica:
         self._compiling: dict[Request, MaskStream] = {}
         self._in_flight: deque[Plan] = deque()
         self._stopping = False
+        self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="core-engine-steps", daemon=True)
         self._thread.start()
 
@@ -61,11 +64,16 @@ class Replica:
     def close(self) -> None:
         self._stopping = True
         self._wake()
-        if threading.current_thread() is not self._thread:
-            self._thread.join(_LAST_STEP_SECONDS)
-            if self._thread.is_alive():
-                self._executor.interrupt()
-                self._thread.join()
+        if threading.current_thread() is self._thread:
+            return
+        # Python aborts if it exits under a native call, so not even a second Ctrl-C ends this wait.
+        while not self._stopped.is_set():
+            with suppress(KeyboardInterrupt):
+                if not self._stopped.wait(_LAST_STEP_SECONDS):
+                    logger.info("waiting for the running step to end")
+                    self._executor.interrupt()
+                    self._stopped.wait()
+        self._thread.join()
 
     def _wake(self) -> None:
         self._inbox.put(lambda: None)
@@ -82,8 +90,10 @@ class Replica:
             self._on_failure(self, EngineError(f"a step failed with {type(error).__name__}: {error}"))
         finally:
             self._stopping = True
-            self._masks.close()
-            self._executor.close()
+            with ExitStack() as cleanup:
+                cleanup.callback(self._stopped.set)
+                cleanup.callback(self._executor.close)
+                self._masks.close()
 
     def _step(self) -> bool:
         """Finish one step, if there is anything to run."""
@@ -115,13 +125,19 @@ class Replica:
             self._inbox.get()()
 
     def _add(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            if isinstance(structured := request.params.structured_outputs, StructuredOutputs):
-                masks = self._compiling[request] = self._masks.start(structured)
-                compiled = partial(self._compiled, request)
-                masks.state.add_done_callback(lambda _, then=compiled: self._inbox.put(then))  # type: ignore[misc]
-            else:
-                self._batcher.add(request)
+        # A batch compiles its grammar once, instead of taking every compiling thread. Key order counts in a schema.
+        for _, alike in groupby(requests, key=lambda request: repr(request.params.structured_outputs)):
+            first = None
+            for request in alike:
+                if isinstance(structured := request.params.structured_outputs, StructuredOutputs):
+                    first = first or self._masks.start(structured)
+                    self._compiling[request] = first.fork()
+                    first.state.add_done_callback(partial(self._on_compiled, request))
+                else:
+                    self._batcher.add(request)
+
+    def _on_compiled(self, request: Request, _: object) -> None:
+        self._inbox.put(partial(self._compiled, request))
 
     def _compiled(self, request: Request) -> None:
         if (masks := self._compiling.pop(request, None)) is None:
@@ -132,7 +148,6 @@ class Replica:
             self._batcher.add(request, masks)
 
     def _abort(self, request: Request) -> None:
-        if masks := self._compiling.pop(request, None):
-            masks.state.cancel()
+        if self._compiling.pop(request, None):
             self._batcher.add(request)  # for its last output
         self._deliver(self._batcher.abort(request))

@@ -15,7 +15,7 @@ from core_engine.config.setup import ModelSetup
 from core_engine.contracts.errors import ConfigError, PluginError
 from core_engine.contracts.executor import Executor, WorkerSpec
 from core_engine.engine.capacity import CacheLayout
-from core_engine.engine.prompts import load_tokenizer
+from core_engine.engine.tokenizer import load_tokenizer
 from core_engine.engine.worker_host import Handshake, HostSetup, WorkerHost
 from core_engine.registry import choose_backends, discover
 
@@ -43,7 +43,7 @@ def start(args: EngineArgs) -> Started:
     registry = discover()
     choices = choose_backends(registry, args, model)
     setup = choices.setup
-    tokenizer = load_tokenizer(args)
+    tokenizer = load_tokenizer(model, args.tokenizer)
     layout = CacheLayout(block_size=setup.block_size, windows=tuple(group.window for group in model.cache_groups))
     worker = WorkerSpec(device=choices.device, setup=HostSetup(model=setup, backends=choices.names))
 

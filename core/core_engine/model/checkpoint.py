@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from core_engine.config.model_files import ModelFiles, first_line
 from core_engine.contracts.errors import ConfigError
+from core_engine.model.memory import is_out_of_memory
 
 _MOST_MAPPED_BYTES = 256 << 20
 
@@ -134,6 +135,8 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a damaged pickle can raise nearly anything
+        if is_out_of_memory(error):
+            raise
         if "weights_only" in str(error):
             raise ConfigError(f"{path} is damaged or holds more than tensors, and is not safe to load") from error
         raise ConfigError(

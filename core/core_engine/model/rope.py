@@ -12,7 +12,7 @@ def rope_table(config: Any, head_dim: int, positions: int) -> Tensor:
     """Float32 [positions, head_dim]: the cosines, then the sines."""
     kind, base = config.rope_parameters["rope_type"], config.rope_parameters["rope_theta"]
     if kind == "default":
-        frequencies, scale = 1.0 / base ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
+        frequencies, scale = 1.0 / base ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim), 1.0
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
     angles = np.arange(positions, dtype=np.float32)[:, None] * frequencies.numpy()  # the same bits on any threads

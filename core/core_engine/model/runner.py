@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cached_property, wraps
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -11,7 +12,6 @@ from torch import Tensor
 
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.attention import AttentionBackend
-from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.kernels import Kernels
 from core_engine.contracts.quantization import QuantizationMethod
 from core_engine.contracts.step import Scores, Scoring, Step, StepResult
@@ -20,6 +20,7 @@ from core_engine.model.checkpoint import Checkpoint
 from core_engine.model.decoder import Decoder
 from core_engine.model.forward import Forward, Model
 from core_engine.model.layers import Layers
+from core_engine.model.memory import refusing_what_does_not_fit
 from core_engine.model.paged import PagedAttention
 from core_engine.model.ranks import Ranks
 from core_engine.model.rehearsal import largest_steps
@@ -38,13 +39,12 @@ T = TypeVar("T")
 
 
 def _on_device(method: Callable[Concatenate["ModelRunner", P], T]) -> Callable[Concatenate["ModelRunner", P], T]:
-    """Calls come from any thread, and each thread has a current device of its own."""
+    """Calls come from any thread, and each thread has a current device and an autograd mode of its own."""
 
     @wraps(method)
     def call(runner: "ModelRunner", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        if runner._transfers.accelerator_index is None:
-            return method(runner, *args, **kwargs)
-        with torch.accelerator.device_index(runner._transfers.accelerator_index):
+        index = runner._transfers.accelerator_index
+        with torch.inference_mode(), nullcontext() if index is None else torch.accelerator.device_index(index):
             return method(runner, *args, **kwargs)
 
     return call
@@ -104,15 +104,15 @@ class ModelRunner:
             )
             kernels = self._kernels(spec=setup.kernel_spec(self._device))
             layers = Layers(weights=weights, kernels=kernels, ranks=Ranks(self._worker), head_bits=setup.quantize_head)
-            try:
+            with refusing_what_does_not_fit(
+                f"the weights of '{model.source}' and a step's buffers",
+                self._device,
+                "use a quantized checkpoint, a 16-bit dtype, a lower max_num_batched_tokens or more devices "
+                "(tensor_parallel_size)",
+            ):
                 self._model = build(config, setup, layers, self._attention)
-            except (MemoryError, torch.OutOfMemoryError) as error:
-                raise ConfigError(
-                    f"the weights of '{model.source}' do not fit in the memory of {self._device}; "
-                    "use a quantized checkpoint, a 16-bit dtype or more devices (tensor_parallel_size)"
-                ) from error
-        self._forward = Forward(self._model, self._attention, self._worker, setup)
-        self._logits = self._model.hidden.new_empty(min(LOGIT_ROWS, setup.max_tokens), model.vocab_size)
+                self._forward = Forward(self._model, self._attention, self._worker, setup)
+                self._logits = self._model.hidden.new_empty(min(LOGIT_ROWS, setup.max_tokens), model.vocab_size)
 
     @_on_device
     def bytes_per_block(self) -> int:
@@ -136,7 +136,9 @@ class ModelRunner:
     def allocate(self, *, num_blocks: int) -> None:
         """Make the cache, whose usable blocks are 1 to `num_blocks`."""
         self._forward.forget_recordings()
-        self._attention.allocate(num_blocks)
+        remedy = "lower kv_cache_memory_bytes, num_gpu_blocks_override or gpu_memory_utilization"
+        with refusing_what_does_not_fit(f"{num_blocks} cache blocks", self._device, remedy):
+            self._attention.allocate(num_blocks)
         self._forward.record_start_up_sizes()
 
     @_on_device

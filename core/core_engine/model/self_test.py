@@ -39,7 +39,7 @@ def _prompt_then_decode(kind: type[AttentionBackend], spec: AttentionSpec) -> Te
             block_tables=table[None],
             slots=table[positions // spec.block_size] * spec.block_size + positions % spec.block_size,
         )
-        inputs = torch.randn(stop - start, sum(heads), spec.head_dim, generator=generator)
+        inputs = torch.randn(stop - start, sum(heads), spec.head_dim, generator=generator, dtype=torch.float32)
         query, key, value = inputs.to(spec.device, getattr(torch, spec.activation_dtype)).split(heads, dim=1)
         out = query.new_zeros(query.shape)
         backend.plan(batch=batch)
