@@ -78,7 +78,11 @@ class ModelConfig(SaysWhatItLacks):
 
         given = vars(self._arguments)
         trusted = bool(given.get("trust_remote_code"))
-        return AutoConfig.from_pretrained(self.model, revision=given.get("revision"), trust_remote_code=trusted)
+        config = AutoConfig.from_pretrained(self.model, revision=given.get("revision"), trust_remote_code=trusted)
+        # Callers written for transformers 4 read a factor from any `rope_scaling`, which now exists without one.
+        if rope := getattr(config, "rope_scaling", None):
+            rope.setdefault("factor", 1)
+        return config
 
     @property
     def max_model_len(self) -> int:

@@ -112,9 +112,9 @@ def test_both_engines_generate_and_show_what_callers_look_for_inside(tmp_path):
         async def last():
             return [output async for output in engine.generate({"prompt_token_ids": [5, 6]}, greedy, "id")][-1]
         print(asyncio.run(last()).outputs[0].token_ids == blocking.outputs[0].token_ids)
-        print(engine.engine.model_config.hf_config.model_type, engine.engine.tokenizer.eos_token)
+        print(engine.engine.model_config.hf_config.rope_scaling["factor"], engine.engine.tokenizer.eos_token)
     """
-    assert printed_by(source, tiny_checkpoint(tmp_path)) == ["64 False", "True", "llama </s>"]
+    assert printed_by(source, tiny_checkpoint(tmp_path)) == ["64 False", "True", "1 </s>"]
 
 
 @pytest.mark.slow

@@ -106,6 +106,20 @@ def test_lm_eval_gives_the_scores_of_its_transformers_backend(ray_host, python, 
     assert scores("two", AS_VLLM, "vllm", ",data_parallel_size=2") == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.fixture
+def lighteval_downloads_nothing(ray_host, python):
+    """On import it fetches data for tasks that are not run here, unless files of these names exist."""
+    for name in ("punkt/PY3", "punkt_tab"):
+        (ray_host.home / "nltk_data/tokenizers" / name).mkdir(parents=True, exist_ok=True)
+    [tasks] = python.parents[1].glob("lib/*/site-packages/lighteval/tasks/tasks")
+    weights = tasks / "tinyBenchmarks.pkl"
+    weights.touch()
+    yield
+    if not weights.stat().st_size:
+        weights.unlink()
+
+
+@pytest.mark.usefixtures("lighteval_downloads_nothing")
 def test_lighteval_in_two_ray_tasks_gives_the_scores_of_its_transformers_backend(
     ray_host, python, model, questions, tmp_path
 ):

@@ -88,6 +88,17 @@ def test_hung_and_stopped_workers_time_out_with_their_stacks(backend):
     assert all(map(is_gone, pids))
 
 
+def test_an_interrupt_ends_the_wait_for_a_stopped_worker(backend):
+    with ThreadPoolExecutor(1) as pool, running(backend, timeout_seconds=3600) as executor:
+        pids = executor.broadcast(call=PID)
+        os.kill(pids[1], signal.SIGSTOP)
+        executor.submit(step=PID)
+        collected = pool.submit(executor.collect)
+        executor.interrupt()
+        assert isinstance(collected.exception(60), EngineError)
+    assert all(map(is_gone, pids))
+
+
 def test_workers_outlive_the_thread_that_started_them(backend):
     def start(stack):
         executor = stack.enter_context(running(backend))

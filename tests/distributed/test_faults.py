@@ -38,10 +38,10 @@ def cases(*quick):
     ]
 
 
-def long_llm(folder, backend, **options):
+def long_llm(folder, backend, worker_timeout=5, **options):
     tiny_checkpoint(folder, max_position_embeddings=LENGTH)
     return AsyncLLM(
-        folder, device="cpu", distributed_executor_backend=backend, worker_timeout=5, max_num_seqs=16, **options
+        folder, device="cpu", distributed_executor_backend=backend, worker_timeout=worker_timeout, **options
     )
 
 
@@ -87,6 +87,21 @@ def test_another_replica_takes_over_the_requests_that_have_sent_nothing(backend,
     with long_llm(tmp_path, backend, data_parallel_size=2) as llm:
         results = asyncio.run(scenario(llm, workers(backend)))
     assert_alike(results, answers(tmp_path) * 2)
+
+
+def test_closing_an_engine_does_not_wait_for_a_stopped_worker(tmp_path):
+    async def scenario(llm, worker):
+        stream = llm.generate("one", ENDLESS)
+        await anext(stream)
+        worker.suspend()
+        await asyncio.wait_for(asyncio.to_thread(llm.close), 60)
+        with pytest.raises(EngineError):
+            await last_of(stream)
+
+    with long_llm(tmp_path, "mp", worker_timeout=120) as llm:
+        [worker] = workers("mp")
+        asyncio.run(scenario(llm, worker))
+    assert is_gone(worker.pid)
 
 
 @pytest.mark.slow
