@@ -39,7 +39,8 @@ def write_checkpoint(folder: Path, layers: int, act_order: bool) -> None:
     config.quantization_config = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "desc_act": act_order}
     config.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
-    width, inner, keys = config.hidden_size, config.intermediate_size, config.num_key_value_heads * config.head_dim
+    width, inner = config.hidden_size, config.intermediate_size
+    keys = config.num_key_value_heads * width // config.num_attention_heads
     shapes = {
         "self_attn.q_proj": (width, width),
         "self_attn.k_proj": (keys, width),
