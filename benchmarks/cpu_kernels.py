@@ -104,7 +104,9 @@ def attention_work(shape: Shape, sequences: int, length: int, queries: int) -> W
     )
     tables = np.arange(1, 1 + sequences * width, dtype=np.int32).reshape(sequences, width)
     size = sequences * width * backend.bytes_per_block()
-    caches = [backend.allocate_cache(num_blocks=1 + tables.size) for _ in range(int(WORKING_SET / size / queries**0.5) + 1)]
+    caches = [
+        backend.allocate_cache(num_blocks=1 + tables.size) for _ in range(int(WORKING_SET / size / queries**0.5) + 1)
+    ]
 
     query = torch.randn(tokens, shape.heads, shape.head_dim)
     key, out = query[:, : shape.kv_heads], torch.empty_like(query)

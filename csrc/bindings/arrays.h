@@ -24,9 +24,14 @@ using VectorOf = nb::ndarray<const T, nb::ndim<1>, nb::device::cpu>;
 inline Rows rows_of(const FloatArray& array) {
     require(array.ndim() == 2 || array.ndim() == 3, "a tensor must have two or three dimensions");
     const size_t last = array.ndim() - 1;
-    require(array.stride(last) == 1 || array.shape(last) == 1 || array.size() == 0, "a tensor's last dimension must be contiguous");
-    return {array.data(),    Index(array.shape(0)),          last == 2 ? Index(array.shape(1)) : 1, Index(array.shape(last)),
-            array.stride(0), last == 2 ? array.stride(1) : 0};
+    require(array.stride(last) == 1 || array.shape(last) == 1 || array.size() == 0,
+            "a tensor's last dimension must be contiguous");
+    return {array.data(),
+            Index(array.shape(0)),
+            last == 2 ? Index(array.shape(1)) : 1,
+            Index(array.shape(last)),
+            array.stride(0),
+            last == 2 ? array.stride(1) : 0};
 }
 
 template <class T>
@@ -52,7 +57,8 @@ inline FloatGrid floats_of(const AnyMatrix& array) {
 // Operations, and the arrays that must outlive them.
 struct Tape {
     template <class... Arrays>
-    explicit Tape(Operation operation, const Arrays&... held) : operations{std::move(operation)}, arrays{nb::ndarray<nb::ro>(held)...} {}
+    explicit Tape(Operation operation, const Arrays&... held)
+        : operations{std::move(operation)}, arrays{nb::ndarray<nb::ro>(held)...} {}
 
     std::vector<Operation> operations;
     std::vector<nb::ndarray<nb::ro>> arrays;

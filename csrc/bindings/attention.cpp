@@ -16,24 +16,29 @@ void bind_attention(nb::module_& module) {
     nb::class_<Attention>(module, "Attention")
         .def(
             "__init__",
-            [](Attention* self, const Isa& isa, Type type, Index heads, Index kv_heads, Index head_dim, Index block_size,
-               Index window, float scale, float cap) {
+            [](Attention* self, const Isa& isa, Type type, Index heads, Index kv_heads, Index head_dim,
+               Index block_size, Index window, float scale, float cap) {
                 new (self) Attention(isa, {{type, head_dim}, heads, kv_heads, block_size, window, scale, cap});
             },
             "isa"_a, "type"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "block_size"_a, "window"_a, "scale"_a, "cap"_a)
         .def("bytes_per_block",
-             [](const Attention& self) { return 2 * self.shape.layout.bytes() / STRIP * self.shape.kv_heads * self.shape.block_size; })
+             [](const Attention& self) {
+                 return 2 * self.shape.layout.bytes() / STRIP * self.shape.kv_heads * self.shape.block_size;
+             })
         .def("allocate",
              [](const Attention& self, Index blocks) {
-                 return std::make_shared<KvCache>(self.shape.layout, self.shape.kv_heads, self.shape.block_size, blocks);
+                 return std::make_shared<KvCache>(self.shape.layout, self.shape.kv_heads, self.shape.block_size,
+                                                  blocks);
              })
-        .def("plan", [](Attention& self, Indices query_starts, Indices lengths, MatrixOf<int32_t> tables, Indices slots) {
-            self.plan(span_of(query_starts), span_of(lengths), grid_of(tables), span_of(slots));
-        });
+        .def("plan",
+             [](Attention& self, Indices query_starts, Indices lengths, MatrixOf<int32_t> tables, Indices slots) {
+                 self.plan(span_of(query_starts), span_of(lengths), grid_of(tables), span_of(slots));
+             });
 
-    module.def("attend", [](std::shared_ptr<const Attention> attention, std::shared_ptr<KvCache> cache, FloatArray query,
-                            FloatArray key, FloatArray value, FloatArray out) {
-        return Tape(attend(attention, cache, rows_of(query), rows_of(key), rows_of(value), rows_of(out)), query, key, value, out);
+    module.def("attend", [](std::shared_ptr<const Attention> attention, std::shared_ptr<KvCache> cache,
+                            FloatArray query, FloatArray key, FloatArray value, FloatArray out) {
+        return Tape(attend(attention, cache, rows_of(query), rows_of(key), rows_of(value), rows_of(out)), query, key,
+                    value, out);
     });
 }
 

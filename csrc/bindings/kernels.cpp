@@ -39,65 +39,62 @@ void bind_weights(nb::module_& module) {
     nb::class_<DenseMatrix, Matrix>(module, "DenseMatrix");
     nb::class_<PackedMatrix, Matrix>(module, "PackedMatrix");
     nb::class_<Layer>(module, "Layer")
-        .def(nb::init<std::shared_ptr<const Matrix>, std::shared_ptr<const Matrix>>(), "weight"_a, "gate"_a = nb::none());
+        .def(nb::init<std::shared_ptr<const Matrix>, std::shared_ptr<const Matrix>>(), "weight"_a,
+             "gate"_a = nb::none());
     nb::class_<Experts>(module, "Experts").def(nb::init<std::vector<Layer>, std::vector<Layer>>());
 
     nb::class_<Packer>(module, "Packer")
         .def(nb::init<const Isa&, bool>())
         .def(
             "dense",
-            [](Packer& self, AnyMatrix weight, Bias bias, int threads) { return self.pack<DenseMatrix>(floats_of(weight), bias, threads); },
+            [](Packer& self, AnyMatrix weight, Bias bias, int threads) {
+                return self.pack<DenseMatrix>(floats_of(weight), bias, threads);
+            },
             "weight"_a, "bias"_a.none(), "threads"_a)
         .def(
             "packed",
             [](Packer& self, MatrixOf<uint8_t> codes, int bits, AnyMatrix scales, VectorOf<int32_t> groups,
-               std::optional<MatrixOf<uint8_t>> zeros, std::optional<VectorOf<float>> code_book, Bias bias, int threads) {
+               std::optional<MatrixOf<uint8_t>> zeros, std::optional<VectorOf<float>> code_book, Bias bias,
+               int threads) {
                 PackedSource source{grid_of(codes), bits, floats_of(scales), span_of(groups), {}, {}};
                 if (zeros) source.zeros = grid_of(*zeros);
                 if (code_book) source.code_book = span_of(*code_book);
                 return self.pack<PackedMatrix>(source, bias, threads);
             },
-            "codes"_a, "bits"_a, "scales"_a, "groups"_a, "zeros"_a.none(), "code_book"_a.none(), "bias"_a.none(), "threads"_a);
+            "codes"_a, "bits"_a, "scales"_a, "groups"_a, "zeros"_a.none(), "code_book"_a.none(), "bias"_a.none(),
+            "threads"_a);
 }
 
 }  // namespace
 
 void bind_kernels(nb::module_& module) {
     bind_weights(module);
+    module.def("linear", [](std::shared_ptr<const Layer> layer, Activation activation, FloatArray x, FloatArray out) {
+        return Tape(linear(layer, activation, rows_of(x), rows_of(out)), x, out);
+    });
+    module.def("experts", [](std::shared_ptr<const Experts> experts, Index top_k, bool renormalize,
+                             Activation activation, FloatArray x, FloatArray logits, FloatArray out) {
+        return Tape(mix(experts, top_k, renormalize, activation, rows_of(x), rows_of(logits), rows_of(out)), x, logits,
+                    out);
+    });
+    module.def("embed", [](std::shared_ptr<const DenseMatrix> table, VectorOf<int32_t> token_ids, FloatArray out) {
+        return Tape(embed(table, span_of(token_ids), rows_of(out)), token_ids, out);
+    });
+    module.def("rms_norm", [](const Isa& isa, FloatArray x, VectorOf<float> weight, float eps, FloatArray out) {
+        return Tape(rms_norm(isa, rows_of(x), {}, span_of(weight), eps, rows_of(out)), x, weight, out);
+    });
+    module.def("add_rms_norm", [](const Isa& isa, FloatArray x, FloatArray residual, VectorOf<float> weight, float eps,
+                                  FloatArray out) {
+        return Tape(rms_norm(isa, rows_of(x), rows_of(residual), span_of(weight), eps, rows_of(out)), x, residual,
+                    weight, out);
+    });
+    module.def("rotary",
+               [](const Isa& isa, FloatArray query, FloatArray key, VectorOf<int32_t> positions, FloatArray cos_sin) {
+                   return Tape(rotary(isa, rows_of(query), rows_of(key), span_of(positions), rows_of(cos_sin)), query,
+                               key, positions, cos_sin);
+               });
     module.def(
-        "linear",
-        [](std::shared_ptr<const Layer> layer, Activation activation, FloatArray x, FloatArray out) {
-            return Tape(linear(layer, activation, rows_of(x), rows_of(out)), x, out);
-        });
-    module.def(
-        "experts",
-        [](std::shared_ptr<const Experts> experts, Index top_k, bool renormalize, Activation activation, FloatArray x,
-           FloatArray logits, FloatArray out) {
-            return Tape(mix(experts, top_k, renormalize, activation, rows_of(x), rows_of(logits), rows_of(out)), x, logits, out);
-        });
-    module.def(
-        "embed",
-        [](std::shared_ptr<const DenseMatrix> table, VectorOf<int32_t> token_ids, FloatArray out) {
-            return Tape(embed(table, span_of(token_ids), rows_of(out)), token_ids, out);
-        });
-    module.def(
-        "rms_norm",
-        [](const Isa& isa, FloatArray x, VectorOf<float> weight, float eps, FloatArray out) {
-            return Tape(rms_norm(isa, rows_of(x), {}, span_of(weight), eps, rows_of(out)), x, weight, out);
-        });
-    module.def(
-        "add_rms_norm",
-        [](const Isa& isa, FloatArray x, FloatArray residual, VectorOf<float> weight, float eps, FloatArray out) {
-            return Tape(rms_norm(isa, rows_of(x), rows_of(residual), span_of(weight), eps, rows_of(out)), x, residual, weight, out);
-        });
-    module.def(
-        "rotary",
-        [](const Isa& isa, FloatArray query, FloatArray key, VectorOf<int32_t> positions, FloatArray cos_sin) {
-            return Tape(rotary(isa, rows_of(query), rows_of(key), span_of(positions), rows_of(cos_sin)), query, key, positions, cos_sin);
-        });
-    module.def(
-        "gated_activation",
-        [](const Isa& isa, FloatArray gate, FloatArray up, Activation activation, FloatArray out) {
+        "gated_activation", [](const Isa& isa, FloatArray gate, FloatArray up, Activation activation, FloatArray out) {
             return Tape(gated_activation(isa, rows_of(gate), rows_of(up), activation, rows_of(out)), gate, up, out);
         });
 }

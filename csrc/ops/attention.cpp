@@ -1,5 +1,6 @@
 // Keys are cut into spans at fixed positions. A query takes a softmax over each span alone and merges the results in
-// order, so its bits are the same whether one thread walks its spans or several share them, and whatever its tile holds.
+// order, so its bits are the same whether one thread walks its spans or several share them, and whatever its tile
+// holds.
 #include "ops/attention.h"
 
 #include <cmath>
@@ -30,7 +31,8 @@ struct Partial {
         for (Index row = 0; row < rows; row++) {
             const Mass mine = masses[row], theirs = other.masses[row];
             const bool rises = theirs.max > mine.max;
-            const float factor = std::exp(-std::abs(mine.max - theirs.max)), keep = rises ? factor : 1, add = rises ? 1 : factor;
+            const float factor = std::exp(-std::abs(mine.max - theirs.max)), keep = rises ? factor : 1,
+                        add = rises ? 1 : factor;
             masses[row] = {rises ? theirs.max : mine.max, mine.sum * keep + theirs.sum * add};
             for (Index i = row * width; i < (row + 1) * width; i++) sums[i] = sums[i] * keep + other.sums[i] * add;
         }
@@ -40,12 +42,19 @@ struct Partial {
 class Run {
 public:
     Run(const Attention& attention, const AttentionPlan& plan, const KvCache& cache, Rows query, Rows out)
-        : isa(attention.isa), shape(attention.shape), kernel(attention.kernel), plan(plan), cache(cache), query(query), out(out) {}
+        : isa(attention.isa),
+          shape(attention.shape),
+          kernel(attention.kernel),
+          plan(plan),
+          cache(cache),
+          query(query),
+          out(out) {}
 
     void whole_tiles(Team& team) const {
         team.parallel(plan.tiles.size(), scratch_bytes() + 2 * Partial::bytes(width), [&](Index index, byte* scratch) {
             const QueryTile& tile = plan.tiles[index];
-            const Partial total(scratch + scratch_bytes(), width), part(scratch + scratch_bytes() + Partial::bytes(width), width);
+            const Partial total(scratch + scratch_bytes(), width),
+                part(scratch + scratch_bytes() + Partial::bytes(width), width);
             prepare_queries(tile, scratch);
             attend_span(index, first_span(tile), total, scratch);
             for (Index span = first_span(tile) + 1; span < end_span(tile); span++) {
@@ -69,7 +78,8 @@ public:
         });
         team.each_row(plan.tiles.size(), starts[1] * plan.tiles[0].rows * width, [&](Index index) {
             const QueryTile& tile = plan.tiles[index];
-            for (Index task = starts[index] + 1; task < starts[index + 1]; task++) part(starts[index]).absorb(part(task), tile.rows);
+            for (Index task = starts[index] + 1; task < starts[index + 1]; task++)
+                part(starts[index]).absorb(part(task), tile.rows);
             write(tile, part(starts[index]));
         });
     }
@@ -78,8 +88,9 @@ private:
     // A thread's scratch holds, in order: the queries, the scores, the weights, and copies of pages.
     Index scratch_bytes() const { return query_bytes + 2 * SCORE_BYTES + SPAN_PAGES * 2 * page_bytes; }
 
-    float* row_of(const Rows& rows, const QueryTile& tile, Index row) const {
-        return rows.at(tile.first_token + (tile.first + row) / group, tile.kv_head * group + (tile.first + row) % group);
+    float* row_of(const Rows& rows, const QueryTile& tile, int row) const {
+        return rows.at(tile.first_token + (tile.first + row) / group,
+                       tile.kv_head * group + (tile.first + row) % group);
     }
 
     Index slot_of(const QueryTile& tile, uint32_t position) const {
@@ -89,7 +100,8 @@ private:
 
     void prepare_queries(const QueryTile& tile, byte* to) const {
         for (Index row = 0; row < tile.rows; row++)
-            isa.narrow[kernel.input](row_of(query, tile, row), query.width, strips, to + row * run_bytes, tile.rows * run_bytes);
+            isa.narrow[kernel.input](row_of(query, tile, row), query.width, strips, to + row * run_bytes,
+                                     tile.rows * run_bytes);
     }
 
     void write(const QueryTile& tile, const Partial& total) const {
@@ -111,7 +123,8 @@ private:
         Pages pages;
         pages.first_position = std::max(span * SPAN, tile.begin / STRIP * STRIP);
         pages.count = ceil_div(std::min((span + 1) * SPAN, tile.end) - pages.first_position, STRIP);
-        for (int i = 0; i < pages.count; i++) pages.at[i] = cache.page(slot_of(tile, pages.first_position + i * STRIP), tile.kv_head);
+        for (int i = 0; i < pages.count; i++)
+            pages.at[i] = cache.page(slot_of(tile, pages.first_position + i * STRIP), tile.kv_head);
         return pages;
     }
 
@@ -119,7 +132,8 @@ private:
     void repair(const QueryTile& tile, Pages& pages, byte* copies) const {
         for (int i = 0; i < pages.count; i++) {
             const Index position = pages.first_position + i * STRIP;
-            const int begin = std::max<Index>(tile.begin - position, 0), end = std::min<Index>(tile.length - position, STRIP);
+            const int begin = std::max<Index>(tile.begin - position, 0),
+                      end = std::min<Index>(tile.length - position, STRIP);
             const Page copy{copies + 2 * i * page_bytes, copies + (2 * i + 1) * page_bytes};
             if (shape.block_size % STRIP) {
                 std::memset(copy.keys, 0, 2 * page_bytes);
@@ -136,7 +150,7 @@ private:
     }
 
     // Lists every other strip of the pages' keys or values, for prefetching, and repeats the last up to `size`.
-    void list_ahead(const Pages& pages, byte* Page::*part, Index size, const byte** list) const {
+    void list_ahead(const Pages& pages, byte* Page::* part, Index size, const byte** list) const {
         Index filled = 0;
         for (int i = 0; i < pages.count; i++)
             for (Index strip = 0; strip < strips; strip += 2) list[filled++] = pages.at[i].*part + strip * strip_size;
@@ -157,7 +171,8 @@ private:
         for (int i = 0; i < pages.count; i += 2) {
             for (Index strip = 0; strip < 2 * strips; strip++)
                 operands[strip] = pages.at[std::min<int>(i + strip % 2, pages.count - 1)].keys + strip / 2 * strip_size;
-            kernel.multiply({scratch, rows, operands, pitch, int(strips), scores + i * STRIP, SPAN, false, ahead + i / 2 * strips, 0, 1});
+            kernel.multiply({scratch, rows, operands, pitch, int(strips), scores + i * STRIP, SPAN, false,
+                             ahead + i / 2 * strips, 0, 1});
         }
 
         const int count = pages.count * STRIP;
@@ -165,11 +180,13 @@ private:
             const Index end = tile.first_position + (tile.first + row) / group + 1 - pages.first_position;
             const int begin = shape.window ? std::max<Index>(end - shape.window, 0) : 0;
             result.masses[row] = isa.softmax(scores + row * SPAN, count, begin, end, shape.scale, shape.cap);
-            isa.narrow[kernel.input](scores + row * SPAN, count, pages.count, weights + row * run_bytes, rows * run_bytes);
+            isa.narrow[kernel.input](scores + row * SPAN, count, pages.count, weights + row * run_bytes,
+                                     rows * run_bytes);
         }
 
         const QueryTile& next_tile = plan.tiles[std::min(index + 1, std::ssize(plan.tiles) - 1)];
-        const Pages next = span + 1 < end_span(tile) ? locate(tile, span + 1) : locate(next_tile, first_span(next_tile));
+        const Pages next =
+            span + 1 < end_span(tile) ? locate(tile, span + 1) : locate(next_tile, first_span(next_tile));
         list_ahead(next, &Page::keys, pages.count * ceil_div(strips, 2), ahead);
         for (Index strip = 0; strip < strips; strip += 2) {
             for (int i = 0; i < 2 * pages.count; i++)
@@ -187,8 +204,10 @@ private:
     const AttentionPlan& plan;
     const KvCache& cache;
     const Rows query, out;
-    const Index group = shape.heads / shape.kv_heads, strips = shape.layout.strips(), width = round_up(query.width, PANEL);
-    const Index strip_size = strip_bytes(shape.layout.type), pitch = strip_size / (STRIP / 2), page_bytes = shape.layout.bytes();
+    const int group = shape.heads / shape.kv_heads;
+    const Index strips = shape.layout.strips(), width = round_up(query.width, PANEL);
+    const Index strip_size = strip_bytes(shape.layout.type), pitch = strip_size / (STRIP / 2),
+                page_bytes = shape.layout.bytes();
     const Index run_bytes = STRIP * size_of(kernel.input), query_bytes = MAX_TILE_ROWS * width * sizeof(float);
 };
 
@@ -212,7 +231,8 @@ Operation attend(std::shared_ptr<const Attention> attention, std::shared_ptr<KvC
         team.each_row(tokens, 4 * key.heads * head_dim, [&](Index token) {
             const Index slot = plan->slots[token];
             for (Index head = 0; head < key.heads; head++)
-                cache->layout.write(attention->isa, key.at(token, head), value.at(token, head), cache->page(slot, head), slot % STRIP);
+                cache->layout.write(attention->isa, key.at(token, head), value.at(token, head), cache->page(slot, head),
+                                    slot % STRIP);
         });
 
         const Run run(*attention, *plan, *cache, query, out);

@@ -11,7 +11,7 @@ namespace engine {
 struct AttentionShape {
     PageLayout layout;
     Index heads, kv_heads, block_size;
-    Index window;    // 0 is none
+    Index window;      // 0 is none
     float scale, cap;  // likewise
 };
 
@@ -20,7 +20,8 @@ struct QueryTile {
     Index first_token;     // the sequence's first row in the batch...
     Index first_position;  // ...and that row's position
     Index length, table;   // the sequence's length, and where its blocks start in the plan's
-    Index kv_head, first, rows;
+    Index kv_head;
+    int first, rows;
     Index begin, end;  // the positions that any of its queries sees
 };
 

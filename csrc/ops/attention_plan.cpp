@@ -4,21 +4,24 @@
 
 namespace engine {
 
-Attention::Attention(const Isa& isa, const AttentionShape& shape) : isa(isa), shape(shape), kernel(isa.fast[shape.layout.type]) {
+Attention::Attention(const Isa& isa, const AttentionShape& shape)
+    : isa(isa), shape(shape), kernel(isa.fast[shape.layout.type]) {
     require(1 <= shape.layout.head_dim && shape.layout.head_dim <= MAX_HEAD_DIM, "head_dim must be between 1 and 1024");
-    require(1 <= shape.kv_heads && shape.kv_heads <= shape.heads && shape.heads <= 1 << 16 && shape.heads % shape.kv_heads == 0,
+    require(1 <= shape.kv_heads && shape.kv_heads <= shape.heads && shape.heads <= 1 << 16 &&
+                shape.heads % shape.kv_heads == 0,
             "the query heads must be a multiple of the key heads");
     require(1 <= shape.block_size && shape.block_size <= INT32_MAX, "a block must hold at least one token");
     require(shape.window >= 0 && shape.cap >= 0, "a window or a soft cap cannot be negative");
 }
 
-void Attention::plan(std::span<const int32_t> query_starts, std::span<const int32_t> lengths, const Grid<int32_t>& tables,
-                     std::span<const int32_t> slots) {
+void Attention::plan(std::span<const int32_t> query_starts, std::span<const int32_t> lengths,
+                     const Grid<int32_t>& tables, std::span<const int32_t> slots) {
     const Index sequences = lengths.size(), group = shape.heads / shape.kv_heads;
     require(std::ssize(query_starts) == sequences + 1 && tables.rows == sequences,
             "each sequence needs a length, a block table and a start");
-    require(query_starts.front() == 0 && query_starts.back() == std::ssize(slots) && std::ranges::is_sorted(query_starts),
-            "query_starts must rise from 0 to the number of slots");
+    require(
+        query_starts.front() == 0 && query_starts.back() == std::ssize(slots) && std::ranges::is_sorted(query_starts),
+        "query_starts must rise from 0 to the number of slots");
 
     auto plan = std::make_shared<AttentionPlan>();
     const auto use = [&](Index block) { plan->highest_block = std::max(plan->highest_block, block); };
@@ -30,6 +33,7 @@ void Attention::plan(std::span<const int32_t> query_starts, std::span<const int3
     for (Index i = 0; i < sequences; i++) {
         const Index tokens = query_starts[i + 1] - query_starts[i], length = lengths[i], table = plan->blocks.size();
         const Index blocks = ceil_div(length, shape.block_size), first_position = length - tokens;
+        require(tokens * group <= INT32_MAX, "a sequence has too many queries");
         require(tokens <= length, "a sequence cannot be shorter than its queries");
         require(blocks <= tables.columns, "a sequence is longer than its block table");
         for (Index column = 0; column < blocks; column++) {
@@ -40,9 +44,11 @@ void Attention::plan(std::span<const int32_t> query_starts, std::span<const int3
         for (Index head = 0; head < shape.kv_heads; head++) {
             for (Index first = 0; first < queries; first += step) {
                 const Index rows = std::min(step, queries - first);
-                const Index begin = shape.window ? std::max<Index>(0, first_position + first / group + 1 - shape.window) : 0;
+                const Index begin =
+                    shape.window ? std::max<Index>(0, first_position + first / group + 1 - shape.window) : 0;
                 const Index end = first_position + (first + rows - 1) / group + 1;
-                plan->tiles.push_back({query_starts[i], first_position, length, table, head, first, rows, begin, end});
+                plan->tiles.push_back(
+                    {query_starts[i], first_position, length, table, head, int(first), int(rows), begin, end});
             }
         }
     }

@@ -11,7 +11,8 @@ template <Type TYPE>
 float widen(uint32_t bits) {
     if (TYPE != F16) return std::bit_cast<float>(TYPE == BF16 ? bits << 16 : bits);
     const uint32_t size = (bits & 0x7fff) << 13;
-    const float value = size >= 0x0f800000 ? std::bit_cast<float>(size | 0x7f800000) : std::bit_cast<float>(size) * 0x1p112f;
+    const float value =
+        size >= 0x0f800000 ? std::bit_cast<float>(size | 0x7f800000) : std::bit_cast<float>(size) * 0x1p112f;
     return bits & 0x8000 ? -value : value;
 }
 
@@ -34,7 +35,7 @@ void pack_chunk(const Grid<Bits> weight, Index first_output, Index first_input, 
 }  // namespace
 
 void Matrix::multiply_dense(const Pass& pass, const DenseKernel& kernel, Type type, const byte* slab,
-                             const byte* next) const {
+                            const byte* next) const {
     const byte *strips[4 * SLAB_CHUNKS], *ahead[2 * SLAB_CHUNKS];
     const Index pair_bytes = 2 * STRIP * size_of(type);
     for (int i = 0; i < 2 * pass.slab.chunks; i++) {
@@ -44,8 +45,8 @@ void Matrix::multiply_dense(const Pass& pass, const DenseKernel& kernel, Type ty
     }
     const int tiles = ceil_div(pass.rows, tile_rows);
     each_tile(pass, [&](const byte* x, int rows, float* sums, int index) {
-        kernel.multiply({x, rows, strips, 2 * pair_bytes, 2 * pass.slab.chunks, sums, PANEL, pass.slab.first_chunk > 0, ahead,
-                         index, tiles});
+        kernel.multiply({x, rows, strips, 2 * pair_bytes, 2 * pass.slab.chunks, sums, PANEL, pass.slab.first_chunk > 0,
+                         ahead, index, tiles});
     });
 }
 
@@ -58,7 +59,8 @@ DenseMatrix::DenseMatrix(Team& team, const Isa& isa, Arena& arena, bool exact, c
     with_bits(type_, [&]<class Bits, Type TYPE> {
         team.each_row(panels(), inputs, [&](Index panel) {
             for (Index c = 0; c < chunks; c++)
-                pack_chunk<Bits, TYPE>(weight.as<Bits>(), panel * PANEL, c * CHUNK, reinterpret_cast<Bits*>(address(panel, c)));
+                pack_chunk<Bits, TYPE>(weight.as<Bits>(), panel * PANEL, c * CHUNK,
+                                       reinterpret_cast<Bits*>(address(panel, c)));
         });
     });
 }
@@ -75,15 +77,15 @@ bool DenseMatrix::prepares_like(const Matrix& other) const {
 
 void DenseMatrix::multiply(const Pass& pass) const {
     const byte* slab = address(pass.slab.panel, pass.slab.first_chunk);
-    const byte* next = pass.rows > tile_rows ? address(pass.next.panel, pass.next.first_chunk) : slab + STREAM_AHEAD;
+    const byte* next =
+        pass.rows > kernel_.one_pass_rows ? address(pass.next.panel, pass.next.first_chunk) : slab + STREAM_AHEAD;
     multiply_dense(pass, kernel_, type_, slab, next);
 }
 
 void DenseMatrix::read_row(Index output, float* out) const {
     with_bits(type_, [&]<class Bits, Type TYPE> {
         const Bits* panel = reinterpret_cast<const Bits*>(address(output / PANEL, 0));
-        for (Index i = 0; i < inputs; i++)
-            out[i] = widen<TYPE>(panel[panel_index(TYPE, i, output % PANEL)]);
+        for (Index i = 0; i < inputs; i++) out[i] = widen<TYPE>(panel[panel_index(TYPE, i, output % PANEL)]);
     });
 }
 

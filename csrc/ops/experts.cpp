@@ -33,11 +33,14 @@ void route(const float* logits, int32_t count, std::span<Choice> choices, bool r
     for (Choice& choice : choices) choice.share /= total;
 }
 
-Rows slice(float* data, Index width, Index first, Index end) { return {data + first * width, end - first, 1, width, width, 0}; }
+Rows slice(float* data, Index width, Index first, Index end) {
+    return {data + first * width, end - first, 1, width, width, 0};
+}
 
 }  // namespace
 
-Experts::Experts(std::vector<Layer> gated_, std::vector<Layer> down_) : gated(std::move(gated_)), down(std::move(down_)) {
+Experts::Experts(std::vector<Layer> gated_, std::vector<Layer> down_)
+    : gated(std::move(gated_)), down(std::move(down_)) {
     require(!gated.empty() && gated.size() == down.size(), "each expert needs a gated and a down projection");
     const Index width = gated[0].weight->inputs, inner = gated[0].weight->outputs;
     for (size_t i = 0; i < gated.size(); i++) {
@@ -67,13 +70,15 @@ Operation mix(std::shared_ptr<const Experts> experts, Index top_k, bool renormal
         std::vector<int32_t> row_tokens(choices.size());
         for (size_t i = 0; i < choices.size(); i++) row_tokens[choices[i].row += starts[choices[i].expert]] = i / top_k;
 
-        float* hidden = reinterpret_cast<float*>(team.results.reserve(choices.size() * (inner + width) * sizeof(float)));
+        float* hidden =
+            reinterpret_cast<float*>(team.results.reserve(choices.size() * (inner + width) * sizeof(float)));
         float* results = hidden + choices.size() * inner;
         std::vector<Product> up, down;
         for (Index expert = 0; expert < count; expert++) {
             const Index first = starts[expert], end = starts[expert + 1];
             if (first == end) continue;
-            up.push_back({&experts->gated[expert], activation, x, slice(hidden, inner, first, end), &row_tokens[first]});
+            up.push_back(
+                {&experts->gated[expert], activation, x, slice(hidden, inner, first, end), &row_tokens[first]});
             down.push_back({&experts->down[expert], activation, up.back().out, slice(results, width, first, end)});
         }
         multiply(team, up);

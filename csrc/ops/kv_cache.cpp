@@ -18,8 +18,10 @@ void PageLayout::write(const Isa& isa, const float* key, const float* value, Pag
         Bits* keys = reinterpret_cast<Bits*>(page.keys) + strip_index(TYPE, 0, lane);
         Bits* values = reinterpret_cast<Bits*>(page.values) + strip_index(TYPE, lane, 0);
         for (Index strip = 0; strip < count; strip++) {
-            for (int i = 0; i < STRIP; i++) keys[strip * STRIP_SIZE + strip_index(TYPE, i, 0)] = key_bits[strip * STRIP + i];
-            for (int i = 0; i < STRIP; i++) values[strip * STRIP_SIZE + strip_index(TYPE, 0, i)] = value_bits[strip * STRIP + i];
+            for (int i = 0; i < STRIP; i++)
+                keys[strip * STRIP_SIZE + strip_index(TYPE, i, 0)] = key_bits[strip * STRIP + i];
+            for (int i = 0; i < STRIP; i++)
+                values[strip * STRIP_SIZE + strip_index(TYPE, 0, i)] = value_bits[strip * STRIP + i];
         }
     });
 }

@@ -5,7 +5,8 @@
 namespace engine {
 namespace {
 
-// A task multiplies a block of rows by a few panels, slab by slab, so that the rows' slab stays in the second-level cache.
+// A task multiplies a block of rows by a few panels, slab by slab, so that the rows' slab stays in the second-level
+// cache.
 constexpr Index BLOCK_ROWS = 4 * PACKED_TILE_ROWS, TASK_PANELS = 4, CACHED_BYTES = 256 << 10;
 constexpr Index SUMS = BLOCK_ROWS * PANEL * TASK_PANELS;
 constexpr Index TASK_SCRATCH = SLAB_SCRATCH + 2 * SUMS * sizeof(float);
@@ -15,7 +16,8 @@ struct Job : Product {
     Job(const Product& product, int threads) : Product(product) {
         const Matrix& weight = *layer->weight;
         const Index blocks = ceil_div(out.rows, BLOCK_ROWS);
-        block_rows = round_up(ceil_div(out.rows, blocks), std::max(weight.tile_rows, layer->gate ? layer->gate->tile_rows : 0));
+        block_rows =
+            round_up(ceil_div(out.rows, blocks), std::max(weight.tile_rows, layer->gate ? layer->gate->tile_rows : 0));
         const bool cached = std::min(block_rows, out.rows) * weight.row_bytes() <= CACHED_BYTES;
         task_panels = cached ? 1 : std::clamp<Index>(blocks * weight.panels() / (16 * threads), 1, TASK_PANELS);
         block_tasks = ceil_div(weight.panels(), task_panels);
@@ -23,23 +25,23 @@ struct Job : Product {
     }
 
     void prepare(const Matrix& matrix, byte* prepared, Index row) const {
-        const Index first = row - row % matrix.tile_rows;
+        const Index first = row - int(row) % matrix.tile_rows;
         matrix.prepare(x.at(x_rows ? x_rows[row] : row), prepared + first * matrix.row_bytes(), row - first,
                        std::min<Index>(matrix.tile_rows, out.rows - first));
     }
 
-    void run(Index task, byte* scratch) const {
+    void run(int task, byte* scratch) const {
         float *sums = reinterpret_cast<float*>(scratch + SLAB_SCRATCH), *gate_sums = sums + SUMS;
         if (layer->gate) sweep(*layer->gate, gate_input, task, gate_sums, nullptr, false, scratch);
         sweep(*layer->weight, input, task, sums, layer->gate ? gate_sums : nullptr, true, scratch);
     }
 
-    void sweep(const Matrix& matrix, const byte* prepared, Index task, float* sums, const float* gate_sums, bool finishes,
+    void sweep(const Matrix& matrix, const byte* prepared, int task, float* sums, const float* gate_sums, bool finishes,
                byte* scratch) const {
         const Index first_row = task / block_tasks * block_rows, first_panel = task % block_tasks * task_panels;
         const Index end_panel = std::min(first_panel + task_panels, matrix.panels());
         const int rows = std::min(block_rows, out.rows - first_row);
-        const Index step = ceil_div(matrix.chunks, ceil_div(matrix.chunks, SLAB_CHUNKS));
+        const Index step = ceil_div(int(matrix.chunks), ceil_div(int(matrix.chunks), SLAB_CHUNKS));
         for (Index chunk = 0; chunk < matrix.chunks; chunk += step) {
             const int chunks = std::min(step, matrix.chunks - chunk);
             const bool last = chunk + chunks == matrix.chunks;
@@ -56,18 +58,24 @@ struct Job : Product {
                                     .columns = int(std::min<Index>(PANEL, matrix.outputs - column)),
                                     .out = out.at(first_row) + column,
                                     .stride = out.stride};
-                matrix.multiply({{panel, chunk, chunks}, next, prepared + first_row * matrix.row_bytes(), rows, sums + at,
-                                 finishes && last ? &finish : nullptr, scratch});
+                matrix.multiply({{panel, chunk, chunks},
+                                 next,
+                                 prepared + first_row * matrix.row_bytes(),
+                                 rows,
+                                 sums + at,
+                                 finishes && last ? &finish : nullptr,
+                                 scratch});
             }
         }
     }
 
-    Index block_rows, task_panels, block_tasks, tasks;
+    Index block_rows, task_panels, tasks;
+    int block_tasks;                      // 64-bit division is slow enough to show beside a small task
     Index first_row = 0, first_task = 0;  // among all the jobs'
     byte *input = nullptr, *gate_input = nullptr;
 };
 
-const Job& owner(const std::vector<Job>& jobs, Index Job::*first, Index index) {
+const Job& owner(const std::vector<Job>& jobs, Index Job::* first, Index index) {
     return *(std::ranges::upper_bound(jobs, index, {}, first) - 1);
 }
 
@@ -90,13 +98,15 @@ void multiply(Team& team, std::span<const Product> products) {
         Job& job = jobs.emplace_back(product, team.threads());
         job.first_row = std::exchange(rows, rows + job.out.rows);
         job.first_task = std::exchange(tasks, tasks + job.tasks);
-        bytes += input_bytes(*job.layer->weight, job) + (job.layer->gate_shares_input ? 0 : input_bytes(*job.layer->gate, job));
+        bytes += input_bytes(*job.layer->weight, job) +
+                 (job.layer->gate_shares_input ? 0 : input_bytes(*job.layer->gate, job));
     }
     if (jobs.empty()) return;
     byte* free = team.inputs.reserve(bytes);
     for (Job& job : jobs) {
         job.input = job.gate_input = std::exchange(free, free + input_bytes(*job.layer->weight, job));
-        if (!job.layer->gate_shares_input) job.gate_input = std::exchange(free, free + input_bytes(*job.layer->gate, job));
+        if (!job.layer->gate_shares_input)
+            job.gate_input = std::exchange(free, free + input_bytes(*job.layer->gate, job));
     }
 
     // Rows of one tile share cache lines, so one thread writes them all.

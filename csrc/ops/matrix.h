@@ -52,7 +52,7 @@ public:
 
 protected:
     // With one tile nothing hides the wait for memory, and a short look ahead starts the stream soonest.
-    static constexpr Index STREAM_AHEAD = 2048;
+    static inline const Index STREAM_AHEAD = atoi(getenv("AHEAD") ?: "8192");
 
     Matrix(const Isa& isa, Index outputs, Index inputs) : isa(isa), outputs(outputs), inputs(inputs) {
         require(outputs > 0 && inputs > 0, "a weight cannot be empty");
@@ -65,6 +65,11 @@ protected:
         for (int first = 0, index = 0; first < pass.rows; first += tile_rows, index++) {
             const int rows = std::min(tile_rows, pass.rows - first);
             float* sums = pass.sums + first * PANEL;
+            if (pass.finish && pass.rows > MAX_TILE_ROWS) {
+                for (int row = first; row < first + rows; row++)
+                    for (int i = 0; i < PANEL; i += STRIP)
+                        __builtin_prefetch(pass.finish->out + row * pass.finish->stride + i, 1, 2);
+            }
             multiply(pass.x + first * row_bytes() + pass.slab.first_chunk * rows * chunk_bytes, rows, sums, index);
             if (!pass.finish) continue;
             Finish tile = *pass.finish;
@@ -77,7 +82,8 @@ protected:
     }
 
     // The pass over a slab that holds floats.
-    void multiply_dense(const Pass& pass, const DenseKernel& kernel, Type type, const byte* slab, const byte* next) const;
+    void multiply_dense(const Pass& pass, const DenseKernel& kernel, Type type, const byte* slab,
+                        const byte* next) const;
 };
 
 class DenseMatrix final : public Matrix {
@@ -90,7 +96,9 @@ public:
     void read_row(Index output, float* out) const;
 
 private:
-    byte* address(Index panel, Index chunk) const { return memory_.get() + (panel * chunks + chunk) * 4 * strip_bytes(type_); }
+    byte* address(Index panel, Index chunk) const {
+        return memory_.get() + (panel * chunks + chunk) * 4 * strip_bytes(type_);
+    }
 
     const Type type_;
     const DenseKernel kernel_;

@@ -50,7 +50,8 @@ void gather_codes(const Grid<uint8_t> codes, Index first, int columns, const int
         for (int i = 0; i < count; i++)
             for (int column = 0; column < columns; column++) block[column][i] = codes(first + column, inputs[i]);
     } else if (count == CHUNK && inputs[CHUNK - 1] - inputs[0] == CHUNK - 1) {
-        for (int column = 0; column < columns; column++) std::memcpy(block[column], &codes(first + column, inputs[0]), CHUNK);
+        for (int column = 0; column < columns; column++)
+            std::memcpy(block[column], &codes(first + column, inputs[0]), CHUNK);
     } else {
         for (int column = 0; column < columns; column++)
             for (int i = 0; i < count; i++) block[column][i] = codes(first + column, inputs[i]);
@@ -89,7 +90,8 @@ void PackedMatrix::choose_format(const PackedSource& source) {
         return;
     }
     format_.unit = best_unit(code_book_);
-    for (size_t i = 0; i < code_book_.size(); i++) format_.levels[i] = BOOK_ZERO + std::lround(code_book_[i] / format_.unit);
+    for (size_t i = 0; i < LINE; i++)
+        format_.levels[i] = BOOK_ZERO + std::lround(code_book_[i % code_book_.size()] / format_.unit);
 }
 
 // Returns each chunk's group.
@@ -133,11 +135,12 @@ bool PackedMatrix::pack_panel(const PackedSource& source, std::span<const int32_
                 Bits* scales = reinterpret_cast<Bits*>(start + places_[c].header);
                 uint8_t* zeros = reinterpret_cast<uint8_t*>(scales + PANEL);
                 for (int i = 0; i < columns; i++) scales[i] = source.scales.as<Bits>()(first + i, chunk_groups[c]);
-                for (int i = 0; i < columns && format_.shared_zero < 0; i++) zeros[i] = (*source.zeros)(first + i, chunk_groups[c]);
+                for (int i = 0; i < columns && format_.shared_zero < 0; i++)
+                    zeros[i] = (*source.zeros)(first + i, chunk_groups[c]);
             });
         }
         uint32_t block[PANEL][WORDS];
-        gather_codes(source.codes, first, columns, &order_[c * CHUNK], reinterpret_cast<uint8_t(*)[CHUNK]>(block));
+        gather_codes(source.codes, first, columns, &order_[c * CHUNK], reinterpret_cast<uint8_t (*)[CHUNK]>(block));
         const auto word_at = [&](int words, int word, int column) -> uint32_t& {
             return *reinterpret_cast<uint32_t*>(start + places_[c].codes + word_offset(words, word, column));
         };
@@ -186,16 +189,17 @@ const byte* PackedMatrix::address(const Slab& slab) const {
 
 void PackedMatrix::multiply(const Pass& pass) const {
     const Slab& slab = pass.slab;
-    const PackedSlab weights{&format_, memory_.get() + slab.panel * panel_bytes_, &places_[slab.first_chunk], slab.chunks};
+    const PackedSlab weights{&format_, memory_.get() + slab.panel * panel_bytes_, &places_[slab.first_chunk],
+                             slab.chunks};
     if (exact_) {
         isa.dequantize(weights, reinterpret_cast<float*>(pass.scratch));
         return multiply_dense(pass, isa.exact[F32], F32, pass.scratch, pass.scratch);
     }
-    const int tiles = ceil_div(pass.rows, tile_rows), step = ceil_div(panel_bytes_, chunks * tiles);
+    const int tiles = ceil_div(pass.rows, tile_rows), step = ceil_div(int(panel_bytes_), int(chunks) * tiles);
     const byte* ahead = tiles > 1 ? address(pass.next) : address(slab) + STREAM_AHEAD;
     each_tile(pass, [&](const byte* x, int rows, float* sums, int index) {
         isa.packed[format_.codes]({reinterpret_cast<const QuantizedChunk*>(x), rows, weights, sums,
-                                            slab.first_chunk > 0, ahead + index * slab.chunks * step, step});
+                                   slab.first_chunk > 0, ahead + index * slab.chunks * step, step});
     });
 }
 

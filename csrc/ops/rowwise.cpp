@@ -17,7 +17,8 @@ Operation embed(std::shared_ptr<const DenseMatrix> table, std::span<const int32_
     };
 }
 
-Operation rms_norm(const Isa& isa, Rows x, std::optional<Rows> residual, std::span<const float> weight, float eps, Rows out) {
+Operation rms_norm(const Isa& isa, Rows x, std::optional<Rows> residual, std::span<const float> weight, float eps,
+                   Rows out) {
     require(out.shaped_like(x) && (!residual || residual->shaped_like(x)), "x, residual and out must have one shape");
     require(std::ssize(weight) == x.width, "the norm's weight must be as wide as x");
     return [=, &isa](Team& team) {
@@ -38,15 +39,18 @@ Operation rotary(const Isa& isa, Rows query, Rows key, std::span<const int32_t> 
     return [=, &isa](Team& team) {
         require_below(positions, cos_sin.rows, "a position is outside the rotary table");
         team.each_row(tokens, (query.heads + key.heads) * width, [&](Index row) {
-            for (const Rows& x : {query, key}) isa.rotate(x.at(row), x.heads, x.head_stride, cos_sin.at(positions[row]), width / 2);
+            for (const Rows& x : {query, key})
+                isa.rotate(x.at(row), x.heads, x.head_stride, cos_sin.at(positions[row]), width / 2);
         });
     };
 }
 
 Operation gated_activation(const Isa& isa, Rows gate, Rows up, Activation activation, Rows out) {
-    require(gate.heads == 1 && up.shaped_like(gate) && out.shaped_like(gate), "gate, up and out must be matrices of one shape");
+    require(gate.heads == 1 && up.shaped_like(gate) && out.shaped_like(gate),
+            "gate, up and out must be matrices of one shape");
     return [=, &isa](Team& team) {
-        team.each_row(out.rows, out.width, [&](Index row) { isa.gate(gate.at(row), up.at(row), activation, out.width, out.at(row)); });
+        team.each_row(out.rows, out.width,
+                      [&](Index row) { isa.gate(gate.at(row), up.at(row), activation, out.width, out.at(row)); });
     };
 }
 

@@ -21,7 +21,8 @@ constexpr Index HUGE_PAGE = 2 << 20, REGION = 256 << 20;
 Memory allocate(Index bytes) {
     if (SANITIZED || bytes <= HUGE_PAGE) {
         constexpr std::align_val_t ALIGNMENT{LINE};
-        return {static_cast<byte*>(operator new(bytes, ALIGNMENT)), [](byte* start) { operator delete(start, ALIGNMENT); }};
+        return {static_cast<byte*>(operator new(bytes, ALIGNMENT)),
+                [](byte* start) { operator delete(start, ALIGNMENT); }};
     }
     const Index mapped = bytes + HUGE_PAGE;
     void* mapping = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -6,7 +6,7 @@
 namespace engine {
 namespace {
 
-constexpr int REGISTERS = 16, DENSE_ROWS = 6, HELD_VECTORS = 1;
+constexpr int REGISTERS = 16, DENSE_ROWS = 6, HELD_VECTORS = 2;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -33,11 +33,11 @@ INLINE void store_low_bytes(int8_t* to, Ints value) {
     store(to + 4, gathered[4]);
 }
 
-INLINE Ints look_up(const uint8_t* table, Ints indices) {
-    return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
-}
+INLINE Ints look_up(Ints table, Ints indices) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(indices))); }
 
-INLINE Shorts multiply_byte_pairs(Ints small, Ints x) { return Shorts(_mm256_maddubs_epi16(__m256i(small), __m256i(x))); }
+INLINE Shorts multiply_byte_pairs(Ints small, Ints x) {
+    return Shorts(_mm256_maddubs_epi16(__m256i(small), __m256i(x)));
+}
 INLINE Ints multiply_short_pairs(Ints a, Ints b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 
 INLINE Floats accumulate(Floats sum, Floats a, Floats b) {

@@ -22,14 +22,18 @@ INLINE float reduce_max(Floats value) { return _mm512_reduce_max_ps(value); }
 INLINE Floats from_float16(Halves halves) { return _mm512_cvtph_ps(__m256i(halves)); }
 inline Halves to_float16(Floats value) { return Halves(_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE Floats gather(const float* table, Ints indices) { return _mm512_i32gather_ps(__m512i(indices), table, 4); }
-INLINE Ints widen_bytes(const byte* from) { return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
-INLINE void store_low_bytes(int8_t* to, Ints value) { store(to, _mm512_cvtepi32_epi8(__m512i(value))); }
-
-INLINE Ints look_up(const uint8_t* table, Ints indices) {
-    return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indices)));
+INLINE Ints widen_bytes(const byte* from) {
+    return Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+INLINE void store_low_bytes(int8_t* to, Ints value) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtepi32_epi8(__m512i(value)));
 }
 
-INLINE Shorts multiply_byte_pairs(Ints small, Ints x) { return Shorts(_mm512_maddubs_epi16(__m512i(small), __m512i(x))); }
+INLINE Ints look_up(Ints table, Ints indices) { return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(indices))); }
+
+INLINE Shorts multiply_byte_pairs(Ints small, Ints x) {
+    return Shorts(_mm512_maddubs_epi16(__m512i(small), __m512i(x)));
+}
 INLINE Ints multiply_short_pairs(Ints a, Ints b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
 
 INLINE Floats accumulate(Floats sum, Floats a, Floats b) {

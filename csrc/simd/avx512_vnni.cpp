@@ -11,7 +11,9 @@ struct VnniDot {
     static constexpr int ROWS = 4;
     static INLINE Ints start(Ints offset, Ints weights, Ints x) { return add(offset, weights, x); }
     static INLINE Ints add(Ints sum, Ints weights, Ints x) {
-        asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));  // GCC copies the sum around its intrinsic
+        asm volatile("vpdpbusd %2, %1, %0"
+                     : "+v"(sum)
+                     : "v"(weights), "v"(x));  // GCC copies the sum around its intrinsic
         return sum;
     }
     static INLINE Ints total(Ints sum, Ints, int) { return sum; }

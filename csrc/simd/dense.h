@@ -30,46 +30,52 @@ INLINE void dense_columns(const DenseTile& tile, int first) {
     // Prefetches are spread over all the tiles and all their passes, so that memory works steadily behind them.
     constexpr int PAIRS = STRIP / 2, PASSES = PANEL / (VECTORS * LANES), AHEAD_BYTES = 2 * strip_bytes(Format::WEIGHT);
     const unsigned parts = tile.shares * PASSES, part = tile.share * PASSES + first / (VECTORS * LANES);
-    const Index start = AHEAD_BYTES * part / parts, advance = AHEAD_BYTES / PAIRS / parts;
+    const unsigned portion = AHEAD_BYTES / parts, advance = portion / PAIRS;
+    unsigned prefetched = AHEAD_BYTES * tile.depth * part / parts;
 
-    Floats sums[ROWS][VECTORS] = {};
+    Floats sums[ROWS][VECTORS];
+    UNROLLED_FOR (int r = 0; r < ROWS; r++)
+        UNROLLED_FOR (int v = 0; v < VECTORS; v++) sums[r][v] = Floats{};
     if (tile.resume) {
-        UNROLLED for (int r = 0; r < ROWS; r++)
-            UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = load<Floats>(out + r * stride + v * LANES);
+        UNROLLED_FOR (int r = 0; r < ROWS; r++)
+            UNROLLED_FOR (int v = 0; v < VECTORS; v++) sums[r][v] = load<Floats>(out + r * stride + v * LANES);
     }
-    for (int i = 0; i < tile.depth; i++) {
+    for (int i = 0; i < tile.depth; i++, prefetched += portion) {
         const byte* x = tile.x + i * ROWS * RUN_BYTES;
         const byte* const strips[] = {tile.strips[2 * i + first / STRIP], tile.strips[2 * i + 1]};
-        const byte* ahead = tile.ahead[i] + start;
-        ROLLED for (int pair = 0; pair < PAIRS; pair++, ahead += advance) {
+        const byte* ahead = tile.ahead[prefetched / AHEAD_BYTES] + prefetched % AHEAD_BYTES;
+        ROLLED_FOR (int pair = 0; pair < PAIRS; pair++, ahead += advance) {
             for (int line = 0; line < ceil_div(2 * PAIR_BYTES, PASSES); line += LINE) prefetch(ahead + line);
-            UNROLLED for (int step = 0; step < Format::STEPS; step++) {
-                asm volatile("" ::: "memory");  // a pair is read again for its second step: no register is free to keep it
+            UNROLLED_FOR (int step = 0; step < Format::STEPS; step++) {
+                // A pair is read again for its second step, as no register is free to keep it.
+                asm volatile("" ::: "memory");
                 Floats weights[VECTORS];
-                UNROLLED for (int v = 0; v < VECTORS; v++) {
+                UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
                     const byte* from = strips[v * LANES / STRIP] + pair * pitch;
                     weights[v] = Format::weights(from, step, (first + v * LANES) % STRIP);
                 }
-                UNROLLED for (int r = 0; r < ROWS; r++) {
+                UNROLLED_FOR (int r = 0; r < ROWS; r++) {
                     const Floats input = splat(load<float>(x + r * RUN_BYTES + 4 * (pair * Format::STEPS + step)));
-                    UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = Format::add(sums[r][v], weights[v], input);
+                    UNROLLED_FOR (int v = 0; v < VECTORS; v++) sums[r][v] = Format::add(sums[r][v], weights[v], input);
                 }
             }
         }
     }
-    UNROLLED for (int r = 0; r < ROWS; r++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) store(out + r * stride + v * LANES, sums[r][v]);
+    UNROLLED_FOR (int r = 0; r < ROWS; r++)
+        UNROLLED_FOR (int v = 0; v < VECTORS; v++) store(out + r * stride + v * LANES, sums[r][v]);
 }
 
 template <class Format, int ROWS>
 __attribute__((noinline)) void dense_rows(const DenseTile& tile) {
     constexpr int VECTORS = tile_vectors(ROWS, REGISTERS);
-    ROLLED for (int first = 0; first < PANEL; first += VECTORS * LANES) dense_columns<Format, ROWS, VECTORS>(tile, first);
+    ROLLED_FOR (int first = 0; first < PANEL; first += VECTORS * LANES)
+        dense_columns<Format, ROWS, VECTORS>(tile, first);
 }
 
 template <class Format>
 DenseKernel dense_kernel() {
-    return {Format::INPUT, DENSE_ROWS, [](const DenseTile& tile) {
+    constexpr int ONE_PASS_ROWS = std::min(DENSE_ROWS, (REGISTERS - 2) / (PANEL / LANES) - 1);
+    return {Format::INPUT, DENSE_ROWS, ONE_PASS_ROWS, [](const DenseTile& tile) {
                 with_rows<DENSE_ROWS>(tile.rows, [&]<int ROWS> { dense_rows<Format, ROWS>(tile); });
             }};
 }
@@ -78,7 +84,7 @@ DenseKernel dense_kernel() {
 template <auto convert>
 void narrow(const float* x, Index count, Index runs, byte* out, Index stride) {
     for (Index run = 0; run < runs; run++) {
-        UNROLLED for (int v = 0; v < STRIP / LANES; v++) {
+        UNROLLED_FOR (int v = 0; v < STRIP / LANES; v++) {
             const Index at = run * STRIP + v * LANES;
             const auto converted = convert(load_some(x + at, count - at));
             store(out + run * stride + v * sizeof converted, converted);

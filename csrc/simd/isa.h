@@ -13,18 +13,18 @@ using Index = std::ptrdiff_t;
 enum Type { F32, F16, BF16 };
 enum class Activation { silu, gelu, gelu_tanh };
 
-constexpr int LINE = 64;           // bytes in a cache line
-constexpr int STRIP = 16;          // a strip holds 16 inputs of 16 columns
-constexpr int PANEL = 2 * STRIP;   // the columns of a tile
-constexpr int CHUNK = 2 * STRIP;   // the inputs that share an int8 scale
+constexpr int LINE = 64;          // bytes in a cache line
+constexpr int STRIP = 16;         // a strip holds 16 inputs of 16 columns
+constexpr int PANEL = 2 * STRIP;  // the columns of a tile
+constexpr int CHUNK = 2 * STRIP;  // the inputs that share an int8 scale
 constexpr int WORDS = CHUNK / 4;
 constexpr int MAX_TILE_ROWS = 12;  // of a dense tile; each kernel's `rows` divides this
 constexpr int PACKED_TILE_ROWS = 4 * MAX_TILE_ROWS;
 
 constexpr Index size_of(Type type) { return type == F32 ? 4 : 2; }
 constexpr Index strip_bytes(Type type) { return STRIP * STRIP * size_of(type); }
-constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+constexpr auto ceil_div(auto a, auto b) { return (a + b - 1) / b; }
+constexpr auto round_up(auto a, auto b) { return ceil_div(a, b) * b; }
 
 // Where an element lies in a strip. bfloat16 keeps two inputs in one word, as its dot product wants them.
 constexpr int strip_index(Type type, int input, int column) {
@@ -36,7 +36,8 @@ constexpr Index panel_index(Type type, Index input, int column) {
     return input / 2 * 2 * PANEL + column / STRIP * 2 * STRIP + strip_index(type, input % 2, column % STRIP);
 }
 
-// The byte offset of a word, which is four inputs of one column, in a chunk of packed codes with so many words a column.
+// The byte offset of a word, which is four inputs of one column, in a chunk of packed codes with so many words a
+// column.
 constexpr int word_offset(int words, int word, int column) {
     return 4 * ((column / STRIP * words + word) * STRIP + column % STRIP);
 }
@@ -52,12 +53,12 @@ struct DenseTile {
     Index stride;
     bool resume;               // add to what `sums` holds
     const byte* const* ahead;  // [depth]: runs of two strips' size that are needed soon...
-    int share, shares;         // ...and which part of each to prefetch
+    int share, shares;         // ...and which part of them to prefetch
 };
 
 struct DenseKernel {
     Type input;
-    int rows;
+    int rows, one_pass_rows;  // the most in a tile, and in a tile that goes over its weights only once
     void (*multiply)(const DenseTile&);
 };
 
@@ -79,7 +80,7 @@ struct PackedFormat {
     Type scale_type;
     int shared_zero;         // negative if the headers hold zero points
     const float* code_book;  // or null
-    uint8_t levels[16];      // the code book in steps of `unit`, above `shared_zero`
+    uint8_t levels[LINE];    // the code book in steps of `unit` above `shared_zero`, repeated every 16
     float unit;
 };
 
@@ -118,7 +119,7 @@ struct Mass {
 
 struct Isa {
     const char* name;
-    DenseKernel exact[3], fast[3];  // by the weights' type; `fast` may round its inputs
+    DenseKernel exact[3], fast[3];         // by the weights' type; `fast` may round its inputs
     void (*packed[3])(const PackedTile&);  // by Codes
 
     // Converts `count` values to `runs` runs of STRIP, `stride` bytes apart and padded with zeros. By the target type.

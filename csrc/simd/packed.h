@@ -24,7 +24,8 @@ INLINE Ints load_zeros(const PackedFormat& format, const byte* header, int colum
     return widen_bytes(header + PANEL * size_of(format.scale_type) + column);
 }
 
-// Without VNNI, a chunk's products are summed in 16 bits. That holds weights of four bits, so wider ones take two passes.
+// Without VNNI, a chunk's products are summed in 16 bits. That holds weights of four bits, so wider ones take two
+// passes.
 struct ShortDot {
     static constexpr bool WHOLE_BYTES = false;
     static constexpr int ROWS = 2;
@@ -46,14 +47,15 @@ struct HeldChunk {
     Floats scales[HELD_VECTORS];
 
     INLINE HeldChunk(const PackedFormat& format, const byte* codes, const byte* header, int first, int pass) {
-        UNROLLED for (int v = 0; v < HELD_VECTORS; v++) {
+        const auto part = [&](Ints bytes) { return PASSES == 2 ? bytes >> 4 * pass & LOW_NIBBLES : bytes; };
+        const Ints levels = part(load<Ints>(format.levels));
+        UNROLLED_FOR (int v = 0; v < HELD_VECTORS; v++) {
             const int column = first + v * LANES;
             scales[v] = load_scales(format, header, column);
             zeros[v] = SHARED_ZERO ? Ints{} : load_zeros(format, header, column);
-            UNROLLED for (int word = 0; word < WORDS; word++) {
-                Ints four = load_codes<CODES>(codes, word, column);
-                if constexpr (CODES == BOOK_NIBBLES) four = look_up(format.levels, four);
-                weights[word][v] = PASSES == 2 ? four >> 4 * pass & LOW_NIBBLES : four;
+            UNROLLED_FOR (int word = 0; word < WORDS; word++) {
+                const Ints four = load_codes<CODES>(codes, word, column);
+                weights[word][v] = CODES == BOOK_NIBBLES ? look_up(levels, four) : part(four);
             }
         }
     }
@@ -65,17 +67,17 @@ struct HeldChunk {
     template <int ROWS>
     INLINE void multiply(const QuantizedChunk* x, int pass, float* out) const {
         Ints sums[ROWS][HELD_VECTORS];
-        UNROLLED for (int word = 0; word < WORDS; word++) {
-            UNROLLED for (int r = 0; r < ROWS; r++) {
+        UNROLLED_FOR (int word = 0; word < WORDS; word++) {
+            UNROLLED_FOR (int r = 0; r < ROWS; r++) {
                 const Ints input = splat_word(x[r].values + 4 * word);
-                UNROLLED for (int v = 0; v < HELD_VECTORS; v++)
+                UNROLLED_FOR (int v = 0; v < HELD_VECTORS; v++)
                     sums[r][v] = word ? Dot::add(sums[r][v], weights[word][v], input)
                                       : Dot::start(offset(x[r], v), weights[word][v], input);
             }
         }
-        UNROLLED for (int r = 0; r < ROWS; r++) {
+        UNROLLED_FOR (int r = 0; r < ROWS; r++) {
             const Floats input_scale = splat(x[r].scale);
-            UNROLLED for (int v = 0; v < HELD_VECTORS; v++) {
+            UNROLLED_FOR (int v = 0; v < HELD_VECTORS; v++) {
                 float* to = out + r * PANEL + v * LANES;
                 const Floats total = to_floats(Dot::total(sums[r][v], offset(x[r], v), pass));
                 store(to, fma(total, scales[v] * input_scale, load<Floats>(to)));
@@ -95,13 +97,13 @@ void packed_tile(const PackedTile& shared_tile) {
         const byte* codes = tile.weights.panel + tile.weights.places[c].codes;
         const byte* header = tile.weights.panel + tile.weights.places[c].header;
         const QuantizedChunk* x = tile.x + c * tile.rows;
-        ROLLED for (int first = 0; first < PANEL; first += HELD_VECTORS * LANES) {
-            UNROLLED for (int pass = 0; pass < Held::PASSES; pass++) {
+        ROLLED_FOR (int first = 0; first < PANEL; first += HELD_VECTORS * LANES) {
+            UNROLLED_FOR (int pass = 0; pass < Held::PASSES; pass++) {
                 const Held held(format, codes, header, first, pass);
                 int r = 0;
-                ROLLED for (; r + Dot::ROWS <= tile.rows; r += Dot::ROWS)
+                ROLLED_FOR (; r + Dot::ROWS <= tile.rows; r += Dot::ROWS)
                     held.template multiply<Dot::ROWS>(x + r, pass, tile.sums + r * PANEL + first);
-                ROLLED for (; r < tile.rows; r++) held.template multiply<1>(x + r, pass, tile.sums + r * PANEL + first);
+                ROLLED_FOR (; r < tile.rows; r++) held.template multiply<1>(x + r, pass, tile.sums + r * PANEL + first);
             }
         }
     }
@@ -125,10 +127,10 @@ inline void quantize(const float* x, Index chunks, const PackedFormat& format, Q
     const int zero = format.shared_zero < 0 ? 1 : format.shared_zero;
     for (Index c = 0; c < chunks; c++, x += CHUNK, out += stride) {
         Floats peaks{}, total{};
-        UNROLLED for (int i = 0; i < CHUNK; i += LANES) peaks = larger(magnitude(load<Floats>(x + i)), peaks);
+        UNROLLED_FOR (int i = 0; i < CHUNK; i += LANES) peaks = larger(magnitude(load<Floats>(x + i)), peaks);
         const float peak = reduce_max(peaks);
         const Floats inverse = splat(peak > 1e-30f ? 127 / peak : 0);
-        UNROLLED for (int i = 0; i < CHUNK; i += LANES) {
+        UNROLLED_FOR (int i = 0; i < CHUNK; i += LANES) {
             const Floats shifted = fma(load<Floats>(x + i), inverse, splat(ROUNDER));
             store_low_bytes(out->values + i, Ints(shifted));
             total += shifted - ROUNDER;
@@ -146,13 +148,15 @@ inline void dequantize(const PackedSlab& slab, float* panel) {
         const byte *codes = slab.panel + slab.places[c].codes, *header = slab.panel + slab.places[c].header;
         for (int column = 0; column < PANEL; column += LANES) {
             const Floats scales = load_scales(format, header, column);
-            const Ints zeros = format.shared_zero < 0 ? load_zeros(format, header, column) : format.shared_zero + Ints{};
+            const Ints zeros =
+                format.shared_zero < 0 ? load_zeros(format, header, column) : format.shared_zero + Ints{};
             for (int word = 0; word < WORDS; word++) {
                 const Ints four = format.codes == BYTES ? load_codes<BYTES>(codes, word, column)
                                                         : load_codes<NIBBLES>(codes, word, column);
-                UNROLLED for (int i = 0; i < 4; i++) {
+                UNROLLED_FOR (int i = 0; i < 4; i++) {
                     const Ints code = four >> 8 * i & 0xff;
-                    store(panel + panel_index(F32, 4 * word + i, column), (format.code_book ? gather(format.code_book, code) : to_floats(code - zeros)) * scales);
+                    store(panel + panel_index(F32, 4 * word + i, column),
+                          (format.code_book ? gather(format.code_book, code) : to_floats(code - zeros)) * scales);
                 }
             }
         }

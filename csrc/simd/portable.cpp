@@ -42,10 +42,10 @@ INLINE void store_low_bytes(int8_t* to, Ints value) {
     for (int i = 0; i < LANES; i++) to[i] = int8_t(value[i]);
 }
 
-// Each byte, which is below 16, replaced by its entry in the table.
-INLINE Ints look_up(const uint8_t* table, Ints indices) {
+// Each byte, which is below 16, replaced by that byte of the table.
+INLINE Ints look_up(Ints table, Ints indices) {
     Bytes bytes = Bytes(indices);
-    for (int i = 0; i < VECTOR_BYTES; i++) bytes[i] = table[bytes[i]];
+    for (int i = 0; i < VECTOR_BYTES; i++) bytes[i] = Bytes(table)[bytes[i]];
     return Ints(bytes);
 }
 

@@ -13,7 +13,7 @@ INLINE Floats exp(Floats x) {
     const Floats rest = fma(power, splat(-LN2_LOW), fma(power, splat(-LN2_HIGH), bounded));
     constexpr float TAYLOR[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
     Floats series = splat(1.f / 720);
-    UNROLLED for (const float coefficient : TAYLOR) series = fma(series, rest, splat(coefficient));
+    UNROLLED_FOR (const float coefficient : TAYLOR) series = fma(series, rest, splat(coefficient));
     return x < splat(-87) ? Floats{} : series * Floats(Words(shifted) << 23);
 }
 
@@ -25,7 +25,7 @@ INLINE Floats normal_cdf(Floats x) {
     const Floats z = magnitude(x) * 0.70710678f, t = 1 / fma(z, splat(0.3275911f), splat(1));
     constexpr float COEFFICIENTS[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
     Floats series = splat(1.061405429f);
-    UNROLLED for (const float coefficient : COEFFICIENTS) series = fma(series, t, splat(coefficient));
+    UNROLLED_FOR (const float coefficient : COEFFICIENTS) series = fma(series, t, splat(coefficient));
     const Floats tail = 0.5f * series * t * exp(-z * z);
     return x < 0 ? tail : 1 - tail;
 }

@@ -2,14 +2,15 @@
 // differ, and includes the algorithms. All of it has internal linkage, so the linker cannot mix two sets' code.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
 #include "simd/isa.h"
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
-#define ROLLED _Pragma("GCC unroll 1")
+#define UNROLLED_FOR(...) _Pragma("GCC unroll 16") for (__VA_ARGS__)
+#define ROLLED_FOR(...) _Pragma("GCC unroll 1") for (__VA_ARGS__)
 
 namespace engine {
 namespace {
@@ -22,16 +23,20 @@ typedef uint32_t Words __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t Shorts __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t Halves __attribute__((vector_size(VECTOR_BYTES / 2)));
 
+// Through memcpy, GCC would move vectors as huge integers and then allocate their registers badly.
+template <class T>
+struct __attribute__((packed, may_alias)) Unaligned {
+    T value;
+};
+
 template <class T>
 INLINE T load(const void* from) {
-    T value;
-    std::memcpy(&value, from, sizeof value);
-    return value;
+    return static_cast<const Unaligned<T>*>(from)->value;
 }
 
 template <class T>
 INLINE void store(void* to, T value) {
-    std::memcpy(to, &value, sizeof value);
+    static_cast<Unaligned<T>*>(to)->value = value;
 }
 
 // The first `count` lanes, which may be none or more than all. The others read as zero.

@@ -39,7 +39,9 @@ def poisoned_cache(backend):
     blocks = LENGTH // size + 3
     cache = backend.allocate_cache(num_blocks=blocks)
     step(backend, cache, [([0], range(size))], tokens(backend.spec, size) * torch.nan)
-    backend.copy_blocks(cache=cache, sources=np.zeros(blocks - 1, np.int32), targets=np.arange(1, blocks, dtype=np.int32))
+    backend.copy_blocks(
+        cache=cache, sources=np.zeros(blocks - 1, np.int32), targets=np.arange(1, blocks, dtype=np.int32)
+    )
     return cache, (torch.randperm(blocks - 2) + 2).tolist()
 
 
@@ -68,7 +70,10 @@ def test_a_query_has_the_same_bits_in_any_chunk_on_any_threads(isa, settings):
     backend = attention(**settings)
     rows = tokens(backend.spec)
     whole = in_chunks(backend, rows, [])
-    for count, cuts in [(1, [7, 8, 250, 263, 539]), (3, [1, 2, 33, 255, 256, 257, 258, 300, 510, 514, *range(530, 540)])]:
+    for count, cuts in [
+        (1, [7, 8, 250, 263, 539]),
+        (3, [1, 2, 33, 255, 256, 257, 258, 300, 510, 514, *range(530, 540)]),
+    ]:
         with threads(count):
             assert in_chunks(backend, rows, cuts).equal(whole)
 

@@ -104,7 +104,9 @@ def test_an_input_that_is_not_finite_spoils_its_own_row_only(isa, form, value):
 def test_a_weight_may_have_any_strides(form):
     backend, weight, x = kernels(), FORMS[form](40, 100), torch.randn(2, 100)
     if isinstance(weight, PackedWeight):
-        turned = replace(weight, **{name: getattr(weight, name).T.contiguous().T for name in ("codes", "scales", "zeros")})
+        turned = replace(
+            weight, **{name: getattr(weight, name).T.contiguous().T for name in ("codes", "scales", "zeros")}
+        )
     else:
         turned = weight.T.contiguous().T
     first, second = (linear(backend, backend.prepare_linear(weight=w, bias=None), x, 40) for w in (weight, turned))
@@ -157,4 +159,6 @@ def test_a_token_gets_the_same_bits_from_its_experts_alone_and_in_a_batch(isa):
     weights, x, logits = backend.prepare_experts(experts=some_experts()), torch.randn(40, 70), torch.randn(40, 5)
     logits[0], logits[1] = 0, torch.nan
     alone = [mix(backend, weights, *pair, routing) for pair in zip(x.split(1), logits.split(1), strict=True)]
-    torch.testing.assert_close(torch.cat(alone), mix(backend, weights, x, logits, routing), atol=0, rtol=0, equal_nan=True)
+    torch.testing.assert_close(
+        torch.cat(alone), mix(backend, weights, x, logits, routing), atol=0, rtol=0, equal_nan=True
+    )

@@ -85,7 +85,8 @@ def test_threads_record_and_replay_at_once_without_meeting():
         return x.equal(expected)
 
     with ThreadPoolExecutor(3) as pool:
-        assert all([future.result() for future in [pool.submit(replays_like_eager, *chain(kernels())) for _ in range(3)]])
+        results = [pool.submit(replays_like_eager, *chain(kernels())) for _ in range(3)]
+    assert all(result.result() for result in results)
 
 
 def test_a_cache_takes_no_memory_until_it_is_used():

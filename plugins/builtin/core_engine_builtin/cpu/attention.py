@@ -38,6 +38,9 @@ class CpuAttention(AttentionBackend):
         return self._attention.bytes_per_block()
 
     def allocate_cache(self, *, num_blocks: int) -> _native.KvCache:
+        # Loading is over, and steps may come from another thread. OpenMP keeps a pool for each, and once there are
+        # more pooled threads than cores it lets them sleep between calls, which costs a small model dearly.
+        _native.release_threads()
         return self._attention.allocate(num_blocks)
 
     def copy_blocks(self, *, cache: _native.KvCache, sources: IntArray, targets: IntArray) -> None:
