@@ -76,8 +76,8 @@ def main() -> int:
         outcomes |= checks.run([test], start + allowed, settings)
     hardware = "no GPU (dry run)" if args.dry_run else torch.cuda.get_device_name()
     lines = "".join(json.dumps(record) + "\n" for record in checks.records(outcomes, hardware, torch.__version__))
-    print(lines, end="")
     if not args.dry_run:
+        print(lines, end="")
         with (ROOT / "compat_matrix" / "runs.jsonl").open("a") as runs:
             runs.write(lines)
         subprocess.run([sys.executable, "-m", "compat_matrix", "--offline"], cwd=ROOT, check=True)

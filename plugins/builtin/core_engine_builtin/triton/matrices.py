@@ -104,11 +104,11 @@ def _order(groups: Tensor, span: int, columns: int) -> Tensor:
 
 
 def _words(codes: Tensor, bits: int, span: int) -> Tensor:
-    by_word = codes.unflatten(1, (-1, 32 // bits, span * bits // 32)).transpose(2, 3).flatten(1)
+    by_word: Tensor = codes.unflatten(1, (-1, 32 // bits, span * bits // 32)).transpose(2, 3).flatten(1)
     if bits == 4:
         by_word = by_word[:, 0::2] | by_word[:, 1::2] << 4
     return by_word.contiguous().view(torch.int32)
 
 
 def _round_up(sizes: Tensor, multiple: int) -> Tensor:
-    return sizes + sizes.neg().remainder(multiple)
+    return (sizes + multiple - 1) // multiple * multiple
