@@ -24,7 +24,7 @@ def tokens_per_second(args: argparse.Namespace, replicas: int = 1, **options: An
             start = time.perf_counter()
             llm.generate(prompts, params, use_tqdm=False)
             samples.append(count * args.tokens / (time.perf_counter() - start))
-    return statistics.median(samples[1:])
+    return float(statistics.median(samples[1:]))
 
 
 def main() -> None:

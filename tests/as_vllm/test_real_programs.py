@@ -6,6 +6,7 @@ use instead.
 
 import json
 import os
+import shutil
 import site
 import subprocess
 import sys
@@ -22,6 +23,8 @@ from tests.distributed.hosts import kill_tree, wait_for
 pytestmark = pytest.mark.slow
 
 PROGRAMS = ["lm-eval==0.4.13", "lighteval==0.13.0", "fschat==0.2.36"]
+# lighteval fails by itself beside xxhash 4 and huggingface-hub 2, which the newest transformers requires.
+OLDER_LIBRARIES = ["huggingface-hub<2", "transformers==5.17.0", "xxhash<4"]
 AS_VLLM = [sys.executable, "-m", "core_engine", "as-vllm", "--"]
 PATIENCE = 1800
 QUESTIONS = [
@@ -43,8 +46,8 @@ def python(tmp_path_factory):
     venv.create(folder)
     packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
     (packages / "outer.pth").write_text(f"import site; site.addsitedir({site.getsitepackages()[0]!r})\n")
-    kept = [f"{name}=={version(name)}" for name in ("torch", "transformers", "numpy")]
-    subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *PROGRAMS, *kept], check=True)
+    wanted = [*PROGRAMS, *OLDER_LIBRARIES, f"torch=={version('torch')}", f"numpy=={version('numpy')}"]
+    subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *wanted], check=True)
     return folder / "bin/python"
 
 
@@ -124,7 +127,9 @@ def test_lighteval_in_two_ray_tasks_gives_the_scores_of_its_transformers_backend
     ray_host, python, model, questions, tmp_path
 ):
     def scores(launcher, backend, arguments):
-        common = f"model_name={model},dtype=float32,override_chat_template=False,cache_dir={tmp_path / backend}"
+        # It keeps its answers in the model's folder, and would reuse them.
+        own_copy = shutil.copytree(model, tmp_path / f"model-{backend}", copy_function=os.symlink)
+        common = f"model_name={own_copy},dtype=float32,override_chat_template=False"
         ray_host.run(
             *(*launcher, python, "-m", "lighteval", backend, f"{common},{arguments}", "choose|0,complete|0"),
             *("--custom-tasks", Path(__file__).with_name("lighteval_tasks.py"), "--output-dir", tmp_path / backend),

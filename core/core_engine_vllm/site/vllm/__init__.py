@@ -1,4 +1,7 @@
-"""Not vLLM. `core-engine as-vllm` puts this folder on a program's path, and this file hands over to core-engine."""
+"""Not vLLM. `core-engine as-vllm` puts this folder on a program's path, and this file hands over to core-engine.
+
+The version is in vllm.egg-info, because a .dist-info folder would be left out of core-engine's wheel.
+"""
 
 import sys
 

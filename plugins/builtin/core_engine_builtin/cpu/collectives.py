@@ -2,12 +2,15 @@
 
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 from urllib.parse import urlsplit
 
 import torch
 from core_engine.plugin import DeviceSpec, PluginError
 from torch import Tensor, distributed
+from torch.distributed.rendezvous import rendezvous
 
 # Ranks arrive when their imports are done, which has nothing to do with how long a step may take.
 ARRIVAL_TIMEOUT = timedelta(minutes=10)
@@ -20,13 +23,14 @@ class GlooCollectives:
         url, rank, size = spec.placement.rendezvous, spec.placement.rank, spec.world_size
         if url is None:
             raise PluginError(f"the executor placed {size} ranks without a `Placement.rendezvous` for them to meet at")
-        store, _, _ = next(distributed.rendezvous(url, rank, size, timeout=ARRIVAL_TIMEOUT))
+        store, _, _ = next(rendezvous(url, rank, size, timeout=ARRIVAL_TIMEOUT))
         store.set(f"arrived/{rank}", "")
         store.wait([f"arrived/{other}" for other in range(size)], ARRIVAL_TIMEOUT)
 
         options = distributed.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._timeout = timedelta(seconds=spec.timeout_seconds)
-        options._devices = [_listening_device(url)]
+        with ThreadPoolExecutor(1, initializer=_stop_preempting) as starter:
+            options._devices = [starter.submit(_listening_device, url).result()]
         self._group = distributed.ProcessGroupGloo(store, rank, size, options)
         self._rank, self._size = rank, size
 
@@ -50,9 +54,15 @@ class GlooCollectives:
         vars(self).pop("_group", None)  # Dropping the group closes its sockets.
 
 
-def _listening_device(rendezvous: str) -> "distributed.ProcessGroupGloo.Device":
+def _stop_preempting() -> None:
+    """For gloo's network thread to inherit. It spins on a lock, and must not displace the thread that holds it."""
+    with suppress(AttributeError, OSError):  # Not Linux, or not allowed.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _listening_device(meeting_place: str) -> "distributed.ProcessGroupGloo.Device":
     """Loopback for ranks that meet in a file, else the interface that leads to where they meet."""
-    url = urlsplit(rendezvous)
+    url = urlsplit(meeting_place)
     if url.scheme == "file":
         return distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")
     if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
