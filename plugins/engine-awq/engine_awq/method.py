@@ -32,6 +32,8 @@ class Awq(QuantizationMethod):
         ]
         if settings.get("backend") == "llm-awq":
             reasons.append("its backend is 'llm-awq', and only AWQ's GEMM layout is read")
+        if settings.get("adapter"):
+            reasons.append("it comes with an adapter, which is not applied")
         if (bits := settings.get("bits", settings.get("w_bit", 4))) != 4:
             reasons.append(f"AWQ has 4 bits, not {bits!r}")
         size = stated_group_size(settings)

@@ -51,6 +51,7 @@ def test_a_dense_layer_is_left_to_the_core():
         ({"version": "gemv_fast"}, "gemv_fast"),
         ({"format": "marlin"}, "marlin"),
         ({"backend": "llm-awq"}, "llm-awq"),
+        ({"adapter": {"name": "lora"}}, "adapter"),
         ({"w_bit": 3}, "3"),
         ({"group_size": 0}, "group size"),
         ({"group_size": "64"}, "group size"),

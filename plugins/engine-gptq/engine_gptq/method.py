@@ -21,6 +21,8 @@ from engine_gptq.samples import load_samples
 from engine_gptq.settings import Settings
 
 PARTS = ("qweight", "qzeros", "scales", "g_idx")
+# What gptqmodel before 7 subtracts from each three words of 3-bit zero points. It is not 1 from each.
+OLD_3_BIT_OFFSETS = (0x24924924, 0x92492492, 0x49249249)
 
 
 class Gptq(QuantizationMethod):
@@ -51,18 +53,22 @@ class Gptq(QuantizationMethod):
     def _zeros(self, layer: StoredLinear, bits: int, groups: int) -> Tensor:
         settings, outputs, top = self._settings, layer.out_features, 2**bits - 1
         stored = layer.tensor("qzeros", shape=(groups, words(outputs, bits)), dtype="int32")
+        major = settings.gptqmodel_major
         if settings.layout == "gptq_v2":
             zeros = unpack(stored, bits)
-        elif settings.by_gptqmodel and bits != 3:
+        elif major is not None and bits != 3:
             # Version 1 stores z - 1. gptqmodel subtracts from whole words, so a zero borrows from its neighbour.
             zeros = unpack(stored + (2**32 - 1) // top, bits)
+        elif major is not None and major < 7:
+            offsets = torch.tensor(OLD_3_BIT_OFFSETS)[torch.arange(stored.shape[1]) % 3]
+            zeros = unpack((stored + offsets).int(), bits)
         else:
             zeros = (unpack(stored, bits) + 1) & top
         zeros = zeros[:, :outputs]
 
         # Symmetric zero points lie in the middle, which gives away a file that is not of the version it claims.
         offset = zeros.int() - 2 ** (bits - 1)
-        if all(settings.values("sym")) and ((offset.abs() == 1).all() or (settings.by_gptqmodel and offset.any())):
+        if all(settings.values("sym")) and ((offset.abs() == 1).all() or (major is not None and offset.any())):
             raise ConfigError(
                 f"{layer.name}.qzeros does not hold the zero points of a symmetric {settings.layout!r} checkpoint\n"
                 "  fix: check `checkpoint_format` (gptq or gptq_v2) and `sym` against the checkpoint's source"

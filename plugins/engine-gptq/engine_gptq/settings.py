@@ -1,5 +1,6 @@
 """What a GPTQ checkpoint says of itself."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,9 +19,12 @@ class Settings:
         return str(self._stated.get("checkpoint_format") or self._stated.get("format") or "gptq").lower()
 
     @property
-    def by_gptqmodel(self) -> bool:
+    def gptqmodel_major(self) -> int | None:
+        """The major version of the gptqmodel that wrote the checkpoint. None if something else did."""
         meta = self._stated.get("meta")
-        return isinstance(meta, Mapping) and "gptqmodel" in str(meta.get("quantizer")).lower()
+        quantizers = str(meta.get("quantizer")).lower() if isinstance(meta, Mapping) else ""
+        found = re.search(r"gptqmodel:(\d{1,4})", quantizers)
+        return int(found[1]) if found else None
 
     def values(self, key: str) -> list[Any]:
         """The general value, then those that `dynamic` gives some modules. A module's tensors tell which it has."""
@@ -46,4 +50,6 @@ class Settings:
             found.append(f"its pack_dtype is {word!r}, and only int32 is read")
         if self._stated.get("adapter"):
             found.append("it comes with an adapter, which is not applied")
+        if rotation := self._stated.get("rotation"):
+            found.append(f"its rotation {rotation!r} needs a transform of the activations, which is not applied")
         return found

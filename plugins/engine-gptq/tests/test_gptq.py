@@ -57,6 +57,7 @@ def test_a_dense_layer_is_left_to_the_core():
         ({"group_size": 0}, "group size"),
         ({"pack_dtype": "int16"}, "int16"),
         ({"adapter": {"name": "lora"}}, "adapter"),
+        ({"rotation": "hadamard"}, "rotation"),
     ],
 )
 def test_settings_that_cannot_be_read_are_refused_by_name(settings, named):
@@ -98,3 +99,13 @@ def test_a_layer_may_have_the_bits_and_groups_of_a_dynamic_rule():
 def test_settings_that_contradict_a_tensor_are_refused_naming_it(settings, part):
     with pytest.raises(ConfigError, match=f"v1_symmetric.{part}"):
         read("v1_symmetric", settings=settings)
+
+
+@pytest.mark.parametrize("quantizer", ["gptqmodel:0.9.9", ["gptqmodel:2.2.0"], ["optimum:2.1.0", "gptqmodel:6.0.3"]])
+def test_the_3_bit_zero_points_of_gptqmodel_before_7_are_read(quantizer):
+    sample = SAMPLES["v2_3_bits_act_order"]
+    stored = sample.layer.tensors["qzeros"].clone()
+    for index, offset in enumerate((0o4444444444, 0o22222222222, 0o11111111111)):  # as those releases save version 1
+        stored[:, index::3] -= offset
+    settings = {"checkpoint_format": "gptq", "format": "gptq", "meta": {"quantizer": quantizer}}
+    assert read(sample.layer.name, settings=settings, tensors={"qzeros": stored}).dequantize().equal(sample.expected)
