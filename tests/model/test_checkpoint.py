@@ -57,6 +57,19 @@ def test_a_lone_weight_file_may_have_any_name(original, folder):
     assert_close(Driver(folder).logprobs(), expected_logprobs(original))
 
 
+def test_auto_gptqs_pickle_is_told_from_a_trainers(original, folder):
+    (folder / "model.safetensors").unlink()
+    torch.save(load_file(original / "model.safetensors"), folder / "gptq_model-4bit-128g.bin")
+    torch.save({}, folder / "training_args.bin")
+    assert_close(Driver(folder).logprobs(), expected_logprobs(original))
+
+
+def test_several_weight_files_without_an_index_are_named(shards):
+    (shards[0].parent / "model.safetensors.index.json").unlink()
+    with pytest.raises(ConfigError, match=f"several weight files.*{shards[1].name}"):
+        Driver(shards[0].parent)
+
+
 @pytest.mark.parametrize(
     ("replacement", "cause"),
     [

@@ -132,6 +132,29 @@ def test_the_method_asked_for_must_be_the_checkpoints(configured, option):
         describe(folder, **option)
 
 
+@pytest.mark.parametrize("spelling", ["AWQ", "awq_marlin"])
+def test_a_method_may_be_spelt_as_for_vllm(configured, spelling):
+    model = describe(configured(quantization_config={"quant_method": "awq"}), quantization=spelling)
+    assert (model.quantization, model.quantize_on_load) == ("awq", False)
+
+
+def test_settings_that_name_no_method_give_way_to_a_side_file(configured):
+    folder = configured(quantization_config={"bits": 4})
+    with pytest.raises(ConfigError, match="names no quant_method"):
+        describe(folder)
+    (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "quant_method": None}))
+    assert describe(folder).quantization == "gptq"
+
+
+@pytest.mark.parametrize("settings", ["awq", ["awq"], True])
+def test_settings_that_are_no_object_are_refused(configured, settings):
+    folder = configured()
+    stored = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(stored | {"quantization_config": settings}))
+    with pytest.raises(ConfigError, match=r"config\.json"):
+        describe(folder)
+
+
 @pytest.mark.parametrize("option", ["quantization", "load_format"])
 def test_a_method_asked_for_a_dense_checkpoint_quantizes_on_load(configured, option):
     model = describe(configured(), **{option: "bitsandbytes"})

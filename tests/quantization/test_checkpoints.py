@@ -1,5 +1,7 @@
 """Whole checkpoints that the real libraries packed, through LLM."""
 
+import json
+
 import pytest
 import torch
 from core_engine import ConfigError, EngineError, PluginError
@@ -91,6 +93,35 @@ def test_a_cut_off_tensor_is_refused_by_name(name, part, tmp_path):
 
     with pytest.raises(ConfigError, match=f"{LAYER}.{part}"):
         small_llm(copy_of(name, tmp_path, change=cut))
+
+
+@pytest.mark.parametrize("damage", [lambda scales: scales[:-1], lambda scales: scales[:1], torch.zeros_like])
+def test_damaged_scales_of_an_activation_are_refused_by_name(damage, tmp_path):
+    name = "model.layers.0.mlp.act.scales"
+    folder = copy_of("starcoder2-awq", tmp_path, change=lambda tensors: tensors.update({name: damage(tensors[name])}))
+    with pytest.raises(ConfigError, match=name):
+        small_llm(folder)
+
+
+@pytest.mark.parametrize("other", ["model.safetensors", "pytorch_model.bin.index.json", "no-act-order.safetensors"])
+def test_the_weight_file_that_auto_gptq_names_comes_before_any_other(other, tmp_path):
+    name = "mistral-gptq-act-order-side-file"
+    folder = copy_of(name, tmp_path)
+    settings = json.loads((folder / "quantize_config.json").read_text())
+    (folder / "quantize_config.json").write_text(json.dumps(settings | {"model_file_base_name": "gptq_model-4bit-32g"}))
+    (folder / other).touch()
+    with small_llm(folder, dtype="float32") as llm:
+        assert_gives(llm, **expected_of(name))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", [AWQ, "phi3-gptq-3-bits"])
+def test_scales_may_have_any_floating_type(name, dtype, tmp_path):
+    def convert(tensors):
+        tensors.update({key: tensor.to(dtype) for key, tensor in tensors.items() if key.endswith(".scales")})
+
+    with small_llm(copy_of(name, tmp_path, change=convert)) as llm:
+        assert_gives(llm, **expected_of(name), tolerance=0.3)
 
 
 def test_codes_without_their_scales_are_never_taken_for_a_dense_weight(tmp_path):

@@ -150,17 +150,19 @@ def _stored_quantization(files: ModelFiles, config: Any) -> tuple[str | None, Ma
     if settings := getattr(config, "quantization_config", None):
         if settings.get("load_in_4bit") or settings.get("load_in_8bit"):  # older than the quant_method key
             return "bitsandbytes", settings
-        if "quant_method" not in settings:
-            raise ConfigError(f"quantization_config in config.json of '{files.source}' names no quant_method")
-        return str(settings["quant_method"]).lower(), settings
+        if method := settings.get("quant_method"):
+            return str(method).lower(), settings
     for name, method in _SIDE_FILES:
-        if settings := files.json(name):
-            return str(settings.get("quant_method", method)).lower(), settings
+        if beside := files.json(name):
+            return str(beside.get("quant_method") or method).lower(), beside
+    if settings:
+        raise ConfigError(f"quantization_config in config.json of '{files.source}' names no quant_method")
     return None, {}
 
 
 def _agreed_quantization(args: EngineArgs, stored: str | None) -> str | None:
-    asked = args.quantization
+    # vLLM's users write "AWQ", and "gptq_marlin", which names a kernel for the same checkpoints.
+    asked = args.quantization and args.quantization.lower().removesuffix("_marlin")
     if args.load_format == "bitsandbytes":
         if asked not in (None, "bitsandbytes"):
             raise ConfigError(f"load_format='bitsandbytes' contradicts quantization='{asked}'; give one of them")

@@ -1,5 +1,6 @@
 """A checkpoint's tensors by name, read one at a time into memory of their own."""
 
+import fnmatch
 import zipfile
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +17,7 @@ from core_engine.contracts.errors import ConfigError
 from core_engine.model.memory import is_out_of_memory
 
 _MOST_MAPPED_BYTES = 256 << 20
+_USUAL_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 
 
 class _SafetensorsFile:
@@ -146,9 +148,12 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _weight_files(files: ModelFiles, load_format: str) -> tuple[list[Path], dict[str, Path]]:
     """The files to read and, where there is an index, the file of each tensor."""
-    safetensors, pickle = "model.safetensors", "pytorch_model.bin"
-    usual = {"safetensors": [safetensors], "pt": [pickle]}.get(load_format, [safetensors, pickle])
-    for name in usual:
+    usual = [name for kind, name in _USUAL_FILES.items() if load_format == kind or load_format not in _USUAL_FILES]
+    suffixes = [Path(name).suffix for name in usual]
+    # auto-gptq names its file after its settings, and a dense model's files or index may lie beside it.
+    stem = (files.json("quantize_config.json") or {}).get("model_file_base_name")
+    stated = [Path(stem).name + suffix for suffix in suffixes] if isinstance(stem, str) else []
+    for name in stated + usual:
         if path := files.path(name):
             return [path], {}
         if index := files.json(f"{name}.index.json"):
@@ -157,10 +162,16 @@ def _weight_files(files: ModelFiles, load_format: str) -> tuple[list[Path], dict
                 raise ConfigError(f"{name}.index.json of '{files.source}' has no weight_map from tensors to files")
             shards = {shard: _listed(files, shard) for shard in sorted(set(homes.values()))}
             return list(shards.values()), {tensor: shards[shard] for tensor, shard in homes.items()}
-    # Quantizers name their one file after its settings: gptq_model-4bit-128g.safetensors.
-    others = [name for name in files.names() if name.endswith(".safetensors")] if safetensors in usual else []
-    if len(others) == 1:
-        return [_listed(files, others[0])], {}
+    names = files.names()
+    for suffix in suffixes:  # a .bin of any other name is more likely a trainer's state than weights
+        others = fnmatch.filter(names, "gptq_model*.bin" if suffix == ".bin" else f"*{suffix}")
+        if len(others) == 1:
+            return [_listed(files, others[0])], {}
+        if others:
+            raise ConfigError(
+                f"'{files.source}' has several weight files and no index: {', '.join(others)}; "
+                "keep only one in a folder, or restore the index if they are shards"
+            )
     raise ConfigError(f"found no weights in '{files.source}': it needs {' or '.join(usual)}, or shards with an index")
 
 

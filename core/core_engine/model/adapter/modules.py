@@ -128,7 +128,9 @@ class Filler:
         # AWQ scales some activations' outputs down, having scaled the next layer's weights up.
         if self._weights.checkpoint.under(name) == ["scales"] and not hasattr(module, "scales"):
             divisor = self._weights.checkpoint.read(f"{name}.scales").to(self._like)
-            module.register_forward_hook(lambda _module, _inputs, output: output / divisor)
+            if not (divisor.isfinite() & (divisor != 0)).all():
+                raise ConfigError(f"the tensor {name}.scales holds values that are zero or not finite")
+            module.register_forward_hook(lambda _module, _inputs, output: _scaled_down(output, divisor, name))
 
     def _dense(self, name: str, like: Tensor) -> Tensor:
         """A matrix that its module multiplies by itself, such as a router's, which a quantizer may have packed."""
@@ -136,3 +138,12 @@ class Filler:
         if isinstance(weight, CustomLinear):
             raise ConfigError(f"{name} must be left dense in this quantization format")
         return (weight if isinstance(weight, Tensor) else weight.dequantize()).to(like.dtype)
+
+
+def _scaled_down(output: Tensor, divisor: Tensor, name: str) -> Tensor:
+    """Only a forward pass shows how wide an activation is, and loading makes the first."""
+    if divisor.shape != output.shape[-1:]:
+        raise ConfigError(
+            f"the tensor {name}.scales has shape {list(divisor.shape)}, but config.json calls for [{output.shape[-1]}]"
+        )
+    return output / divisor
