@@ -1,6 +1,7 @@
 """Each operation as its definition."""
 
 from dataclasses import fields, replace
+from typing import Any
 
 import torch
 from core_engine.plugin import Activation, Kernels, PackedWeight
@@ -15,7 +16,8 @@ class ReferenceKernels(Kernels):
         device = self.spec.device
         if isinstance(weight, PackedWeight):
             parts = {field.name: getattr(weight, field.name) for field in fields(weight)}
-            weight = replace(weight, **{k: v.to(device) if isinstance(v, Tensor) else v for k, v in parts.items()})
+            moved: dict[str, Any] = {name: part.to(device) for name, part in parts.items() if isinstance(part, Tensor)}
+            weight = replace(weight, **moved)
         else:
             weight = weight.to(device)
         return weight, None if bias is None else bias.to(device)
