@@ -47,12 +47,13 @@ def test_neither_it_nor_a_stopped_worker_outlives_a_killed_driver():
         [sys.executable, "-m", "tests.distributed.stand_in", "ray"], stdout=subprocess.PIPE
     ) as driver:
         try:
-            _, stopped = map(int, driver.stdout.readline().split())
+            stuck, stopped = map(int, driver.stdout.readline().split())
             started = psutil.Process(driver.pid).children(recursive=True)
             os.kill(stopped, signal.SIGSTOP)
         finally:
             driver.kill()
-    wait_for(lambda: all(is_gone(process.pid) for process in started))
+    wait_for(lambda: is_gone(stuck) and is_gone(stopped))
+    wait_for(lambda: all(is_gone(process.pid) for process in started), 180)  # Ray's agents wait a minute for it.
 
 
 def test_it_is_started_with_reports_and_probes_off_and_the_users_files_in_reach(tmp_path, monkeypatch):
