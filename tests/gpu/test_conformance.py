@@ -3,7 +3,7 @@ import pytest
 import torch
 from core_engine.plugin import AttentionBatch, AttentionSpec
 from core_engine.registry import discover
-from core_engine.testing import assert_conforms
+from core_engine.testing import assert_conforms, check
 from core_engine.testing.kit import check_subject
 from core_engine.testing.subject import Subject
 
@@ -26,7 +26,15 @@ def test_the_triton_backends_conform(device, plugin, dtype):
     assert {result.status for result in report.results} == {"passed"}, str(report)
 
 
-@pytest.mark.parametrize("plugin", ["worker:cuda", "attention:flashinfer", "attention:flash_attn"])
+@pytest.mark.parametrize("plugin", ["worker:cuda"])
+def test_the_worker_conforms(card, plugin):
+    """The case of collectives starts two ranks, each on a card of its own."""
+    for match in [""] if torch.cuda.device_count() > 1 else ["computing", "cache budget", "recording"]:
+        report = check(*plugin.split(":"), device="cuda", dtype="bfloat16", match=match)
+        assert {result.status for result in report.results} == {"passed"}, str(report)
+
+
+@pytest.mark.parametrize("plugin", ["attention:flashinfer", "attention:flash_attn"])
 def test_the_other_plugins_conform(card, plugin):
     kind, name = plugin.split(":")
     if not discover().has(kind, name):

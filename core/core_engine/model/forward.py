@@ -61,6 +61,7 @@ class Forward:
         """Largest first, so that the others fit in the memory that it took."""
         for size in reversed(self._sizes if self._at_start_up else []):
             self.run(null_step(self._setup, tokens=size, sequences=self._setup.max_sequences), ())
+        self._transfers.fence()()  # steps may come from another thread, whose stream would not wait for these
 
     def forget_recordings(self) -> None:
         """They hold the addresses of the caches."""

@@ -1,6 +1,7 @@
 """One NVIDIA card as a device."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from weakref import WeakSet
 
 import torch
@@ -11,6 +12,16 @@ from core_engine_builtin.cuda import memory
 from core_engine_builtin.cuda.collectives import NcclCollectives
 
 GRAPH_SIZES = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 256, 32), *range(256, 513, 64))
+
+
+@dataclass(frozen=True)
+class _Replay:
+    graph: torch.cuda.CUDAGraph
+    run: Callable[[], None]
+    """Keeps the operands alive: a graph holds only their addresses."""
+
+    def __call__(self) -> None:
+        self.graph.replay()
 
 
 class CudaWorker(Worker):
@@ -60,19 +71,19 @@ class CudaWorker(Worker):
     def capture(self, *, run: Callable[[], None]) -> Callable[[], None]:
         """`torch.cuda.graph` is not used: it empties torch's cache, which would hide a step's memory from `measure`."""
         # Graphs never run at once, so they share their temporaries. A pool cannot be used again after its last graph.
-        pool = next((graph.pool() for graph in self._graphs), None)
+        sibling = next(iter(self._graphs), None)
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self.device())
         with torch.cuda.stream(self._recording_stream):
             run()  # compiles kernels and gives cuBLAS its workspace, neither of which can be recorded
             self._recording_stream.synchronize()
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            graph.capture_begin(pool=None if sibling is None else sibling.pool(), capture_error_mode="thread_local")
             try:
                 run()
             finally:
                 graph.capture_end()
         self._graphs.add(graph)
-        return graph.replay
+        return _Replay(graph, run)
 
     def close(self) -> None:
         for graph in self._graphs:  # NCCL cannot end while a graph holds one of its operations
