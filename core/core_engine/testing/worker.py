@@ -86,8 +86,11 @@ def _communicates(subject: Subject, dtype: str) -> None:
     if launcher is None:
         raise Skipped("no installed executor can start two ranks here")
     with closing(launcher(spec=spec)) as executor:
-        executor.start(worker=WorkerSpec(device=device, setup=subject.implementation), build=_build_worker)
-        faults = [fault for of_rank in executor.broadcast(call=_collective_faults) for fault in of_rank]
+        try:
+            executor.start(worker=WorkerSpec(device=device, setup=subject.implementation), build=_build_worker)
+            faults = [fault for of_rank in executor.broadcast(call=_collective_faults) for fault in of_rank]
+        except ConfigError as refusal:  # such as having one card
+            raise Skipped(str(refusal)) from refusal
     require(not faults, "\n".join(faults[:RANKS]))
 
 
