@@ -132,7 +132,8 @@ def attention_work(shape: Shape, sequences: int, length: int, queries: int) -> W
 
 
 def report(work: Work, seconds: float) -> None:
-    replay, times, end = record(work.run), [], time.perf_counter() + seconds
+    times: list[float] = []
+    replay, end = record(work.run), time.perf_counter() + seconds
     while len(times) < 3 or time.perf_counter() < end:
         start = time.perf_counter()
         replay()

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build" / "sanitize"
@@ -18,7 +19,7 @@ def answer(*command: str) -> str:
     return subprocess.check_output(command, text=True).strip()
 
 
-def build_and_restart() -> None:
+def build_and_restart() -> NoReturn:
     nanobind = answer(sys.executable, "-m", "nanobind", "--cmake_dir")
     options = ["-DSANITIZE=ON", f"-DPython_EXECUTABLE={sys.executable}", f"-Dnanobind_DIR={nanobind}"]
     subprocess.check_call(["cmake", "-S", ROOT / "csrc", "-B", BUILD, *options])

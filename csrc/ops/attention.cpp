@@ -56,6 +56,8 @@ public:
             const Partial total(scratch + scratch_bytes(), width),
                 part(scratch + scratch_bytes() + Partial::bytes(width), width);
             prepare_queries(tile, scratch);
+            prefetch_rows(out, tile);
+            if (index + 1 < std::ssize(plan.tiles)) prefetch_rows(query, plan.tiles[index + 1]);
             attend_span(index, first_span(tile), total, scratch);
             for (Index span = first_span(tile) + 1; span < end_span(tile); span++) {
                 attend_span(index, span, part, scratch);
@@ -98,6 +100,13 @@ private:
         return plan.blocks[tile.table + position / size] * shape.block_size + position % size;
     }
 
+    void prefetch_rows(const Rows& rows, const QueryTile& tile) const {
+        for (int row = 0; row < tile.rows; row++) {
+            const float* start = row_of(rows, tile, row);
+            for (Index i = 0; i < rows.width; i += LINE / sizeof(float)) __builtin_prefetch(start + i, 0, 2);
+        }
+    }
+
     void prepare_queries(const QueryTile& tile, byte* to) const {
         for (Index row = 0; row < tile.rows; row++)
             isa.narrow[kernel.input](row_of(query, tile, row), query.width, strips, to + row * run_bytes,
@@ -128,14 +137,15 @@ private:
         return pages;
     }
 
-    // Replaces a page by a copy if its slots are scattered, or if some may hold NaN, which a weight of 0 would let in.
+    // Replaces pages by copies, with zeros in the lanes that may hold anything: a weight of 0 would let NaN in.
+    // Scattered slots are all gathered; otherwise only the values of a page at either end need it.
     void repair(const QueryTile& tile, Pages& pages, byte* copies) const {
         for (int i = 0; i < pages.count; i++) {
             const Index position = pages.first_position + i * STRIP;
             const int begin = std::max<Index>(tile.begin - position, 0),
                       end = std::min<Index>(tile.length - position, STRIP);
             const Page copy{copies + 2 * i * page_bytes, copies + (2 * i + 1) * page_bytes};
-            if (shape.block_size % STRIP) {
+            if (scattered) {
                 std::memset(copy.keys, 0, 2 * page_bytes);
                 for (int lane = begin; lane < end; lane++) {
                     const Index slot = slot_of(tile, position + lane);
@@ -167,7 +177,7 @@ private:
         // While keys are multiplied their values are prefetched, and while those are, the keys that come next.
         Pages pages = locate(tile, span);
         list_ahead(pages, &Page::values, ceil_div(pages.count, 2) * strips, ahead);
-        repair(tile, pages, weights + SCORE_BYTES);
+        if (scattered) repair(tile, pages, weights + SCORE_BYTES);
         for (int i = 0; i < pages.count; i += 2) {
             for (Index strip = 0; strip < 2 * strips; strip++)
                 operands[strip] = pages.at[std::min<int>(i + strip % 2, pages.count - 1)].keys + strip / 2 * strip_size;
@@ -184,6 +194,7 @@ private:
                                      rows * run_bytes);
         }
 
+        if (!scattered) repair(tile, pages, weights + SCORE_BYTES);  // by now the values have arrived
         const QueryTile& next_tile = plan.tiles[std::min(index + 1, std::ssize(plan.tiles) - 1)];
         const Pages next =
             span + 1 < end_span(tile) ? locate(tile, span + 1) : locate(next_tile, first_span(next_tile));
@@ -204,6 +215,7 @@ private:
     const AttentionPlan& plan;
     const KvCache& cache;
     const Rows query, out;
+    const bool scattered = shape.block_size % STRIP != 0;
     const int group = shape.heads / shape.kv_heads;
     const Index strips = shape.layout.strips(), width = round_up(query.width, PANEL);
     const Index strip_size = strip_bytes(shape.layout.type), pitch = strip_size / (STRIP / 2),
@@ -228,6 +240,7 @@ Operation attend(std::shared_ptr<const Attention> attention, std::shared_ptr<KvC
         const auto plan = attention->planned();
         require(std::ssize(plan->slots) == tokens, "the plan is for another number of tokens");
         require(plan->highest_block < cache->blocks, "the plan names a block outside the cache");
+        cache->reach(team, plan->highest_block);
         team.each_row(tokens, 4 * key.heads * head_dim, [&](Index token) {
             const Index slot = plan->slots[token];
             for (Index head = 0; head < key.heads; head++)

@@ -64,7 +64,16 @@ void PageLayout::copy_values(const byte* from, int begin, int end, byte* to) con
 KvCache::KvCache(PageLayout layout, Index heads, Index block_size, Index blocks)
     : layout(layout), heads(heads), block_size(block_size), blocks(blocks) {
     require(blocks >= 1 && blocks <= INT32_MAX / block_size, "the cache needs between one block and 2 ** 31 slots");
-    memory_ = allocate(ceil_div(blocks * block_size, RUN * STRIP) * RUN * heads * 2 * layout.bytes());
+    bytes_ = ceil_div(blocks * block_size, RUN * STRIP) * RUN * heads * 2 * layout.bytes();
+    memory_ = allocate(bytes_);
+}
+
+void KvCache::reach(Team& team, Index block) {
+    const Index first = (page(block * block_size, heads - 1).values - memory_.get()) / HUGE_PAGE;
+    if (first < reached_pages_) return;
+    const Index count = std::min({Index(team.threads()), first + 1, bytes_ / HUGE_PAGE - first});
+    team.parallel(count, 0, [&](Index i, byte*) { populate(memory_.get() + (first + i) * HUGE_PAGE, HUGE_PAGE); });
+    reached_pages_ = first + count;
 }
 
 void KvCache::copy_blocks(std::span<const int32_t> sources, std::span<const int32_t> targets) {

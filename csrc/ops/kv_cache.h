@@ -4,7 +4,7 @@
 #include <span>
 
 #include "ops/view.h"
-#include "runtime/memory.h"
+#include "runtime/team.h"
 
 namespace engine {
 
@@ -41,6 +41,8 @@ public:
         return {keys, keys + RUN * layout.bytes()};
     }
 
+    // Call before using a block. Clearing a fresh huge page takes milliseconds, so the threads each clear one.
+    void reach(Team& team, Index block);
     void copy_blocks(std::span<const int32_t> sources, std::span<const int32_t> targets);
 
     const PageLayout layout;
@@ -50,7 +52,9 @@ private:
     // So many pages of one head's keys lie together, then their values: a prompt's blocks are read as long streams.
     static constexpr int RUN = 16;
 
+    Index bytes_;
     Memory memory_;
+    std::atomic<Index> reached_pages_ = 1;
 };
 
 }  // namespace engine

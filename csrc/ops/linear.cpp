@@ -109,9 +109,10 @@ void multiply(Team& team, std::span<const Product> products) {
             job.gate_input = std::exchange(free, free + input_bytes(*job.layer->gate, job));
     }
 
-    // Rows of one tile share cache lines, so one thread writes them all.
-    team.each_row(ceil_div(rows, MAX_TILE_ROWS), MAX_TILE_ROWS * jobs[0].x.width, [&](Index tile) {
-        for (Index row = tile * MAX_TILE_ROWS; row < std::min(rows, (tile + 1) * MAX_TILE_ROWS); row++) {
+    // Neighbouring rows share cache lines, so one thread writes a few.
+    constexpr Index FEW = 8;
+    team.each_row(ceil_div(rows, FEW), FEW * jobs[0].x.width, [&](Index few) {
+        for (Index row = few * FEW; row < std::min(rows, (few + 1) * FEW); row++) {
             const Job& job = owner(jobs, &Job::first_row, row);
             job.prepare(*job.layer->weight, job.input, row - job.first_row);
             if (job.gate_input != job.input) job.prepare(*job.layer->gate, job.gate_input, row - job.first_row);

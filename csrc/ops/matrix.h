@@ -52,7 +52,7 @@ public:
 
 protected:
     // With one tile nothing hides the wait for memory, and a short look ahead starts the stream soonest.
-    static inline const Index STREAM_AHEAD = atoi(getenv("AHEAD") ?: "8192");
+    static constexpr Index STREAM_AHEAD = 8192;
 
     Matrix(const Isa& isa, Index outputs, Index inputs) : isa(isa), outputs(outputs), inputs(inputs) {
         require(outputs > 0 && inputs > 0, "a weight cannot be empty");

@@ -14,7 +14,7 @@ constexpr bool SANITIZED = true;  // then every buffer is an allocation of its o
 constexpr bool SANITIZED = false;
 #endif
 
-constexpr Index HUGE_PAGE = 2 << 20, REGION = 256 << 20;
+constexpr Index REGION = 256 << 20;
 
 }  // namespace
 
@@ -32,6 +32,12 @@ Memory allocate(Index bytes) {
     madvise(start, bytes, MADV_HUGEPAGE);
 #endif
     return {start, [=](byte*) { munmap(mapping, mapped); }};
+}
+
+void populate([[maybe_unused]] byte* start, [[maybe_unused]] Index bytes) {
+#ifdef MADV_POPULATE_WRITE
+    madvise(start, bytes, MADV_POPULATE_WRITE);
+#endif
 }
 
 Memory Arena::take(Index bytes) {

@@ -9,8 +9,13 @@ namespace engine {
 
 using Memory = std::shared_ptr<byte>;
 
+constexpr Index HUGE_PAGE = 2 << 20;
+
 // Aligned to a cache line at least. Throws std::bad_alloc.
 Memory allocate(Index bytes);
+
+// Makes part of an allocation resident without changing it, where the system can.
+void populate(byte* start, Index bytes);
 
 // Lays weights end to end, so that small ones share huge pages. A region is freed with the last weight in it.
 class Arena {

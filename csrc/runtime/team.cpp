@@ -9,10 +9,11 @@
 namespace engine {
 namespace {
 
-// Spins for some microseconds, then offers the core to whichever thread is being waited for.
+// Spins for about as long as a task takes, then offers the core to the thread that is being waited for. Yielding
+// sooner would hand whole time slices to strangers.
 template <class Condition>
 void wait_until(Condition condition) {
-    constexpr int SPINS = 1000;
+    constexpr int SPINS = 4000;
     for (int spins = 0; !condition();) {
         if (spins == SPINS) {
             std::this_thread::yield();

@@ -97,3 +97,12 @@ def test_the_cache_rounds_as_torch_does(isa, dtype):
     rows[0, 2] = torch.cat([ties, torch.randn(998) * torch.logspace(-9, 4, 998), torch.tensor([65519.0, -7e4])])
     out = step(backend, backend.allocate_cache(num_blocks=2), [([1], range(1))], rows)
     assert out[0, 0].equal(rows[0, 2].to(getattr(torch, dtype)).float())
+
+
+def test_a_cache_of_many_huge_pages_keeps_its_contents_as_it_grows():
+    backend = attention()
+    cache, rows = backend.allocate_cache(num_blocks=1500), tokens(backend.spec, 5)
+    expected = step(backend, cache, [([1], range(5))], rows)[-1:]
+    for block in [*range(2, 1500, 120), 1499]:
+        backend.copy_blocks(cache=cache, sources=np.array([1], np.int32), targets=np.array([block], np.int32))
+        assert step(backend, cache, [([block], range(4, 5))], rows[-1:]).equal(expected)

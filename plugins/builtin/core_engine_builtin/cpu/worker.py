@@ -15,7 +15,7 @@ from core_engine_builtin.cpu.recording import record, submit
 CACHE_SHARE = 0.5
 """Of the memory that is available. Unlike a GPU's, the rest has other users."""
 
-LARGEST_TAPE = 256
+LARGEST_TAPE = 512
 """In tokens. Beside a larger step's arithmetic, its Python calls cost little."""
 
 
