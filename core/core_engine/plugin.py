@@ -8,6 +8,7 @@ from core_engine.contracts.executor import Executor, ExecutorSpec, Runner, Worke
 from core_engine.contracts.hooks import hookimpl
 from core_engine.contracts.kernels import Activation, ExpertWeights, Kernels, KernelSpec, Routing
 from core_engine.contracts.libraries import Broken, Library, LibraryCall
+from core_engine.contracts.local import LocalExecutor
 from core_engine.contracts.packed import PackedWeight
 from core_engine.contracts.quantization import (
     CustomLinear,
@@ -44,6 +45,7 @@ __all__ = [
     "Kernels",
     "Library",
     "LibraryCall",
+    "LocalExecutor",
     "PackedWeight",
     "Placement",
     "PluginError",

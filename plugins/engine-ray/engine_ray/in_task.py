@@ -2,25 +2,18 @@
 
 import os
 import socket
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
 
 from core_engine.plugin import (
-    EngineError,
     Executor,
     ExecutorSpec,
     LibraryCall,
+    LocalExecutor,
     Placement,
     RemoteExecutor,
     RemoteWorker,
-    Runner,
-    Step,
-    StepResult,
     WorkerProcess,
-    WorkerSpec,
 )
 from ray import WORKER_MODE
 
@@ -30,8 +23,6 @@ from engine_ray.reservation import device_resource
 get_runtime_context = LibraryCall("ray:get_runtime_context")
 get_assigned_resources = LibraryCall("ray.runtime_context:RuntimeContext.get_assigned_resources", positional=1)
 
-T = TypeVar("T")
-
 
 def executor_in_task(spec: ExecutorSpec) -> Executor | None:
     """None outside a task, and in one that holds too little for the workers."""
@@ -39,7 +30,7 @@ def executor_in_task(spec: ExecutorSpec) -> Executor | None:
         return None
     workers = spec.world_size * spec.num_replicas
     if workers == 1:
-        return InProcess(spec=spec)
+        return LocalExecutor(spec=spec)
     held = _held()
     # Programs written for GPUs reserve one for each rank even where the ranks turn out to run on CPUs.
     enough = max(held.get(device_resource(spec.device_type), 0), held.get("GPU", 0)) >= workers
@@ -48,31 +39,6 @@ def executor_in_task(spec: ExecutorSpec) -> Executor | None:
 
 def _held() -> dict[str, float]:
     return dict(get_assigned_resources(get_runtime_context()))
-
-
-class InProcess(Executor):
-    def __init__(self, *, spec: ExecutorSpec) -> None:
-        super().__init__(spec=spec)
-        self._cleanup = ExitStack()
-
-    def start(self, *, worker: WorkerSpec, build: Callable[[WorkerSpec], Runner]) -> None:
-        with _as_engine_error():
-            self._runner = self._cleanup.enter_context(closing(build(worker)))
-
-    def broadcast(self, *, call: Callable[[Any], T]) -> list[T]:
-        with _as_engine_error():
-            return [call(self._runner)]
-
-    def submit(self, *, step: Step) -> None:
-        with _as_engine_error():
-            self._runner.launch(step=step)
-
-    def collect(self) -> StepResult:
-        with _as_engine_error():
-            return self._runner.finish()
-
-    def close(self) -> None:
-        self._cleanup.close()
 
 
 class InChildren(RemoteExecutor):
@@ -96,13 +62,3 @@ class InChildren(RemoteExecutor):
             location = f"pid {process.pid} on {socket.gethostname()}"
             workers.append(RemoteWorker(connection=ours, placement=placement, location=location, report=process.report))
         return workers
-
-
-@contextmanager
-def _as_engine_error() -> Iterator[None]:
-    try:
-        yield
-    except EngineError:
-        raise
-    except Exception as error:
-        raise EngineError(f"the worker failed\n{traceback.format_exc().rstrip()}") from error
