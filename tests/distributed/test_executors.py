@@ -10,6 +10,7 @@ from operator import attrgetter, methodcaller
 
 import pytest
 from core_engine import ConfigError, EngineError
+from core_engine.contracts.remote.executor import SETTLE_SECONDS
 
 from tests.distributed.hosts import ROOT, is_gone, wait_for
 from tests.distributed.stand_in import PID, running
@@ -86,6 +87,14 @@ def test_hung_and_stopped_workers_time_out_with_their_stacks(backend):
         with pytest.raises(EngineError, match=r"(?s)\(1 s\).*rank 0 .*hang_in_native_code_on.*rank 1 .*was stopped"):
             executor.collect()
     assert all(map(is_gone, pids))
+
+
+def test_the_time_limit_is_named_even_if_a_rank_gives_up_on_its_stopped_peer_just_before_it():
+    with running("mp", timeout_seconds=SETTLE_SECONDS / 2) as executor:
+        os.kill(executor.broadcast(call=PID)[1], signal.SIGSTOP)
+        executor.submit(step=methodcaller("raise_on", 0, TimeoutError("no word from rank 1")))
+        with pytest.raises(EngineError, match=r"(?s)worker_timeout.*rank 1 .*was stopped"):
+            executor.collect()
 
 
 def test_an_interrupt_ends_the_wait_for_a_stopped_worker(backend):

@@ -112,14 +112,15 @@ class RemoteExecutor(Executor):
         def failed() -> bool:
             return any(isinstance(c.replies[ticket], Failure) if ticket in c.replies else not c.open for c in channels)
 
-        channels = self._channels
+        channels, deadline = self._channels, time.monotonic() + seconds
         self._exchange(lambda: answered() or failed(), seconds)
         if failed():
             self._exchange(lambda: all(ticket in c.replies or not c.open for c in channels), SETTLE_SECONDS)
-            self._raise_fault(ticket, [])
-        if not answered():
-            self._raise_fault(ticket, [f"a step took longer than worker_timeout ({seconds:g} s)"])
-        return [channel.replies.pop(ticket) for channel in channels]
+        elif answered():
+            return [channel.replies.pop(ticket) for channel in channels]
+        # Ranks give each other the same time, so one may have given up on a hung peer a moment before the driver.
+        overdue = not answered() and time.monotonic() >= deadline
+        self._raise_fault(ticket, [f"a step took longer than worker_timeout ({seconds:g} s)"] if overdue else [])
 
     def _exchange(self, done: Callable[[], bool], seconds: float) -> None:
         """Move bytes both ways until `done()`, for at most `seconds`."""
