@@ -11,7 +11,7 @@ from core_engine.plugin import ConfigError, EngineError, ExecutorSpec, LibraryCa
 from engine_ray import session
 
 list_nodes = LibraryCall("ray:nodes")
-available_resources = LibraryCall("ray:available_resources")
+free_by_node = LibraryCall("ray._private.state:available_resources_per_node")
 placement_group = LibraryCall("ray.util.placement_group:placement_group", keywords=("bundles", "strategy"))
 wait_until_placed = LibraryCall("ray.util.placement_group:PlacementGroup.wait", ("timeout_seconds",), positional=1)
 remove_placement_group = LibraryCall("ray.util.placement_group:remove_placement_group", positional=1)
@@ -58,15 +58,14 @@ def demand_of(spec: ExecutorSpec) -> Demand:
     if session.is_private():
         return Demand(resource=session.private_slot(), amount=1, threads=threads_each(cpus, workers))
     still_to_place = workers - spec.replica * spec.world_size
-    free = int(available_resources().get("CPU", 0))
-    threads = min(threads_each(cpus, workers), max(1, free // still_to_place))
+    threads = min(threads_each(cpus, workers), threads_each(list(map(int, _free("CPU"))), still_to_place))
     return Demand(resource="CPU", amount=threads, threads=threads)
 
 
 def threads_each(cpus_by_node: Sequence[int], workers: int) -> int:
     """The largest equal share with which every worker fits on some node, up to OMP_NUM_THREADS, and at least one."""
     limit = os.environ.get("OMP_NUM_THREADS", "")
-    shares = range(1, 1 + (int(limit) if limit.isdecimal() else max(cpus_by_node)))
+    shares = range(1, 1 + (int(limit) if limit.isdecimal() else max(cpus_by_node, default=1)))
     return max((share for share in shares if sum(cpus // share for cpus in cpus_by_node) >= workers), default=1)
 
 
@@ -85,7 +84,7 @@ def await_placement(group: Any, spec: ExecutorSpec, demand: Demand) -> None:
         return
     resource = demand.resource
     totals = [node.resources.get(resource, 0) for node in nodes().values()]
-    free = available_resources().get(resource, 0)
+    free = sum(_free(resource))
     replica = f" of replica {spec.replica}" if spec.num_replicas > 1 else ""
     raise EngineError(
         f"after {seconds} s the Ray cluster still lacks {resource}: the {spec.world_size} worker(s){replica} need "
@@ -93,6 +92,11 @@ def await_placement(group: Any, spec: ExecutorSpec, demand: Demand) -> None:
         "  fix: add nodes, free what other jobs hold, or lower tensor_parallel_size or data_parallel_size\n"
         f"  or:  set {WAIT_VARIABLE} to more seconds, to give an autoscaler time"
     )
+
+
+def _free(resource: str) -> list[float]:
+    """Node by node, since a worker's share cannot span two."""
+    return [resources.get(resource, 0) for resources in free_by_node().values()]
 
 
 def _remove(group: Any) -> None:
