@@ -74,3 +74,15 @@ def settled_texts(letters, **options):
 )
 def test_no_part_of_a_stop_string_is_shown(options, texts):
     assert list(settled_texts("abcbcde", **options)) == texts
+
+
+@pytest.mark.parametrize("make", [tiny_tokenizer, sentencepiece_style])
+def test_text_decoded_at_the_end_is_the_streamed_text(make):
+    tokenizer, rng = make(), random.Random(0)
+    for _ in range(300):
+        ids = rng.choices(range(rng.choice([28, 284])), k=rng.randint(1, 8))
+        stream = TextStream(Detokenizer(tokenizer), skip_special=True)
+        stream.follow([5])
+        stream.add_all(ids)
+        stream.flush()
+        assert stream.text == streamed(tokenizer, [5], ids)[-1]

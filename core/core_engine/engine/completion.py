@@ -31,6 +31,8 @@ class Completion:
         self._request = request
         self._detokenizer = detokenizer if request.params.detokenize else None
         self._stream = TextStream(detokenizer, request.params.skip_special_tokens)
+        # Where nobody reads the text before the end, it is decoded then, at once.
+        self._text_as_it_goes = request.params.detokenize and (request.stream or bool(request.params.stop))
         if self._detokenizer:
             self._stream.follow(request.prompt_token_ids)
 
@@ -48,16 +50,15 @@ class Completion:
             if params.logprobs is not None:
                 self.logprobs.append(logprob_table(scores, self._detokenizer))
 
-        is_stop_id = token_id in request.stop_ids
         checked = len(self._stream.text)
-        if self._detokenizer and (params.include_stop_str_in_output or not is_stop_id):
+        if self._text_as_it_goes and self._has_text(token_id):
             self._stream.add(token_id)
         may_stop = params.stop and len(self.token_ids) >= params.min_tokens
         if may_stop and (match := find_stop(self._stream.text, checked, params.stop or ())):
             start, stop = match
             self._stream.text = self._stream.text[: start + len(stop) * params.include_stop_str_in_output]
             self.finish_reason, self.stop_reason = "stop", stop
-        elif is_stop_id:
+        elif token_id in request.stop_ids:
             self.finish("stop")
             self.stop_reason = None if token_id in request.eos_token_ids else token_id
         elif len(self.token_ids) >= request.max_tokens:
@@ -67,8 +68,13 @@ class Completion:
 
     def finish(self, reason: str) -> None:
         self.finish_reason = reason
+        if self._detokenizer and not self._text_as_it_goes:
+            self._stream.add_all([token_id for token_id in self.token_ids if self._has_text(token_id)])
         if self._stream.pending:
             self._stream.flush()
+
+    def _has_text(self, token_id: int) -> bool:
+        return self._request.params.include_stop_str_in_output or token_id not in self._request.stop_ids
 
     @property
     def settled_text(self) -> str:

@@ -50,14 +50,25 @@ class TextStream:
         self.pending += (token_id,)
         self.flush(whole_characters=True)
 
+    def add_all(self, token_ids: list[int]) -> None:
+        """The text that `add` would give, in one call to the tokenizer unless there are broken characters."""
+        if _INCOMPLETE in (new := self._text_of(token_ids)):
+            for token_id in token_ids:
+                self.add(token_id)
+        else:
+            self.text += new
+
     def flush(self, *, whole_characters: bool = False) -> None:
-        decoded = self.detokenizer.decode([*self.context, *self.pending], self.skip_special)
-        new = decoded[len(commonprefix([decoded, self.context_text])) :]
+        new = self._text_of(self.pending)
         if not new or (whole_characters and new.endswith(_INCOMPLETE)):
             return
         self.text += new
         self.context, self.pending = self.pending, ()
         self.context_text = self.detokenizer.decode(list(self.context), self.skip_special)
+
+    def _text_of(self, token_ids: Sequence[int]) -> str:
+        decoded = self.detokenizer.decode([*self.context, *token_ids], self.skip_special)
+        return decoded[len(commonprefix([decoded, self.context_text])) :]
 
 
 def find_stop(text: str, checked: int, stops: Sequence[str]) -> tuple[int, str] | None:
