@@ -7,7 +7,7 @@ namespace {
 
 // A task multiplies a block of rows by a few panels, slab by slab, so that the rows' slab stays in the second-level
 // cache.
-constexpr Index BLOCK_ROWS = 4 * PACKED_TILE_ROWS, TASK_PANELS = 4, CACHED_BYTES = 256 << 10;
+constexpr Index BLOCK_ROWS = 2 * PACKED_TILE_ROWS, TASK_PANELS = 4, CACHED_BYTES = 256 << 10;
 constexpr Index SUMS = BLOCK_ROWS * PANEL * TASK_PANELS;
 constexpr Index TASK_SCRATCH = SLAB_SCRATCH + 2 * SUMS * sizeof(float);
 
