@@ -49,7 +49,17 @@ class Decoder:
         self.recordable = layers.recordable
 
     def forward(self, token_ids: Tensor, positions: Tensor) -> None:
-        """Leave each token's last state in the first rows of `hidden`."""
+        self.begin(token_ids, positions)
+        self._conclude(len(token_ids))
+
+    def conclude(self, rows: Tensor) -> None:
+        count = len(rows)
+        self._attended[:count], self._residual[:count] = self._attended[rows], self._residual[rows]
+        self._conclude(count)
+        self.hidden[rows] = self.hidden[:count].clone()
+
+    def begin(self, token_ids: Tensor, positions: Tensor) -> None:
+        """Up to the last layer's attention."""
         kernels, eps, count = self._kernels, self._eps, len(token_ids)
         x, residual, update = self.hidden[:count], self._residual[:count], self._update[:count]
         qkv, attended = self._qkv[:count], self._attended[:count]
@@ -68,10 +78,19 @@ class Decoder:
                 kernels.rms_norm(x=key, weight=block.query_key_norms[1], eps=eps, out=key)
             kernels.rotary(query=query, key=key, positions=positions, cos_sin=self._cos_sin)
             self._attention.run(index, query, key, value, heads)
-            block.output(attended, update)
-            kernels.add_rms_norm(x=update, residual=residual, weight=block.mlp_norm, eps=eps, out=x)
-            block.mlp(x, update)
-        kernels.add_rms_norm(x=update, residual=residual, weight=self._final_norm, eps=eps, out=x)
+            if block is not self._blocks[-1]:
+                self._after_attention(block, count)
+
+    def _after_attention(self, block: _Block, count: int) -> None:
+        x, residual, update = self.hidden[:count], self._residual[:count], self._update[:count]
+        block.output(self._attended[:count], update)
+        self._kernels.add_rms_norm(x=update, residual=residual, weight=block.mlp_norm, eps=self._eps, out=x)
+        block.mlp(x, update)
+
+    def _conclude(self, count: int) -> None:
+        self._after_attention(self._blocks[-1], count)
+        x, residual, update = self.hidden[:count], self._residual[:count], self._update[:count]
+        self._kernels.add_rms_norm(x=update, residual=residual, weight=self._final_norm, eps=self._eps, out=x)
 
     def _block(self, config: Any, layers: Layers, name: str) -> _Block:
         read, width, head_dim = layers.weights.linear, config.hidden_size, self._head_dim

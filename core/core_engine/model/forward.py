@@ -16,6 +16,8 @@ from core_engine.model.paged import PagedAttention, padded
 from core_engine.model.rehearsal import null_step
 from core_engine.model.transfers import Transfers
 
+_ROWS_WORTH_SKIPPING = 16
+
 
 class Model(Protocol):
     hidden: Tensor
@@ -23,6 +25,12 @@ class Model(Protocol):
 
     def forward(self, token_ids: Tensor, positions: Tensor) -> None:
         """Leave each token's last state in the first rows of `hidden`."""
+
+    def begin(self, token_ids: Tensor, positions: Tensor) -> None:
+        """As much of `forward` as fills the cache."""
+
+    def conclude(self, rows: Tensor) -> None:
+        """The rest of it, for these rows alone."""
 
     @property
     def logits(self) -> Callable[[Tensor, Tensor], None]:
@@ -35,7 +43,7 @@ class Forward:
         self._transfers = Transfers(worker.device())
         self._inputs = torch.zeros(2, setup.max_tokens, dtype=torch.int32, device=worker.device())
         self._host_inputs = self._inputs.numpy() if self._transfers.on_host else None
-        self._replays: dict[int, Callable[[], None]] = {}
+        self._replays: dict[tuple[int, bool], Callable[[], None]] = {}
 
         plan = worker.capture_plan() if model.recordable and not setup.enforce_eager else None
         self._decode_only = plan is not None and plan.decode_only
@@ -46,16 +54,20 @@ class Forward:
     def run(self, step: Step, drawn: Sequence[Sequence[int] | Tensor]) -> None:
         """`drawn` holds the tokens that the step before chose, in pieces, on the device."""
         size = self._recorded_size(step)
+        rows = None if size is not None and self._at_start_up else _few_rows_read(step)
+        run = self._model.forward if rows is None else self._model.begin
         if size is not None and size > len(step.token_ids):
             step = padded(step, size)
         self._stage(step, drawn)
         self._attention.plan(step, captured=size is not None)
         if size is None:
-            self._model.forward(*self._inputs[:, : len(step.token_ids)])
-            return
-        if size not in self._replays:
-            self._replays[size] = self._worker.capture(run=partial(self._model.forward, *self._inputs[:, :size]))
-        self._replays[size]()
+            run(*self._inputs[:, : len(step.token_ids)])
+        else:
+            if (key := (size, rows is None)) not in self._replays:
+                self._replays[key] = self._worker.capture(run=partial(run, *self._inputs[:, :size]))
+            self._replays[key]()
+        if rows:
+            self._model.conclude(self._transfers.upload(np.array(rows)))
 
     def record_start_up_sizes(self) -> None:
         """Largest first, so that the others fit in the memory that it took."""
@@ -88,3 +100,10 @@ class Forward:
         if len(carried):
             rows, draws = self._transfers.upload(np.stack([carried, -1 - token_ids[carried]]))
             self._inputs[0, rows] = torch.cat([torch.as_tensor(piece) for piece in drawn])[draws].int()
+
+
+def _few_rows_read(step: Step) -> list[int] | None:
+    """The rows whose last state is read, where many are not: most of a prompt needs only its keys and values."""
+    if step.scorings or len(step.token_ids) - len(step.draws) < _ROWS_WORTH_SKIPPING:
+        return None
+    return sorted({draw.row for draw in step.draws})

@@ -56,6 +56,11 @@ class AdaptedModel:
         attend = interface.Attend(self._attention, self._ranks, self._scale, self.hidden.dtype)
         self.hidden[: len(token_ids)] = self._states(token_ids, positions, attend)
 
+    begin = forward
+
+    def conclude(self, rows: Tensor) -> None:
+        """transformers' modules cannot stop part of the way, so `begin` has done it all."""
+
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """Through the model's own forward pass, which may scale or cap them."""
         self._answer.output.last_hidden_state = hidden[None]
