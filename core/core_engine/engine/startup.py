@@ -45,7 +45,7 @@ def start(args: EngineArgs) -> Started:
     setup = choices.setup
     tokenizer = load_tokenizer(model, args.tokenizer)
     layout = CacheLayout(block_size=setup.block_size, windows=tuple(group.window for group in model.cache_groups))
-    worker = WorkerSpec(device=choices.device, setup=HostSetup(model=setup, backends=choices.names))
+    worker = WorkerSpec(device=choices.device, setup=HostSetup(model=setup, backends=choices.names, registry=registry))
 
     with ExitStack() as on_failure:
         executors: list[Executor] = []

@@ -13,7 +13,7 @@ from core_engine.contracts.errors import PluginError
 from core_engine.contracts.executor import WorkerSpec
 from core_engine.contracts.hooks import Kind
 from core_engine.contracts.step import Step, StepResult
-from core_engine.registry import discover
+from core_engine.registry import Registry, discover
 
 if TYPE_CHECKING:
     from core_engine.model.runner import ModelRunner
@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 class HostSetup:
     model: ModelSetup
     backends: Mapping[Kind, str]
+    registry: Registry | None = None
+    """The driver's, which has made its checks. It is not pickled: a worker in another process checks for itself."""
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"registry": None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +50,7 @@ class WorkerHost:
     def __init__(self, spec: WorkerSpec) -> None:
         self._spec = spec
         self._setup: HostSetup = spec.setup
-        self._registry = discover()
+        self._registry = self._setup.registry or discover()
 
     def handshake(self) -> Handshake:
         with _naming_the_host():
