@@ -7,8 +7,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include "ops/view.h"
-#include "runtime/team.h"
+#include "ops/operation.h"
 
 namespace engine {
 

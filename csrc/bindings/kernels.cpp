@@ -2,6 +2,7 @@
 
 #include "bindings/arrays.h"
 #include "ops/experts.h"
+#include "ops/packed_matrix.h"
 #include "ops/rowwise.h"
 
 namespace engine {
@@ -18,10 +19,10 @@ public:
     template <class Kind, class Source>
     std::shared_ptr<Kind> pack(const Source& source, const Bias& bias, int threads) {
         std::shared_ptr<Kind> matrix;
-        const Operation packing = [&](Team& team) {
+        const Operation packing{[&](Context& context) {
             const std::lock_guard lock(mutex_);
-            matrix = std::make_shared<Kind>(team, isa_, arena_, exact_, source);
-        };
+            matrix = Kind::pack(context.team, isa_, arena_, exact_, source);
+        }};
         execute({&packing, 1}, threads);
         if (bias) matrix->set_bias(span_of(*bias));
         return matrix;

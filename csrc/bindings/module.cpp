@@ -5,9 +5,9 @@
 namespace engine {
 
 void execute(std::span<const Operation> operations, int threads) {
-    thread_local Team team;  // OpenMP keeps a pool for each calling thread, and this holds that pool's scratch
+    thread_local Context context;  // OpenMP keeps a pool for each calling thread, and this holds that pool's scratch
     const nb::gil_scoped_release released;
-    team.run(operations, threads);
+    context.run(operations, threads);
 }
 
 NB_MODULE(_native, module) {

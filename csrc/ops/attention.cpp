@@ -27,28 +27,28 @@ struct Partial {
         : masses(reinterpret_cast<Mass*>(memory)), sums(reinterpret_cast<float*>(memory + MASS_BYTES)), width(width) {}
 
     // A span that a query does not see has no mass, and changes nothing.
-    void absorb(const Partial& other, Index rows) const {
+    void absorb(const Isa& isa, const Partial& other, Index rows) const {
         for (Index row = 0; row < rows; row++) {
             const Mass mine = masses[row], theirs = other.masses[row];
             const bool rises = theirs.max > mine.max;
-            const float factor = std::exp(-std::abs(mine.max - theirs.max)), keep = rises ? factor : 1,
+            const float factor = std::exp2(-std::abs(mine.max - theirs.max)), keep = rises ? factor : 1,
                         add = rises ? 1 : factor;
             masses[row] = {rises ? theirs.max : mine.max, mine.sum * keep + theirs.sum * add};
-            for (Index i = row * width; i < (row + 1) * width; i++) sums[i] = sums[i] * keep + other.sums[i] * add;
+            isa.blend(sums + row * width, keep, other.sums + row * width, add, width, sums + row * width);
         }
     }
 };
 
 class Run {
 public:
-    Run(const Attention& attention, const AttentionPlan& plan, const KvCache& cache, Rows query, Rows out)
+    Run(const Attention& attention, const AttentionPlan& plan, const KvCache& cache, Rows query, Rows out, std::optional<PreparedRows> copy)
         : isa(attention.isa),
           shape(attention.shape),
           kernel(attention.kernel),
           plan(plan),
           cache(cache),
           query(query),
-          out(out) {}
+          out(out), copy(copy) {}
 
     void whole_tiles(Team& team) const {
         team.parallel(plan.tiles.size(), scratch_bytes() + 2 * Partial::bytes(width), [&](Index index, byte* scratch) {
@@ -61,17 +61,17 @@ public:
             attend_span(index, first_span(tile), total, scratch);
             for (Index span = first_span(tile) + 1; span < end_span(tile); span++) {
                 attend_span(index, span, part, scratch);
-                total.absorb(part, tile.rows);
+                total.absorb(isa, part, tile.rows);
             }
             write(tile, total);
         });
     }
 
     // For steps with too few tiles to keep every thread busy.
-    void single_spans(Team& team) const {
+    void single_spans(Team& team, Scratch& results) const {
         std::vector<Index> starts{0};
         for (const QueryTile& tile : plan.tiles) starts.push_back(starts.back() + end_span(tile) - first_span(tile));
-        byte* parts = team.results.reserve(starts.back() * Partial::bytes(width));
+        byte* parts = results.reserve(starts.back() * Partial::bytes(width));
         const auto part = [&](Index task) { return Partial(parts + task * Partial::bytes(width), width); };
         team.parallel(starts.back(), scratch_bytes(), [&](Index task, byte* scratch) {
             const Index index = std::ranges::upper_bound(starts, task) - starts.begin() - 1;
@@ -81,7 +81,7 @@ public:
         team.each_row(plan.tiles.size(), starts[1] * plan.tiles[0].rows * width, [&](Index index) {
             const QueryTile& tile = plan.tiles[index];
             for (Index task = starts[index] + 1; task < starts[index + 1]; task++)
-                part(starts[index]).absorb(part(task), tile.rows);
+                part(starts[index]).absorb(isa, part(task), tile.rows);
             write(tile, part(starts[index]));
         });
     }
@@ -90,9 +90,13 @@ private:
     // A thread's scratch holds, in order: the queries, the scores, the weights, and copies of pages.
     Index scratch_bytes() const { return query_bytes + 2 * SCORE_BYTES + SPAN_PAGES * 2 * page_bytes; }
 
-    float* row_of(const Rows& rows, const QueryTile& tile, int row) const {
-        return rows.at(tile.first_token + (tile.first + row) / group,
-                       tile.kv_head * group + (tile.first + row) % group);
+    // Calls body(row, token, head), with the token's place among its sequence's queries.
+    template <class Body>
+    void each_query(const QueryTile& tile, Body body) const {
+        for (int row = 0, token = tile.first / group, member = tile.first % group; row < tile.rows; row++) {
+            body(row, token, tile.kv_head * group + member);
+            if (++member == group) member = 0, token++;
+        }
     }
 
     Index slot_of(const QueryTile& tile, uint32_t position) const {
@@ -101,24 +105,25 @@ private:
     }
 
     void prefetch_rows(const Rows& rows, const QueryTile& tile) const {
-        for (int row = 0; row < tile.rows; row++) {
-            const float* start = row_of(rows, tile, row);
+        each_query(tile, [&](int, Index token, Index head) {
+            const float* start = rows.at(tile.first_token + token, head);
             for (Index i = 0; i < rows.width; i += LINE / sizeof(float)) __builtin_prefetch(start + i, 0, 2);
-        }
+        });
     }
 
     void prepare_queries(const QueryTile& tile, byte* to) const {
-        for (Index row = 0; row < tile.rows; row++)
-            isa.narrow[kernel.input](row_of(query, tile, row), query.width, strips, to + row * run_bytes,
-                                     tile.rows * run_bytes);
+        each_query(tile, [&](int row, Index token, Index head) {
+            isa.narrow[kernel.input]({query.at(tile.first_token + token, head), 1, query.width, 0}, strips,
+                                     to + row * run_bytes, tile.rows * run_bytes);
+        });
     }
 
     void write(const QueryTile& tile, const Partial& total) const {
-        for (Index row = 0; row < tile.rows; row++) {
-            float* to = row_of(out, tile, row);
-            const float factor = 1 / total.masses[row].sum;
-            for (Index i = 0; i < out.width; i++) to[i] = total.sums[row * width + i] * factor;
-        }
+        each_query(tile, [&](int row, Index token, Index head) {
+            float* to = out.at(tile.first_token + token, head);
+            isa.scale(total.sums + row * width, 1 / total.masses[row].sum, out.width, to);
+            if (copy) copy->write({to, 1, out.width, 0}, tile.first_token + token, head * out.width / CHUNK);
+        });
     }
 
     // The pages of a span that a tile sees.
@@ -144,17 +149,17 @@ private:
             const Index position = pages.first_position + i * STRIP;
             const int begin = std::max<Index>(tile.begin - position, 0),
                       end = std::min<Index>(tile.length - position, STRIP);
-            const Page copy{copies + 2 * i * page_bytes, copies + (2 * i + 1) * page_bytes};
+            const Page page{copies + 2 * i * page_bytes, copies + (2 * i + 1) * page_bytes};
             if (scattered) {
-                std::memset(copy.keys, 0, 2 * page_bytes);
+                std::memset(page.keys, 0, 2 * page_bytes);
                 for (int lane = begin; lane < end; lane++) {
                     const Index slot = slot_of(tile, position + lane);
-                    shape.layout.copy_lane(cache.page(slot, tile.kv_head), slot % STRIP, copy, lane);
+                    shape.layout.copy_lane(cache.page(slot, tile.kv_head), slot % STRIP, page, lane);
                 }
-                pages.at[i] = copy;
+                pages.at[i] = page;
             } else if (end - begin < STRIP) {
-                shape.layout.copy_values(pages.at[i].values, begin, end, copy.values);
-                pages.at[i].values = copy.values;
+                shape.layout.copy_values(pages.at[i].values, begin, end, page.values);
+                pages.at[i].values = page.values;
             }
         }
     }
@@ -181,18 +186,15 @@ private:
         for (int i = 0; i < pages.count; i += 2) {
             for (Index strip = 0; strip < 2 * strips; strip++)
                 operands[strip] = pages.at[std::min<int>(i + strip % 2, pages.count - 1)].keys + strip / 2 * strip_size;
-            kernel.multiply({scratch, rows, operands, pitch, int(strips), scores + i * STRIP, SPAN, false,
-                             ahead + i / 2 * strips, 0, 1});
+            kernel.paged({{scratch, rows, int(strips), nullptr, scores + i * STRIP, SPAN}, operands, ahead + i / 2 * strips});
         }
 
-        const int count = pages.count * STRIP;
-        for (int row = 0; row < rows; row++) {
-            const Index end = tile.first_position + (tile.first + row) / group + 1 - pages.first_position;
-            const int begin = shape.window ? std::max<Index>(end - shape.window, 0) : 0;
-            result.masses[row] = isa.softmax(scores + row * SPAN, count, begin, end, shape.scale, shape.cap);
-            isa.narrow[kernel.input](scores + row * SPAN, count, pages.count, weights + row * run_bytes,
-                                     rows * run_bytes);
-        }
+        Seen seen[MAX_TILE_ROWS];
+        each_query(tile, [&](int row, Index token, Index) {
+            const Index end = tile.first_position + token + 1 - pages.first_position;
+            seen[row] = {shape.window ? int(std::max<Index>(end - shape.window, 0)) : 0, int(end)};
+        });
+        kernel.softmax({scores, SPAN, rows, pages.count * STRIP, seen, shape.scale, shape.cap, weights, result.masses});
 
         if (!scattered) repair(tile, pages, weights + SCORE_BYTES);  // by now the values have arrived
         const QueryTile& next_tile = plan.tiles[std::min(index + 1, std::ssize(plan.tiles) - 1)];
@@ -202,8 +204,7 @@ private:
         for (Index strip = 0; strip < strips; strip += 2) {
             for (int i = 0; i < 2 * pages.count; i++)
                 operands[i] = pages.at[i / 2].values + std::min(strip + i % 2, strips - 1) * strip_size;
-            kernel.multiply({weights, rows, operands, pitch, pages.count, result.sums + strip * STRIP, width, false,
-                             ahead + strip / 2 * pages.count, 0, 1});
+            kernel.paged({{weights, rows, pages.count, nullptr, result.sums + strip * STRIP, width}, operands, ahead + strip / 2 * pages.count});
         }
     }
 
@@ -215,10 +216,11 @@ private:
     const AttentionPlan& plan;
     const KvCache& cache;
     const Rows query, out;
+    const std::optional<PreparedRows> copy;  // of `out`
     const bool scattered = shape.block_size % STRIP != 0;
     const int group = shape.heads / shape.kv_heads;
     const Index strips = shape.layout.strips(), width = round_up(query.width, PANEL);
-    const Index strip_size = strip_bytes(shape.layout.type), pitch = strip_size / (STRIP / 2),
+    const Index strip_size = strip_bytes(shape.layout.type),
                 page_bytes = shape.layout.bytes();
     const Index run_bytes = STRIP * size_of(kernel.input), query_bytes = MAX_TILE_ROWS * width * sizeof(float);
 };
@@ -236,7 +238,8 @@ Operation attend(std::shared_ptr<const Attention> attention, std::shared_ptr<KvC
     require(cache->layout == shape.layout && cache->heads == shape.kv_heads && cache->block_size == shape.block_size,
             "the cache was made for another shape of attention");
 
-    return [=](Team& team) {
+    return {[=](Context& context) {
+        Team& team = context.team;
         const auto plan = attention->planned();
         require(std::ssize(plan->slots) == tokens, "the plan is for another number of tokens");
         require(plan->highest_block < cache->blocks, "the plan names a block outside the cache");
@@ -248,13 +251,13 @@ Operation attend(std::shared_ptr<const Attention> attention, std::shared_ptr<KvC
                                     slot % STRIP);
         });
 
-        const Run run(*attention, *plan, *cache, query, out);
+        const Run run(*attention, *plan, *cache, query, out, context.hand_on(out));
         const auto is_long = [](const QueryTile& tile) { return end_span(tile) - first_span(tile) > 1; };
         if (std::ssize(plan->tiles) < 8 * (team.threads() - 1) && std::ranges::any_of(plan->tiles, is_long))
-            run.single_spans(team);
+            run.single_spans(team, context.results);
         else
             run.whole_tiles(team);
-    };
+    }};
 }
 
 }  // namespace engine

@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "ops/kv_cache.h"
-#include "runtime/team.h"
+#include "ops/operation.h"
 
 namespace engine {
 

@@ -1,8 +1,8 @@
+#include "ops/dense_matrix.h"
+
 #include <bit>
 #include <cmath>
 #include <cstring>
-
-#include "ops/matrix.h"
 
 namespace engine {
 namespace {
@@ -34,40 +34,27 @@ void pack_chunk(const Grid<Bits> weight, Index first_output, Index first_input, 
 
 }  // namespace
 
-void Matrix::multiply_dense(const Pass& pass, const DenseKernel& kernel, Type type, const byte* slab,
-                            const byte* next) const {
-    const byte *strips[4 * SLAB_CHUNKS], *ahead[2 * SLAB_CHUNKS];
-    const Index pair_bytes = 2 * STRIP * size_of(type);
-    for (int i = 0; i < 2 * pass.slab.chunks; i++) {
-        strips[2 * i] = slab + i * 2 * strip_bytes(type);
-        strips[2 * i + 1] = strips[2 * i] + pair_bytes;
-        ahead[i] = next + i * 2 * strip_bytes(type);
-    }
-    const int tiles = ceil_div(pass.rows, tile_rows);
-    each_tile(pass, [&](const byte* x, int rows, float* sums, int index) {
-        kernel.multiply({x, rows, strips, 2 * pair_bytes, 2 * pass.slab.chunks, sums, PANEL, pass.slab.first_chunk > 0,
-                         ahead, index, tiles});
+void copy_chunk(const FloatGrid& weight, Index panel, Index chunk, void* to) {
+    with_bits(weight.type, [&]<class Bits, Type TYPE> {
+        pack_chunk<Bits, TYPE>(weight.as<Bits>(), panel * PANEL, chunk * CHUNK, static_cast<Bits*>(to));
     });
 }
 
-DenseMatrix::DenseMatrix(Team& team, const Isa& isa, Arena& arena, bool exact, const FloatGrid& weight)
-    : Matrix(isa, weight.rows, weight.columns), type_(weight.type), kernel_((exact ? isa.exact : isa.fast)[type_]) {
+std::shared_ptr<DenseMatrix> DenseMatrix::pack(Team& team, const Isa& isa, Arena& arena, bool exact, const FloatGrid& weight) {
+    const DenseKernel& kernel = (exact ? isa.exact : isa.fast)[weight.type];
+    if (kernel.compact) return std::make_shared<CompactMatrix>(team, isa, arena, kernel, weight);
+    return std::make_shared<PlainMatrix>(team, isa, arena, kernel, weight);
+}
+
+DenseMatrix::DenseMatrix(const Isa& isa, const DenseKernel& kernel, const FloatGrid& weight)
+    : Matrix(isa, weight.rows, weight.columns), kernel_(kernel) {
     chunks = ceil_div(inputs, CHUNK);
-    chunk_bytes = CHUNK * size_of(kernel_.input);
-    tile_rows = kernel_.rows;
-    memory_ = arena.take(panels() * chunks * CHUNK * PANEL * size_of(type_));
-    with_bits(type_, [&]<class Bits, Type TYPE> {
-        team.each_row(panels(), inputs, [&](Index panel) {
-            for (Index c = 0; c < chunks; c++)
-                pack_chunk<Bits, TYPE>(weight.as<Bits>(), panel * PANEL, c * CHUNK,
-                                       reinterpret_cast<Bits*>(address(panel, c)));
-        });
-    });
+    chunk_bytes = CHUNK * size_of(kernel.input);
+    tile_rows = kernel.rows;
 }
 
-void DenseMatrix::prepare(const float* x, byte* tile, int row, int rows) const {
-    const Index run = chunk_bytes / 2;
-    isa.narrow[kernel_.input](x, inputs, 2 * chunks, tile + row * run, rows * run);
+void DenseMatrix::prepare(const Patch& patch, Index first_chunk, byte* tile, int row, int rows) const {
+    narrow(kernel_.input, patch, first_chunk, tile, row, rows);
 }
 
 bool DenseMatrix::prepares_like(const Matrix& other) const {
@@ -75,14 +62,21 @@ bool DenseMatrix::prepares_like(const Matrix& other) const {
     return dense && dense->kernel_.input == kernel_.input && dense->tile_rows == tile_rows;
 }
 
-void DenseMatrix::multiply(const Pass& pass) const {
+PlainMatrix::PlainMatrix(Team& team, const Isa& isa, Arena& arena, const DenseKernel& kernel, const FloatGrid& weight)
+    : DenseMatrix(isa, kernel, weight), type_(weight.type), memory_(arena.take(panels() * chunks * CHUNK * PANEL * size_of(type_))) {
+    team.each_row(panels(), inputs, [&](Index panel) {
+        for (Index c = 0; c < chunks; c++) copy_chunk(weight, panel, c, address(panel, c));
+    });
+}
+
+void PlainMatrix::multiply(const Pass& pass) const {
     const byte* slab = address(pass.slab.panel, pass.slab.first_chunk);
     const byte* next =
         pass.rows > kernel_.one_pass_rows ? address(pass.next.panel, pass.next.first_chunk) : slab + STREAM_AHEAD;
-    multiply_dense(pass, kernel_, type_, slab, next);
+    multiply_plain(pass, kernel_, type_, slab, next);
 }
 
-void DenseMatrix::read_row(Index output, float* out) const {
+void PlainMatrix::read_row(Index output, float* out) const {
     with_bits(type_, [&]<class Bits, Type TYPE> {
         const Bits* panel = reinterpret_cast<const Bits*>(address(output / PANEL, 0));
         for (Index i = 0; i < inputs; i++) out[i] = widen<TYPE>(panel[panel_index(TYPE, i, output % PANEL)]);

@@ -58,7 +58,8 @@ Operation mix(std::shared_ptr<const Experts> experts, Index top_k, bool renormal
     require(router_logits.has_shape(tokens, 1, count), "router_logits must be [tokens, experts]");
     require(1 <= top_k && top_k <= count, "top_k must be between 1 and the number of experts");
 
-    return [=](Team& team) {
+    return {[=](Context& context) {
+        Team& team = context.team;
         std::vector<Choice> choices(tokens * top_k);
         team.each_row(tokens, 16 * count, [&](Index token) {
             route(router_logits.at(token), count, std::span(choices).subspan(token * top_k, top_k), renormalize);
@@ -71,7 +72,7 @@ Operation mix(std::shared_ptr<const Experts> experts, Index top_k, bool renormal
         for (size_t i = 0; i < choices.size(); i++) row_tokens[choices[i].row += starts[choices[i].expert]] = i / top_k;
 
         float* hidden =
-            reinterpret_cast<float*>(team.results.reserve(choices.size() * (inner + width) * sizeof(float)));
+            reinterpret_cast<float*>(context.results.reserve(choices.size() * (inner + width) * sizeof(float)));
         float* results = hidden + choices.size() * inner;
         std::vector<Product> up, down;
         for (Index expert = 0; expert < count; expert++) {
@@ -81,8 +82,8 @@ Operation mix(std::shared_ptr<const Experts> experts, Index top_k, bool renormal
                 {&experts->gated[expert], activation, x, slice(hidden, inner, first, end), &row_tokens[first]});
             down.push_back({&experts->down[expert], activation, up.back().out, slice(results, width, first, end)});
         }
-        multiply(team, up);
-        multiply(team, down);
+        multiply(context, up);
+        multiply(context, down);
 
         team.each_row(tokens, top_k * width, [&](Index token) {
             float* sum = out.at(token);
@@ -90,7 +91,7 @@ Operation mix(std::shared_ptr<const Experts> experts, Index top_k, bool renormal
             for (const Choice choice : std::span(choices).subspan(token * top_k, top_k))
                 for (Index i = 0; i < width; i++) sum[i] += choice.share * results[choice.row * width + i];
         });
-    };
+    }};
 }
 
 }  // namespace engine

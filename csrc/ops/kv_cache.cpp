@@ -13,8 +13,8 @@ void PageLayout::write(const Isa& isa, const float* key, const float* value, Pag
     const Index count = strips();
     with_bits(type, [&]<class Bits, Type TYPE> {
         Bits key_bits[MAX_HEAD_DIM], value_bits[MAX_HEAD_DIM];
-        isa.narrow[TYPE](key, head_dim, count, reinterpret_cast<byte*>(key_bits), STRIP * sizeof(Bits));
-        isa.narrow[TYPE](value, head_dim, count, reinterpret_cast<byte*>(value_bits), STRIP * sizeof(Bits));
+        isa.narrow[TYPE]({key, 1, head_dim, 0}, count, reinterpret_cast<byte*>(key_bits), STRIP * sizeof(Bits));
+        isa.narrow[TYPE]({value, 1, head_dim, 0}, count, reinterpret_cast<byte*>(value_bits), STRIP * sizeof(Bits));
         Bits* keys = reinterpret_cast<Bits*>(page.keys) + strip_index(TYPE, 0, lane);
         Bits* values = reinterpret_cast<Bits*>(page.values) + strip_index(TYPE, lane, 0);
         for (Index strip = 0; strip < count; strip++) {

@@ -24,10 +24,10 @@ struct Job : Product {
         tasks = ceil_div(out.rows, block_rows) * block_tasks;
     }
 
-    void prepare(const Matrix& matrix, byte* prepared, Index row) const {
-        const Index first = row - int(row) % matrix.tile_rows;
-        matrix.prepare(x.at(x_rows ? x_rows[row] : row), prepared + first * matrix.row_bytes(), row - first,
-                       std::min<Index>(matrix.tile_rows, out.rows - first));
+    void prepare(const Matrix& matrix, byte* memory, Index first, Index count) const {
+        const PreparedRows rows{&matrix, memory, out.rows};
+        if (!x_rows) return rows.write({x.at(first), count, x.width, x.stride}, first);
+        for (Index row = first; row < first + count; row++) rows.write({x.at(x_rows[row]), 1, x.width, 0}, row);
     }
 
     void run(int task, byte* scratch) const {
@@ -61,9 +61,9 @@ struct Job : Product {
                 matrix.multiply({{panel, chunk, chunks},
                                  next,
                                  prepared + first_row * matrix.row_bytes(),
-                                 rows,
+                                 first_row, rows,
                                  sums + at,
-                                 finishes && last ? &finish : nullptr,
+                                 finishes && last ? &finish : nullptr, copy,
                                  scratch});
             }
         }
@@ -71,7 +71,7 @@ struct Job : Product {
 
     Index block_rows, task_panels, tasks;
     int block_tasks;                      // 64-bit division is slow enough to show beside a small task
-    Index first_row = 0, first_task = 0;  // among all the jobs'
+    Index first_group = 0, first_task = 0;  // among all the jobs'
     byte *input = nullptr, *gate_input = nullptr;
 };
 
@@ -90,33 +90,35 @@ Layer::Layer(std::shared_ptr<const Matrix> weight_, std::shared_ptr<const Matrix
     require(gate->bias.empty(), "a gate cannot have a bias");
 }
 
-void multiply(Team& team, std::span<const Product> products) {
+void multiply(Context& context, std::span<const Product> products) {
+    // Neighbouring rows share cache lines, so one thread prepares a group of them.
+    constexpr Index GROUP = MAX_TILE_ROWS;
+    Team& team = context.team;
     std::vector<Job> jobs;
-    Index rows = 0, tasks = 0, bytes = 0;
+    Index groups = 0, tasks = 0, bytes = 0;
     for (const Product& product : products) {
         if (product.out.rows == 0) continue;
         Job& job = jobs.emplace_back(product, team.threads());
-        job.first_row = std::exchange(rows, rows + job.out.rows);
+        job.first_group = groups;
         job.first_task = std::exchange(tasks, tasks + job.tasks);
+        if (job.prepared) continue;
+        groups += ceil_div(job.out.rows, GROUP);
         bytes += input_bytes(*job.layer->weight, job) +
                  (job.layer->gate_shares_input ? 0 : input_bytes(*job.layer->gate, job));
     }
     if (jobs.empty()) return;
-    byte* free = team.inputs.reserve(bytes);
+    byte* free = context.inputs.reserve(bytes);
     for (Job& job : jobs) {
-        job.input = job.gate_input = std::exchange(free, free + input_bytes(*job.layer->weight, job));
+        job.input = job.gate_input = job.prepared ? job.prepared : std::exchange(free, free + input_bytes(*job.layer->weight, job));
         if (!job.layer->gate_shares_input)
             job.gate_input = std::exchange(free, free + input_bytes(*job.layer->gate, job));
     }
 
-    // Neighbouring rows share cache lines, so one thread writes a few.
-    constexpr Index FEW = 8;
-    team.each_row(ceil_div(rows, FEW), FEW * jobs[0].x.width, [&](Index few) {
-        for (Index row = few * FEW; row < std::min(rows, (few + 1) * FEW); row++) {
-            const Job& job = owner(jobs, &Job::first_row, row);
-            job.prepare(*job.layer->weight, job.input, row - job.first_row);
-            if (job.gate_input != job.input) job.prepare(*job.layer->gate, job.gate_input, row - job.first_row);
-        }
+    team.each_row(groups, GROUP * jobs[0].x.width, [&](Index group) {
+        const Job& job = owner(jobs, &Job::first_group, group);
+        const Index first = (group - job.first_group) * GROUP, count = std::min(GROUP, job.out.rows - first);
+        job.prepare(*job.layer->weight, job.input, first, count);
+        if (job.gate_input != job.input) job.prepare(*job.layer->gate, job.gate_input, first, count);
     });
     team.parallel(tasks, TASK_SCRATCH, [&](Index task, byte* scratch) {
         const Job& job = owner(jobs, &Job::first_task, task);
@@ -127,10 +129,12 @@ void multiply(Team& team, std::span<const Product> products) {
 Operation linear(std::shared_ptr<const Layer> layer, Activation activation, Rows x, Rows out) {
     require(x.has_shape(x.rows, 1, layer->weight->inputs), "x must be [tokens, the weight's inputs]");
     require(out.has_shape(x.rows, 1, layer->weight->outputs), "out must be [tokens, the weight's outputs]");
-    return [=](Team& team) {
-        const Product product{layer.get(), activation, x, out};
-        multiply(team, {&product, 1});
+    const auto run = [=](Context& context) {
+        const std::optional<PreparedRows> copy = context.hand_on(out);
+        const Product product{layer.get(), activation, x, out, nullptr, context.received(), copy ? &*copy : nullptr};
+        multiply(context, {&product, 1});
     };
+    return {run, layer->gate_shares_input ? layer->weight.get() : nullptr, x};
 }
 
 }  // namespace engine

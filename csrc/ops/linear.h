@@ -1,7 +1,7 @@
 // Rows times weights.
 #pragma once
 
-#include "ops/matrix.h"
+#include "ops/operation.h"
 
 namespace engine {
 
@@ -18,10 +18,12 @@ struct Product {
     Activation activation;
     Rows x, out;
     const int32_t* x_rows = nullptr;  // which row of x gives each row of out, if not the same
+    byte* prepared = nullptr;  // x as the weight takes it, if that is at hand
+    const PreparedRows* copy = nullptr;  // if not null, it is given the outputs too
 };
 
 // The products' tasks are shared out together.
-void multiply(Team& team, std::span<const Product> products);
+void multiply(Context& context, std::span<const Product> products);
 
 Operation linear(std::shared_ptr<const Layer> layer, Activation activation, Rows x, Rows out);
 

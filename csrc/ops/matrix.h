@@ -16,13 +16,17 @@ struct Slab {
     int chunks;
 };
 
-// One slab times some rows, whose tiles lie one after another as [chunks][rows of the tile][chunk_bytes].
+struct PreparedRows;
+
+// One slab times some prepared rows.
 struct Pass {
     Slab slab, next;  // `next` is prefetched meanwhile
     const byte* x;
+    Index first_row;
     int rows;
     float* sums;           // [rows][PANEL]
     const Finish* finish;  // for all the rows, if this is the panel's last slab
+    const PreparedRows* copy;  // if not null, it is given the outputs too
     byte* scratch;         // SLAB_SCRATCH bytes
 };
 
@@ -30,9 +34,11 @@ class Matrix {
 public:
     virtual ~Matrix() = default;
 
-    // Writes a row of inputs, in the form that `multiply` reads, as row `row` of a tile of `rows`.
-    virtual void prepare(const float* x, byte* tile, int row, int rows) const = 0;
+    // Writes inputs, in the form that `multiply` reads, into a tile of `rows`, from that row and that chunk on.
+    virtual void prepare(const Patch& patch, Index first_chunk, byte* tile, int row, int rows) const = 0;
     virtual bool prepares_like(const Matrix& other) const = 0;
+    // Whether a patch may be some chunks of its rows, rather than the whole of them.
+    virtual bool takes_parts() const = 0;
     virtual void multiply(const Pass& pass) const = 0;
 
     void set_bias(std::span<const float> values) {
@@ -59,84 +65,54 @@ protected:
         require(outputs < 1 << 26 && inputs < 1 << 20, "a weight is too large");
     }
 
-    // Calls multiply(x, rows, sums, index) for each tile, and finishes it while its sums are at hand.
+    int tiles(const Pass& pass) const { return ceil_div(pass.rows, tile_rows); }
+
+    // Calls multiply(tile, index) for each tile, and finishes it while its sums are at hand. A `dense` one can write
+    // its sums anywhere, so outputs that need no finishing go straight to their place.
     template <class Multiply>
-    void each_tile(const Pass& pass, Multiply multiply) const {
+    void each_tile(const Pass& pass, bool dense, Multiply multiply) const {
+        const Finish* finish = pass.finish;
+        const bool direct = dense && finish && !finish->gate && !finish->bias && !pass.copy && finish->columns == PANEL;
         for (int first = 0, index = 0; first < pass.rows; first += tile_rows, index++) {
             const int rows = std::min(tile_rows, pass.rows - first);
             float* sums = pass.sums + first * PANEL;
-            if (pass.finish && pass.rows > MAX_TILE_ROWS) {
-                for (int row = first; row < first + rows; row++)
-                    for (int i = 0; i < PANEL; i += STRIP)
-                        __builtin_prefetch(pass.finish->out + row * pass.finish->stride + i, 1, 2);
-            }
-            multiply(pass.x + first * row_bytes() + pass.slab.first_chunk * rows * chunk_bytes, rows, sums, index);
-            if (!pass.finish) continue;
-            Finish tile = *pass.finish;
-            tile.sums = sums;
-            tile.rows = rows;
-            tile.out += first * tile.stride;
-            if (tile.gate) tile.gate += first * PANEL;
-            isa.finish(tile);
+            if (finish && pass.rows > MAX_TILE_ROWS) prefetch_outputs(pass, first, rows);
+            multiply(DenseTile{.x = pass.x + first * row_bytes() + pass.slab.first_chunk * rows * chunk_bytes,
+                               .rows = rows,
+                               .depth = 2 * pass.slab.chunks,
+                               .resumed = pass.slab.first_chunk > 0 ? sums : nullptr,
+                               .sums = direct ? finish->out + first * finish->stride : sums,
+                               .stride = direct ? finish->stride : PANEL},
+                     index);
+            if (finish && !direct) finish_tile(pass, first, rows);
         }
     }
 
-    // The pass over a slab that holds floats.
-    void multiply_dense(const Pass& pass, const DenseKernel& kernel, Type type, const byte* slab,
-                        const byte* next) const;
-};
-
-class DenseMatrix final : public Matrix {
-public:
-    DenseMatrix(Team& team, const Isa& isa, Arena& arena, bool exact, const FloatGrid& weight);
-
-    void prepare(const float* x, byte* tile, int row, int rows) const override;
-    bool prepares_like(const Matrix& other) const override;
-    void multiply(const Pass& pass) const override;
-    void read_row(Index output, float* out) const;
-
-private:
-    byte* address(Index panel, Index chunk) const {
-        return memory_.get() + (panel * chunks + chunk) * 4 * strip_bytes(type_);
+    // `prepare`, for tiles that take floats of that type.
+    void narrow(Type type, const Patch& patch, Index first_chunk, byte* tile, int row, int rows) const {
+        const Index run = chunk_bytes / 2;
+        isa.narrow[type](patch, 2 * ceil_div(patch.width, CHUNK), tile + (2 * first_chunk * rows + row) * run, rows * run);
     }
 
-    const Type type_;
-    const DenseKernel kernel_;
-    Memory memory_;
-};
-
-// See PackedWeight in the contracts.
-struct PackedSource {
-    Grid<uint8_t> codes;
-    int bits;
-    FloatGrid scales;
-    std::span<const int32_t> groups;
-    std::optional<Grid<uint8_t>> zeros;
-    std::span<const float> code_book;
-};
-
-// Inputs are sorted by group and each group is padded to whole chunks, so that a chunk has one scale for each output.
-class PackedMatrix final : public Matrix {
-public:
-    PackedMatrix(Team& team, const Isa& isa, Arena& arena, bool exact, const PackedSource& source);
-
-    void prepare(const float* x, byte* tile, int row, int rows) const override;
-    bool prepares_like(const Matrix& other) const override;
-    void multiply(const Pass& pass) const override;
+    // The pass over a slab of plain floats.
+    void multiply_plain(const Pass& pass, const DenseKernel& kernel, Type type, const byte* slab,
+                        const byte* next) const;
 
 private:
-    void choose_format(const PackedSource& source);
-    std::vector<int32_t> lay_out(const PackedSource& source);
-    bool pack_panel(const PackedSource& source, std::span<const int32_t> chunk_groups, Index panel);
-    const byte* address(const Slab& slab) const;
+    void prefetch_outputs(const Pass& pass, int first, int rows) const;
+    void finish_tile(const Pass& pass, int first, int rows) const;
+};
 
-    bool exact_;
-    PackedFormat format_{};
-    std::vector<float> code_book_;
-    std::vector<int32_t> order_;  // the input at each place, or -1; empty if each is at its own
-    std::vector<ChunkPlace> places_;
-    Index panel_bytes_ = 0;
-    Memory memory_;
+// Rows in the form that a matrix multiplies: tiles, one after another, as [chunks][rows of the tile][chunk_bytes].
+struct PreparedRows {
+    const Matrix* matrix;
+    byte* memory;
+    Index rows;
+
+    // Writes `patch` from that row and that chunk of inputs on.
+    void write(Patch patch, Index first_row, Index first_chunk = 0) const;
+    // Prefetches where one chunk of some rows will be written.
+    void prefetch(Index first_row, Index count, Index chunk) const;
 };
 
 }  // namespace engine

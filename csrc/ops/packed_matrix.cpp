@@ -1,8 +1,8 @@
+#include "ops/packed_matrix.h"
+
 #include <cmath>
 #include <cstring>
 #include <numeric>
-
-#include "ops/matrix.h"
 
 namespace engine {
 namespace {
@@ -160,20 +160,24 @@ bool PackedMatrix::pack_panel(const PackedSource& source, std::span<const int32_
     return (seen & ~(0x01010101u * ((1 << source.bits) - 1))) == 0;
 }
 
-void PackedMatrix::prepare(const float* x, byte* tile, int row, int rows) const {
-    float gathered[SLAB_CHUNKS * CHUNK];
-    for (Index first = 0; first < chunks; first += SLAB_CHUNKS) {
-        const Index count = std::min<Index>(SLAB_CHUNKS, chunks - first);
-        if (!order_.empty()) {
+void PackedMatrix::prepare(const Patch& patch, Index first_chunk, byte* tile, int row, int rows) const {
+    const auto convert = [&](const float* x, Index first, Index count, int row) {
+        if (exact_) return narrow(F32, {x, 1, count * CHUNK, 0}, first, tile, row, rows);
+        isa.quantize(x, count, format_, reinterpret_cast<QuantizedChunk*>(tile) + first * rows + row, rows);
+    };
+    for (Index r = 0; r < patch.rows; r++) {
+        const float* x = patch.data + r * patch.stride;
+        if (order_.empty()) {
+            convert(x, first_chunk, patch.width / CHUNK, row + r);
+            continue;
+        }
+        float gathered[SLAB_CHUNKS * CHUNK];
+        for (Index first = 0; first < chunks; first += SLAB_CHUNKS) {
+            const Index count = std::min<Index>(SLAB_CHUNKS, chunks - first);
             const int32_t* order = &order_[first * CHUNK];
             for (Index i = 0; i < count * CHUNK; i++) gathered[i] = order[i] < 0 ? 0 : x[order[i]];
+            convert(gathered, first, count, row + r);
         }
-        const float* from = order_.empty() ? x + first * CHUNK : gathered;
-        byte* to = tile + first * rows * chunk_bytes;
-        if (exact_)
-            isa.narrow[F32](from, count * CHUNK, 2 * count, to + row * chunk_bytes / 2, rows * chunk_bytes / 2);
-        else
-            isa.quantize(from, count, format_, reinterpret_cast<QuantizedChunk*>(to) + row, rows);
     }
 }
 
@@ -193,13 +197,13 @@ void PackedMatrix::multiply(const Pass& pass) const {
                              slab.chunks};
     if (exact_) {
         isa.dequantize(weights, reinterpret_cast<float*>(pass.scratch));
-        return multiply_dense(pass, isa.exact[F32], F32, pass.scratch, pass.scratch);
+        return multiply_plain(pass, isa.exact[F32], F32, pass.scratch, pass.scratch);
     }
-    const int tiles = ceil_div(pass.rows, tile_rows), step = ceil_div(int(panel_bytes_), int(chunks) * tiles);
-    const byte* ahead = tiles > 1 ? address(pass.next) : address(slab) + STREAM_AHEAD;
-    each_tile(pass, [&](const byte* x, int rows, float* sums, int index) {
-        isa.packed[format_.codes]({reinterpret_cast<const QuantizedChunk*>(x), rows, weights, sums,
-                                   slab.first_chunk > 0, ahead + index * slab.chunks * step, step});
+    const int step = ceil_div(int(panel_bytes_), int(chunks) * tiles(pass));
+    const byte* ahead = tiles(pass) > 1 ? address(pass.next) : address(slab) + STREAM_AHEAD;
+    each_tile(pass, false, [&](const DenseTile& tile, int index) {
+        isa.packed[format_.codes]({reinterpret_cast<const QuantizedChunk*>(tile.x), tile.rows, weights, tile.sums,
+                                   tile.resumed != nullptr, ahead + index * slab.chunks * step, step});
     });
 }
 

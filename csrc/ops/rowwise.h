@@ -1,7 +1,8 @@
 // Operations that treat each token alone. Indices are checked when they are read, since a replay finds new ones.
 #pragma once
 
-#include "ops/matrix.h"
+#include "ops/dense_matrix.h"
+#include "ops/operation.h"
 
 namespace engine {
 

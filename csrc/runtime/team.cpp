@@ -40,16 +40,13 @@ Index Team::Member::claim(bool front) {
     }
 }
 
-void Team::run(std::span<const Operation> operations, int threads) {
+void Team::run(int threads, bool together, const std::function<void()>& lead) {
     if (threads < 1) throw std::invalid_argument("there must be at least one thread");
     if (threads != this->threads()) {
         scratches_.resize(threads);
         members_ = std::vector<Member>(threads);
     }
-    const auto lead = [&] {
-        for (const Operation& operation : operations) operation(*this);
-    };
-    if (operations.size() > 1 && threads > 1)
+    if (together && threads > 1)
         open(lead);
     else
         lead();

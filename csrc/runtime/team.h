@@ -11,15 +11,11 @@
 
 namespace engine {
 
-class Team;
-
-// A checked call with its buffers, ready to run any number of times.
-using Operation = std::function<void(Team&)>;
-
 class Team {
 public:
-    // Several operations share one parallel region. One alone opens a region only if it has work to share.
-    void run(std::span<const Operation> operations, int threads);
+    // Calls `lead`, which may post loops. They share one parallel region if `together`; otherwise each opens its own,
+    // and only if it has work to share.
+    void run(int threads, bool together, const std::function<void()>& lead);
 
     int threads() const { return int(members_.size()); }
 
@@ -41,8 +37,6 @@ public:
             for (Index index = task * run; index < std::min(count, (task + 1) * run); index++) row(index);
         });
     }
-
-    Scratch inputs, results;  // for the operation that is running
 
 private:
     static constexpr Index VALUES_IN_A_TASK = 4096;

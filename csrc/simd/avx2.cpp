@@ -9,6 +9,8 @@ namespace {
 constexpr int REGISTERS = 16, DENSE_ROWS = 6, HELD_VECTORS = 2;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 
 INLINE float reduce_sum(Floats v) {
     v += _mm256_permute2f128_ps(v, v, 1);
@@ -34,6 +36,9 @@ INLINE void store_low_bytes(int8_t* to, Ints value) {
 }
 
 INLINE Ints look_up(Ints table, Ints indices) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(indices))); }
+INLINE Ints repeat_16_bytes(const uint8_t* from) { return Ints(_mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)))); }
+INLINE Ints zip_first_bytes(Ints a, Ints b) { return Ints(_mm256_unpacklo_epi8(__m256i(a), __m256i(b))); }
+INLINE Ints zip_last_bytes(Ints a, Ints b) { return Ints(_mm256_unpackhi_epi8(__m256i(a), __m256i(b))); }
 
 INLINE Shorts multiply_byte_pairs(Ints small, Ints x) {
     return Shorts(_mm256_maddubs_epi16(__m256i(small), __m256i(x)));
@@ -53,6 +58,7 @@ INLINE Ints pinned(Ints value) {
 }  // namespace
 }  // namespace engine
 
+#include "simd/compact.h"
 #include "simd/kernels.h"
 
-engine::Isa engine::avx2_isa() { return make_isa("avx2"); }
+engine::Isa engine::avx2_isa() { return with_compact_tile<Widened<BF16>>(make_isa("avx2")); }

@@ -1,5 +1,6 @@
 #include "simd/avx512.h"
 
+#include "simd/compact.h"
 #include "simd/kernels.h"
 
-engine::Isa engine::avx512_isa() { return make_isa("avx512"); }
+engine::Isa engine::avx512_isa() { return with_compact_tile<Widened<BF16>>(make_isa("avx512")); }

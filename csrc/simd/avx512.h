@@ -17,6 +17,8 @@ namespace {
 constexpr int REGISTERS = 32, DENSE_ROWS = 12, HELD_VECTORS = 2;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 INLINE float reduce_sum(Floats value) { return _mm512_reduce_add_ps(value); }
 INLINE float reduce_max(Floats value) { return _mm512_reduce_max_ps(value); }
 INLINE Floats from_float16(Halves halves) { return _mm512_cvtph_ps(__m256i(halves)); }
@@ -30,6 +32,9 @@ INLINE void store_low_bytes(int8_t* to, Ints value) {
 }
 
 INLINE Ints look_up(Ints table, Ints indices) { return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(indices))); }
+INLINE Ints repeat_16_bytes(const uint8_t* from) { return Ints(_mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)))); }
+INLINE Ints zip_first_bytes(Ints a, Ints b) { return Ints(_mm512_unpacklo_epi8(__m512i(a), __m512i(b))); }
+INLINE Ints zip_last_bytes(Ints a, Ints b) { return Ints(_mm512_unpackhi_epi8(__m512i(a), __m512i(b))); }
 
 INLINE Shorts multiply_byte_pairs(Ints small, Ints x) {
     return Shorts(_mm512_maddubs_epi16(__m512i(small), __m512i(x)));

@@ -1,21 +1,24 @@
 // AVX-512 with one instruction for two bfloat16 products.
 #include "simd/avx512.h"
 
-#include "simd/dense.h"
+#include "simd/compact.h"
 
 namespace engine {
 namespace {
 
+inline Halves round_natively(Floats value) { return Halves(_mm512_cvtneps_pbh(value)); }
+
 struct Bfloat16Dot {
     static constexpr Type WEIGHT = BF16, INPUT = BF16;
     static constexpr int STEPS = 1;
+    static constexpr auto to_input = round_natively;
+    static INLINE Floats of_bfloat16(Words both, int) { return Floats(both); }
     static INLINE Floats weights(const byte* pair, int, int column) { return load<Floats>(pair + 4 * column); }
     static INLINE Floats add(Floats sum, Floats weights, Floats x) {
-        return _mm512_dpbf16_ps(sum, __m512bh(weights), __m512bh(x));
+        asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+        return sum;
     }
 };
-
-Halves round_natively(Floats value) { return Halves(_mm512_cvtneps_pbh(value)); }
 
 }  // namespace
 
@@ -24,7 +27,7 @@ Isa avx512_bf16_isa() {
     isa.name = "avx512_bf16";
     isa.fast[BF16] = dense_kernel<Bfloat16Dot>();
     isa.narrow[BF16] = narrow<round_natively>;
-    return isa;
+    return with_compact_tile<Bfloat16Dot>(isa);
 }
 
 }  // namespace engine

@@ -1,20 +1,31 @@
-// The dense tile, which serves linear layers and both halves of attention.
+// Dense tiles: some rows times a panel of a weight, or times pages of the cache.
 #pragma once
+
+#include "simd/softmax.h"
 
 namespace engine {
 namespace {
+
+constexpr int PAIRS = STRIP / 2, ONE_PASS_ROWS = std::min(DENSE_ROWS, (REGISTERS - 2) / (PANEL / LANES) - 1);
+
+inline Floats to_float32(Floats value) { return value; }
+
+inline Halves to_bfloat16(Floats value) {
+    const Words bits = Words(value), nearest_even = bits + 0x7fff + (bits >> 16 & 1);
+    return __builtin_convertvector((value == value ? nearest_even : bits | 0x400000) >> 16, Halves);
+}
 
 // A format reads a strip two inputs at a time, in STEPS multiply-adds.
 template <Type TYPE>
 struct Widened {
     static constexpr Type WEIGHT = TYPE, INPUT = F32;
     static constexpr int STEPS = 2;
+    static constexpr auto to_input = to_float32;
+
+    static INLINE Floats of_bfloat16(Words both, int step) { return Floats(step ? both & 0xffff0000 : both << 16); }
 
     static INLINE Floats weights(const byte* pair, int step, int column) {
-        if constexpr (TYPE == BF16) {
-            const Words both = load<Words>(pair + 4 * column);
-            return Floats(step ? both & 0xffff0000 : both << 16);
-        }
+        if constexpr (TYPE == BF16) return of_bfloat16(load<Words>(pair + 4 * column), step);
         const byte* from = pair + (step * STRIP + column) * size_of(TYPE);
         return TYPE == F16 ? from_float16(load<Halves>(from)) : load<Floats>(from);
     }
@@ -22,81 +33,130 @@ struct Widened {
     static INLINE Floats add(Floats sum, Floats weights, Floats x) { return accumulate(sum, weights, x); }
 };
 
-template <class Format, int ROWS, int VECTORS>
-INLINE void dense_columns(const DenseTile& tile, int first) {
-    constexpr Index PAIR_BYTES = 2 * STRIP * size_of(Format::WEIGHT), RUN_BYTES = STRIP * size_of(Format::INPUT);
-    float* const out = tile.sums + first;
-    const Index stride = tile.stride, pitch = tile.pitch;
-    // Prefetches are spread over all the tiles and all their passes, so that memory works steadily behind them.
-    constexpr int PAIRS = STRIP / 2, PASSES = PANEL / (VECTORS * LANES), AHEAD_BYTES = 2 * strip_bytes(Format::WEIGHT);
-    const unsigned parts = tile.shares * PASSES, part = tile.share * PASSES + first / (VECTORS * LANES);
-    const unsigned portion = AHEAD_BYTES / parts, advance = portion / PAIRS;
-    unsigned prefetched = AHEAD_BYTES * tile.depth * part / parts;
+// The sums of some of a tile's columns, in registers. Its vectors start at `first` and are SPACING columns apart.
+template <class Format, int ROWS, int VECTORS, int SPACING = LANES>
+struct Sums {
+    static constexpr Index RUN_BYTES = STRIP * size_of(Format::INPUT);
+    Floats values[ROWS][VECTORS];
 
-    Floats sums[ROWS][VECTORS];
-    UNROLLED_FOR (int r = 0; r < ROWS; r++)
-        UNROLLED_FOR (int v = 0; v < VECTORS; v++) sums[r][v] = Floats{};
-    if (tile.resume) {
+    INLINE void start(const DenseTile& tile, int first) {
         UNROLLED_FOR (int r = 0; r < ROWS; r++)
-            UNROLLED_FOR (int v = 0; v < VECTORS; v++) sums[r][v] = load<Floats>(out + r * stride + v * LANES);
+            UNROLLED_FOR (int v = 0; v < VECTORS; v++) values[r][v] = Floats{};
+        if (!tile.resumed) return;
+        UNROLLED_FOR (int r = 0; r < ROWS; r++)
+            UNROLLED_FOR (int v = 0; v < VECTORS; v++)
+                values[r][v] = load<Floats>(tile.resumed + r * PANEL + first + v * SPACING);
     }
-    for (int i = 0; i < tile.depth; i++, prefetched += portion) {
-        const byte* x = tile.x + i * ROWS * RUN_BYTES;
-        const byte* const strips[] = {tile.strips[2 * i + first / STRIP], tile.strips[2 * i + 1]};
-        const byte* ahead = tile.ahead[prefetched / AHEAD_BYTES] + prefetched % AHEAD_BYTES;
-        ROLLED_FOR (int pair = 0; pair < PAIRS; pair++, ahead += advance) {
-            for (int line = 0; line < ceil_div(2 * PAIR_BYTES, PASSES); line += LINE) prefetch(ahead + line);
-            UNROLLED_FOR (int step = 0; step < Format::STEPS; step++) {
-                // A pair is read again for its second step, as no register is free to keep it.
-                asm volatile("" ::: "memory");
-                Floats weights[VECTORS];
-                UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
-                    const byte* from = strips[v * LANES / STRIP] + pair * pitch;
-                    weights[v] = Format::weights(from, step, (first + v * LANES) % STRIP);
-                }
-                UNROLLED_FOR (int r = 0; r < ROWS; r++) {
-                    const Floats input = splat(load<float>(x + r * RUN_BYTES + 4 * (pair * Format::STEPS + step)));
-                    UNROLLED_FOR (int v = 0; v < VECTORS; v++) sums[r][v] = Format::add(sums[r][v], weights[v], input);
-                }
+
+    // Adds a pair of inputs, which the first row has at `x`, times weights(step, vector).
+    template <class Weights>
+    INLINE void add(const byte* x, Weights weights) {
+        UNROLLED_FOR (int step = 0; step < Format::STEPS; step++) {
+            // A pair is read again for its second step, as no register is free to keep it.
+            asm volatile("" ::: "memory");
+            Floats held[VECTORS];
+            UNROLLED_FOR (int v = 0; v < VECTORS; v++) held[v] = weights(step, v);
+            UNROLLED_FOR (int r = 0; r < ROWS; r++) {
+                const Floats input = splat(load<float>(x + r * RUN_BYTES + 4 * step));
+                UNROLLED_FOR (int v = 0; v < VECTORS; v++) values[r][v] = Format::add(values[r][v], held[v], input);
             }
         }
     }
-    UNROLLED_FOR (int r = 0; r < ROWS; r++)
-        UNROLLED_FOR (int v = 0; v < VECTORS; v++) store(out + r * stride + v * LANES, sums[r][v]);
+
+    INLINE void write(const DenseTile& tile, int first) const {
+        float* out = tile.sums + first;
+        const Index stride = tile.stride;
+        UNROLLED_FOR (int r = 0; r < ROWS; r++, out += stride)
+            UNROLLED_FOR (int v = 0; v < VECTORS; v++) store(out + v * SPACING, values[r][v]);
+    }
+};
+
+// A tile with too many rows for the registers goes over its weights in several passes, of some columns each.
+template <class Format, int ROWS>
+struct Passes {
+    static constexpr int VECTORS = tile_vectors(ROWS, REGISTERS), COLUMNS = VECTORS * LANES, COUNT = PANEL / COLUMNS;
+    static constexpr Index PAIR_BYTES = 2 * STRIP * size_of(Format::WEIGHT), INPUT_BYTES = 4 * Format::STEPS;
+};
+
+template <class Format, int ROWS>
+__attribute__((noinline)) void panel_tile(const PanelTile& tile) {
+    using Pass = Passes<Format, ROWS>;
+    const int depth = tile.depth, step = tile.step / Pass::COUNT, advance = step / PAIRS;
+    const byte* ahead = tile.ahead;
+    ROLLED_FOR (int first = 0; first < PANEL; first += Pass::COLUMNS) {
+        Sums<Format, ROWS, Pass::VECTORS> sums;
+        sums.start(tile, first);
+        const byte *x = tile.x, *weights = tile.weights + first / STRIP * Pass::PAIR_BYTES;
+        for (int i = 0; i < depth; i++, x += ROWS * sums.RUN_BYTES, ahead += step) {
+            ROLLED_FOR (int pair = 0; pair < PAIRS; pair++, weights += 2 * Pass::PAIR_BYTES) {
+                for (int line = 0; line < ceil_div(2 * Pass::PAIR_BYTES, Pass::COUNT); line += LINE)
+                    prefetch(ahead + pair * advance + line);
+                sums.add(x + pair * Pass::INPUT_BYTES, [&](int step, int v) {
+                    return Format::weights(weights + v * LANES / STRIP * Pass::PAIR_BYTES, step,
+                                           first % STRIP + v * LANES % STRIP);
+                });
+            }
+        }
+        sums.write(tile, first);
+    }
 }
 
 template <class Format, int ROWS>
-__attribute__((noinline)) void dense_rows(const DenseTile& tile) {
-    constexpr int VECTORS = tile_vectors(ROWS, REGISTERS);
-    ROLLED_FOR (int first = 0; first < PANEL; first += VECTORS * LANES)
-        dense_columns<Format, ROWS, VECTORS>(tile, first);
+__attribute__((noinline)) void paged_tile(const PagedTile& tile) {
+    using Pass = Passes<Format, ROWS>;
+    constexpr Index AHEAD_BYTES = ceil_div(2 * Pass::PAIR_BYTES, Pass::COUNT);
+    ROLLED_FOR (int first = 0; first < PANEL; first += Pass::COLUMNS) {
+        Sums<Format, ROWS, Pass::VECTORS> sums;
+        sums.start(tile, first);
+        const byte* x = tile.x;
+        for (int i = 0; i < tile.depth; i++, x += ROWS * sums.RUN_BYTES) {
+            const byte* const strips[] = {tile.strips[2 * i + first / STRIP], tile.strips[2 * i + 1]};
+            const byte* ahead = tile.ahead[i] + first / Pass::COLUMNS * PAIRS * AHEAD_BYTES;
+            ROLLED_FOR (int pair = 0; pair < PAIRS; pair++) {
+                for (int line = 0; line < AHEAD_BYTES; line += LINE) prefetch(ahead + pair * AHEAD_BYTES + line);
+                sums.add(x + pair * Pass::INPUT_BYTES, [&](int step, int v) {
+                    return Format::weights(strips[v * LANES / STRIP] + pair * Pass::PAIR_BYTES, step,
+                                           first % STRIP + v * LANES % STRIP);
+                });
+            }
+        }
+        sums.write(tile, first);
+    }
 }
 
 template <class Format>
 DenseKernel dense_kernel() {
-    constexpr int ONE_PASS_ROWS = std::min(DENSE_ROWS, (REGISTERS - 2) / (PANEL / LANES) - 1);
-    return {Format::INPUT, DENSE_ROWS, ONE_PASS_ROWS, [](const DenseTile& tile) {
-                with_rows<DENSE_ROWS>(tile.rows, [&]<int ROWS> { dense_rows<Format, ROWS>(tile); });
-            }};
+    return {.input = Format::INPUT,
+            .rows = DENSE_ROWS,
+            .one_pass_rows = ONE_PASS_ROWS,
+            .panel =
+                [](const PanelTile& tile) {
+                    with_rows<DENSE_ROWS>(tile.rows, [&]<int ROWS> { panel_tile<Format, ROWS>(tile); });
+                },
+            .compact = nullptr,
+            .paged =
+                [](const PagedTile& tile) {
+                    with_rows<DENSE_ROWS>(tile.rows, [&]<int ROWS> { paged_tile<Format, ROWS>(tile); });
+                },
+            .softmax = softmax<Format::to_input>};
 }
 
 // `convert` turns a vector of floats into the target's.
 template <auto convert>
-void narrow(const float* x, Index count, Index runs, byte* out, Index stride) {
-    for (Index run = 0; run < runs; run++) {
-        UNROLLED_FOR (int v = 0; v < STRIP / LANES; v++) {
-            const Index at = run * STRIP + v * LANES;
-            const auto converted = convert(load_some(x + at, count - at));
-            store(out + run * stride + v * sizeof converted, converted);
+void narrow(const Patch& shared_patch, Index runs, byte* out, Index stride) {
+    constexpr Index BYTES = sizeof(convert(Floats{})), RUN_BYTES = STRIP / LANES * BYTES;
+    const Patch patch = shared_patch;
+    const auto narrow_run = [&](Index run, Index left) {
+        for (Index row = 0; row < patch.rows; row++) {
+            const float* from = patch.data + row * patch.stride + run * STRIP;
+            byte* to = out + run * stride + row * RUN_BYTES;
+            UNROLLED_FOR (int v = 0; v < STRIP / LANES; v++)
+                store(to + v * BYTES, convert(load_some(from + v * LANES, left - v * LANES)));
         }
-    }
-}
-
-inline Floats to_float32(Floats value) { return value; }
-
-inline Halves to_bfloat16(Floats value) {
-    const Words bits = Words(value), nearest_even = bits + 0x7fff + (bits >> 16 & 1);
-    return __builtin_convertvector((value == value ? nearest_even : bits | 0x400000) >> 16, Halves);
+    };
+    Index run = 0;
+    for (; run < patch.width / STRIP; run++) narrow_run(run, STRIP);
+    for (; run < runs; run++) narrow_run(run, patch.width - run * STRIP);
 }
 
 }  // namespace

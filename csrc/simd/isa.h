@@ -42,24 +42,77 @@ constexpr int word_offset(int words, int word, int column) {
     return 4 * ((column / STRIP * words + word) * STRIP + column % STRIP);
 }
 
-// sums[rows][PANEL] = x @ weights, adding one input after another.
+// Some rows of floats.
+struct Patch {
+    const float* data;
+    Index rows, width, stride;
+};
+
+// A chunk of bfloat16 in 12 bits a weight. A weight's high byte is its sign and most of its exponent, and neighbouring
+// weights seldom have more than 16 different ones, so each has a 4-bit code for a table of them.
+struct CompactChunk {
+    // Two pairs of inputs. The second pair's codes are the high nibbles.
+    struct Quad {
+        uint8_t codes[LINE], lows[2][LINE];
+    };
+    // Where they do have more, the codes are the high bytes' lower halves and these are the upper.
+    struct Spill {
+        uint8_t codes[CHUNK / 4][LINE];
+    };
+
+    uint8_t table[16];
+    const Spill* spill;  // or null
+    Quad quads[CHUNK / 4];
+};
+
+// sums[rows][PANEL] = resumed + x @ weights, adding one input after another.
 struct DenseTile {
-    const byte* x;  // [depth][rows][STRIP], of the kernel's input type
-    int rows;
+    const byte* x = nullptr;  // [depth][rows][STRIP], of the kernel's input type
+    int rows, depth;
+    const float* resumed = nullptr;  // [rows][PANEL], or null
+    float* sums = nullptr;
+    Index stride = 0;
+};
+
+struct PanelTile : DenseTile {
+    const byte* weights;
+    const byte* ahead;  // prefetch `step` bytes from here on with each STRIP of inputs
+    int step;
+    byte* expanded;  // if not null, a compact tile also writes the plain weights here
+};
+
+struct PagedTile : DenseTile {
     const byte* const* strips;  // [depth][2]: the left and the right half of the columns
-    Index pitch;                // the bytes from one pair of a strip's inputs to the next
-    int depth;
-    float* sums;
+    const byte* const* ahead;   // [depth]: runs of two strips' size to prefetch
+};
+
+// The keys of a span that a query sees. Either end may lie outside the span.
+struct Seen {
+    int begin, end;
+};
+
+// Part of a softmax: its weights are 2 ** (score - max), and `sum` is their total.
+struct Mass {
+    float max, sum;
+};
+
+struct Softmax {
+    float* scores;  // `count` for each row, a multiple of STRIP; they are spoilt
     Index stride;
-    bool resume;               // add to what `sums` holds
-    const byte* const* ahead;  // [depth]: runs of two strips' size that are needed soon...
-    int share, shares;         // ...and which part of them to prefetch
+    int rows, count;
+    const Seen* seen;
+    float scale, cap;  // a cap of 0 is none
+    byte* weights;     // written as a tile's x
+    Mass* masses;
 };
 
 struct DenseKernel {
     Type input;
     int rows, one_pass_rows;  // the most in a tile, and in a tile that goes over its weights only once
-    void (*multiply)(const DenseTile&);
+    void (*panel)(const PanelTile&);
+    void (*compact)(const PanelTile&);  // for up to one_pass_rows, or null
+    void (*paged)(const PagedTile&);
+    void (*softmax)(const Softmax&);
 };
 
 struct QuantizedChunk {
@@ -103,7 +156,7 @@ struct PackedTile {
 
 // How a tile's sums become outputs: out = sums + bias, or activation(gate) * sums.
 struct Finish {
-    const float* sums;  // [rows][PANEL], like `gate`
+    float* sums;  // [rows][PANEL], like `gate`; they become the outputs too
     const float* gate;  // or null
     const float* bias;  // [PANEL], or null
     Activation activation;
@@ -112,18 +165,14 @@ struct Finish {
     Index stride;
 };
 
-// Part of a softmax: its weights are exp(score - max), and `sum` is their total.
-struct Mass {
-    float max, sum;
-};
-
 struct Isa {
     const char* name;
     DenseKernel exact[3], fast[3];         // by the weights' type; `fast` may round its inputs
     void (*packed[3])(const PackedTile&);  // by Codes
 
-    // Converts `count` values to `runs` runs of STRIP, `stride` bytes apart and padded with zeros. By the target type.
-    void (*narrow[3])(const float* x, Index count, Index runs, byte* out, Index stride);
+    // Converts each row to `runs` runs of STRIP, `stride` bytes apart and padded with zeros. A row's run follows that
+    // of the row before. By the target type.
+    void (*narrow[3])(const Patch&, Index runs, byte* out, Index stride);
     void (*quantize)(const float* x, Index chunks, const PackedFormat&, QuantizedChunk* out, Index stride);
     void (*dequantize)(const PackedSlab&, float* panel);
     void (*finish)(const Finish&);
@@ -132,8 +181,9 @@ struct Isa {
     void (*rms_norm)(const float* x, float* residual, const float* weight, float eps, Index width, float* out);
     void (*rotate)(float* heads, Index count, Index stride, const float* cos_sin, Index half);
     void (*gate)(const float* gate, const float* up, Activation, Index width, float* out);
-    // Turns scores[begin:end] into weights and the rest of `count`, a multiple of STRIP, into zeros. 0 is no cap.
-    Mass (*softmax)(float* scores, int count, int begin, int end, float scale, float cap);
+    void (*scale)(const float* x, float factor, Index width, float* out);
+    // out = first * first_share + second * second_share
+    void (*blend)(const float* first, float first_share, const float* second, float second_share, Index width, float* out);
 };
 
 Isa portable_isa();

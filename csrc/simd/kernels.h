@@ -24,7 +24,8 @@ Isa make_isa(const char* name) {
     isa.rms_norm = rms_norm;
     isa.rotate = rotate;
     isa.gate = gate;
-    isa.softmax = softmax;
+    isa.scale = scale;
+    isa.blend = blend;
     return isa;
 }
 

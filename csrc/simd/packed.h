@@ -4,8 +4,6 @@
 namespace engine {
 namespace {
 
-constexpr int32_t LOW_NIBBLES = 0x0f0f0f0f;
-
 // Word w of a chunk's columns. Nibbles keep words w and w + WORDS / 2 in the low and the high halves of the same bytes.
 template <Codes CODES>
 INLINE Ints load_codes(const byte* codes, int word, int column) {

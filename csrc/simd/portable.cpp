@@ -10,6 +10,10 @@ typedef uint8_t Bytes __attribute__((vector_size(VECTOR_BYTES)));
 constexpr int REGISTERS = 16, DENSE_ROWS = 4, HELD_VECTORS = 1;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+// Both give `b` if either is NaN.
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
+
 INLINE float reduce_sum(Floats v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 
 INLINE float reduce_max(Floats v) {

@@ -16,6 +16,7 @@ namespace engine {
 namespace {
 
 constexpr int LANES = VECTOR_BYTES / 4;
+constexpr int32_t LOW_NIBBLES = 0x0f0f0f0f;
 
 typedef float Floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t Ints __attribute__((vector_size(VECTOR_BYTES)));
@@ -59,7 +60,6 @@ INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Ints splat_word(const void* from) { return load<int32_t>(from) + Ints{}; }
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 INLINE Floats magnitude(Floats value) { return Floats(Words(value) & 0x7fffffff); }
-INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 INLINE void prefetch(const byte* address) { __builtin_prefetch(address, 0, 2); }
 
 // Calls body.operator()<rows>(), so that a tile's sums can live in registers.

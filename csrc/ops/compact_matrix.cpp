@@ -1,0 +1,120 @@
+#include <bit>
+#include <cstring>
+
+#include "ops/dense_matrix.h"
+
+namespace engine {
+namespace {
+
+constexpr int QUADS = CHUNK / 4, PAIR_WEIGHTS = 2 * PANEL;
+
+// Which of a pair's bytes belongs to its weight `index`: the tile zips bytes within each 16.
+constexpr int zip_place(int index) { return index % PANEL / 8 * 16 + index / PANEL * 8 + index % 8; }
+
+// A chunk's bytes, in the order of a compact chunk's.
+struct Planes {
+    uint8_t lows[QUADS][2][LINE], highs[QUADS][2][LINE];
+
+    Planes(const FloatGrid& weight, Index panel, Index chunk) {
+        uint16_t plain[2 * QUADS][PAIR_WEIGHTS];
+        copy_chunk(weight, panel, chunk, plain);
+        for (int pair = 0; pair < 2 * QUADS; pair++) {
+            uint16_t zipped[PAIR_WEIGHTS];
+            for (int i = 0; i < PAIR_WEIGHTS; i += 8) std::memcpy(&zipped[zip_place(i)], &plain[pair][i], 16);
+            for (int i = 0; i < LINE; i++) {
+                lows[pair / 2][pair % 2][i] = zipped[i] & 0xff;
+                highs[pair / 2][pair % 2][i] = zipped[i] >> 8;
+            }
+        }
+    }
+
+    // Stores code(high byte), of four bits, for a quad's two pairs.
+    template <class Code>
+    void encode(int quad, uint8_t* to, Code code) const {
+        for (int i = 0; i < LINE; i++) to[i] = code(highs[quad][0][i]) | code(highs[quad][1][i]) << 4;
+    }
+};
+
+// Returns false if the table is too small, and the chunk needs a spill.
+bool compress(const Planes& planes, CompactChunk& chunk) {
+    uint8_t codes[256] = {};
+    for (const auto& quad : planes.highs)
+        for (const auto& pair : quad)
+            for (const uint8_t high : pair) codes[high] = 1;
+    int count = 0;
+    std::memset(chunk.table, 0, sizeof chunk.table);
+    for (int first = 0; first < 256; first += 8) {
+        uint64_t present;
+        std::memcpy(&present, codes + first, 8);
+        for (; present; present &= present - 1) {
+            const int high = first + std::countr_zero(present) / 8;
+            chunk.table[count % 16] = high;
+            codes[high] = count++;
+        }
+    }
+    chunk.spill = nullptr;
+    const bool fits = count <= 16;
+    for (int quad = 0; quad < QUADS; quad++) {
+        std::memcpy(chunk.quads[quad].lows, planes.lows[quad], 2 * LINE);
+        if (fits)
+            planes.encode(quad, chunk.quads[quad].codes, [&](uint8_t high) { return codes[high]; });
+        else
+            planes.encode(quad, chunk.quads[quad].codes, [](uint8_t high) { return high & 15; });
+    }
+    return fits;
+}
+
+}  // namespace
+
+CompactMatrix::CompactMatrix(Team& team, const Isa& isa, Arena& arena, const DenseKernel& kernel,
+                             const FloatGrid& weight)
+    : DenseMatrix(isa, kernel, weight), memory_(arena.take(panels() * chunks * sizeof(CompactChunk))) {
+    std::vector<uint8_t> fits(panels() * chunks);
+    team.each_row(panels(), inputs, [&](Index panel) {
+        for (Index c = 0; c < chunks; c++) fits[panel * chunks + c] = compress({weight, panel, c}, *address(panel, c));
+    });
+
+    std::vector<Index> spilled;
+    for (Index i = 0; i < std::ssize(fits); i++)
+        if (!fits[i]) spilled.push_back(i);
+    spills_ = arena.take(spilled.size() * sizeof(CompactChunk::Spill));
+    team.each_row(spilled.size(), CHUNK * PANEL, [&](Index i) {
+        const Index panel = spilled[i] / chunks, chunk = spilled[i] % chunks;
+        const Planes planes(weight, panel, chunk);
+        auto* spill = reinterpret_cast<CompactChunk::Spill*>(spills_.get()) + i;
+        for (int quad = 0; quad < QUADS; quad++)
+            planes.encode(quad, spill->codes[quad], [](uint8_t high) { return high >> 4; });
+        address(panel, chunk)->spill = spill;
+    });
+}
+
+// The first tile expands the slab for the others as it goes. One with too many rows for that leaves it to a pass apart.
+void CompactMatrix::multiply(const Pass& pass) const {
+    const auto* slab = reinterpret_cast<const byte*>(address(pass.slab.panel, pass.slab.first_chunk));
+    const bool streams = pass.rows <= kernel_.one_pass_rows;
+    const byte* next = reinterpret_cast<const byte*>(address(pass.next.panel, pass.next.first_chunk));
+    const int depth = 2 * pass.slab.chunks, step = ceil_div(int(sizeof(CompactChunk)), 2 * tiles(pass));
+    each_tile(pass, true, [&](const DenseTile& dense, int index) {
+        PanelTile tile{dense, slab, streams ? slab + STREAM_AHEAD : next + index * depth * step, step,
+                       streams ? nullptr : pass.scratch};
+        if (index == 0) {
+            if (tile.rows <= kernel_.one_pass_rows) return kernel_.compact(tile);
+            kernel_.compact({{.rows = 0, .depth = depth}, slab, slab, 0, pass.scratch});
+        }
+        tile.weights = pass.scratch;
+        kernel_.panel(tile);
+    });
+}
+
+void CompactMatrix::read_row(Index output, float* out) const {
+    for (Index i = 0; i < inputs; i++) {
+        const CompactChunk& chunk = *address(output / PANEL, i / CHUNK);
+        const int quad = i % CHUNK / 4, pair = i / 2 % 2, at = zip_place(panel_index(BF16, i % 2, output % PANEL));
+        const auto nibble = [&](const uint8_t* codes) -> uint32_t { return codes[at] >> 4 * pair & 15; };
+        const uint32_t code = nibble(chunk.quads[quad].codes);
+        const uint32_t high = chunk.spill ? nibble(chunk.spill->codes[quad]) << 4 | code : chunk.table[code];
+        out[i] = std::bit_cast<float>(high << 24 | chunk.quads[quad].lows[pair][at] << 16);
+    }
+}
+
+}  // namespace engine

@@ -1,0 +1,61 @@
+// Weights that are floats.
+#pragma once
+
+#include "ops/matrix.h"
+
+namespace engine {
+
+class DenseMatrix : public Matrix {
+public:
+    // In the form that `isa` multiplies fastest.
+    static std::shared_ptr<DenseMatrix> pack(Team& team, const Isa& isa, Arena& arena, bool exact,
+                                             const FloatGrid& weight);
+
+    void prepare(const Patch& patch, Index first_chunk, byte* tile, int row, int rows) const override;
+    bool prepares_like(const Matrix& other) const override;
+    bool takes_parts() const override { return true; }
+    virtual void read_row(Index output, float* out) const = 0;
+
+protected:
+    DenseMatrix(const Isa& isa, const DenseKernel& kernel, const FloatGrid& weight);
+
+    const DenseKernel kernel_;
+};
+
+// In the checkpoint's own type.
+class PlainMatrix final : public DenseMatrix {
+public:
+    PlainMatrix(Team& team, const Isa& isa, Arena& arena, const DenseKernel& kernel, const FloatGrid& weight);
+
+    void multiply(const Pass& pass) const override;
+    void read_row(Index output, float* out) const override;
+
+private:
+    byte* address(Index panel, Index chunk) const {
+        return memory_.get() + (panel * chunks + chunk) * 4 * strip_bytes(type_);
+    }
+
+    const Type type_;
+    Memory memory_;
+};
+
+// bfloat16 in about three quarters of the bytes, with nothing lost. See CompactChunk.
+class CompactMatrix final : public DenseMatrix {
+public:
+    CompactMatrix(Team& team, const Isa& isa, Arena& arena, const DenseKernel& kernel, const FloatGrid& weight);
+
+    void multiply(const Pass& pass) const override;
+    void read_row(Index output, float* out) const override;
+
+private:
+    CompactChunk* address(Index panel, Index chunk) const {
+        return reinterpret_cast<CompactChunk*>(memory_.get()) + panel * chunks + chunk;
+    }
+
+    Memory memory_, spills_;
+};
+
+// Lays out one chunk of a weight as a plain panel has it, with zeros past the weight's edges.
+void copy_chunk(const FloatGrid& weight, Index panel, Index chunk, void* to);
+
+}  // namespace engine

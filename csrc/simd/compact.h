@@ -1,0 +1,61 @@
+// The tile that reads compact bfloat16. It restores each weight in registers, and so gives the plain tile's bits.
+// The portable set goes without, as it looks up bytes one at a time.
+#pragma once
+
+#include "simd/dense.h"
+
+namespace engine {
+namespace {
+
+// With no rows it only expands.
+template <class Format, int ROWS>
+__attribute__((noinline)) void compact_tile(const PanelTile& tile) {
+    constexpr int PARTS = STRIP / LANES;  // each takes a vector of the left strip and one of the right
+    constexpr Index INPUT_BYTES = 4 * Format::STEPS;
+    Sums<Format, std::max(ROWS, 1), 2, STRIP> sums[PARTS];
+    UNROLLED_FOR (int part = 0; ROWS && part < PARTS; part++) sums[part].start(tile, part * LANES);
+
+    const auto* chunk = reinterpret_cast<const CompactChunk*>(tile.weights);
+    const byte *x = tile.x, *ahead = tile.ahead;
+    byte* expanded = tile.expanded;
+    const int depth = tile.depth, step = tile.step, advance = step / (PAIRS / 2);
+    for (int i = 0; i < depth; i++, x += ROWS * sums->RUN_BYTES, ahead += step) {
+        const Ints table = repeat_16_bytes(chunk[i / 2].table);
+        const CompactChunk::Spill* spill = chunk[i / 2].spill;
+        ROLLED_FOR (int four = 0; four < PAIRS / 2; four++) {
+            const int index = i % 2 * PAIRS / 2 + four;
+            const CompactChunk::Quad& quad = chunk[i / 2].quads[index];
+            for (int line = 0; line < int(sizeof quad); line += LINE) prefetch(ahead + four * advance + line);
+            UNROLLED_FOR (int pair = 0; pair < 2; pair++) {
+                UNROLLED_FOR (int part = 0; part < PARTS; part++) {
+                    const int at = part * VECTOR_BYTES;
+                    const Ints codes = load<Ints>(quad.codes + at) >> 4 * pair & LOW_NIBBLES;
+                    Ints highs = look_up(table, codes);
+                    if (spill) [[unlikely]]
+                        highs = codes | (load<Ints>(spill->codes[index] + at) << 4 * (1 - pair) & ~LOW_NIBBLES);
+                    const Ints lows = load<Ints>(quad.lows[pair] + at);
+                    const Words words[] = {Words(zip_first_bytes(lows, highs)), Words(zip_last_bytes(lows, highs))};
+                    if (expanded)
+                        UNROLLED_FOR (int side = 0; side < 2; side++) store(expanded + (2 * pair + side) * LINE + at, words[side]);
+                    if constexpr (ROWS > 0)
+                        sums[part].add(x + (2 * four + pair) * INPUT_BYTES,
+                                       [&](int step, int side) { return Format::of_bfloat16(words[side], step); });
+                }
+            }
+            if (expanded) expanded += 4 * LINE;
+        }
+    }
+    UNROLLED_FOR (int part = 0; ROWS && part < PARTS; part++) sums[part].write(tile, part * LANES);
+}
+
+template <class Format>
+Isa with_compact_tile(Isa isa) {
+    isa.fast[BF16].compact = [](const PanelTile& tile) {
+        if (tile.rows == 0) return compact_tile<Format, 0>(tile);
+        with_rows<ONE_PASS_ROWS>(tile.rows, [&]<int ROWS> { compact_tile<Format, ROWS>(tile); });
+    };
+    return isa;
+}
+
+}  // namespace
+}  // namespace engine
