@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from core_engine.collector import collector_paused
 from core_engine.config.args import EngineArgs
 from core_engine.config.model import describe_model
 from core_engine.config.setup import ModelSetup
@@ -39,11 +40,12 @@ class Started:
 
 
 def start(args: EngineArgs) -> Started:
-    model = describe_model(args)
-    registry = discover()
-    choices = choose_backends(registry, args, model)
+    with collector_paused():  # it would take a seventh of the time that importing torch and transformers does
+        model = describe_model(args)
+        registry = discover()
+        choices = choose_backends(registry, args, model)
+        tokenizer = load_tokenizer(model, args.tokenizer)
     setup = choices.setup
-    tokenizer = load_tokenizer(model, args.tokenizer)
     layout = CacheLayout(block_size=setup.block_size, windows=tuple(group.window for group in model.cache_groups))
     worker = WorkerSpec(device=choices.device, setup=HostSetup(model=setup, backends=choices.names, registry=registry))
 

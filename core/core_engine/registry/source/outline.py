@@ -1,10 +1,11 @@
 """Parsing a module without its functions' bodies, which are nine tenths of the work and seldom needed."""
 
 import ast
-import gc
 import re
 import warnings
 from collections.abc import Iterator
+
+from core_engine.collector import collector_paused
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -77,11 +78,6 @@ def _wrappers(function: Function, decorated: frozenset[str]) -> Iterator[tuple[F
 
 
 def parse(text: str) -> list[ast.stmt]:
-    collecting = gc.isenabled()
-    gc.disable()  # a tree has no cycles, and so many new objects would set off full collections
-    try:
-        with warnings.catch_warnings(action="ignore"):  # a library's invalid escapes are not our users' concern
-            return ast.parse(text).body
-    finally:
-        if collecting:
-            gc.enable()
+    # A tree has no cycles, and a library's invalid escapes are not our users' concern.
+    with collector_paused(), warnings.catch_warnings(action="ignore"):
+        return ast.parse(text).body
