@@ -36,7 +36,7 @@ private:
 };
 
 void bind_weights(nb::module_& module) {
-    nb::class_<Matrix>(module, "Matrix");
+    nb::class_<Matrix>(module, "Matrix").def_prop_ro("nbytes", &Matrix::bytes);
     nb::class_<DenseMatrix, Matrix>(module, "DenseMatrix");
     nb::class_<PackedMatrix, Matrix>(module, "PackedMatrix");
     nb::class_<Layer>(module, "Layer")

@@ -41,14 +41,16 @@ struct Partial {
 
 class Run {
 public:
-    Run(const Attention& attention, const AttentionPlan& plan, const KvCache& cache, Rows query, Rows out, std::optional<PreparedRows> copy)
+    Run(const Attention& attention, const AttentionPlan& plan, const KvCache& cache, Rows query, Rows out,
+        std::optional<Handover> handover)
         : isa(attention.isa),
           shape(attention.shape),
           kernel(attention.kernel),
           plan(plan),
           cache(cache),
           query(query),
-          out(out), copy(copy) {}
+          out(out),
+          handover(handover) {}
 
     void whole_tiles(Team& team) const {
         team.parallel(plan.tiles.size(), scratch_bytes() + 2 * Partial::bytes(width), [&](Index index, byte* scratch) {
@@ -56,8 +58,8 @@ public:
             const Partial total(scratch + scratch_bytes(), width),
                 part(scratch + scratch_bytes() + Partial::bytes(width), width);
             prepare_queries(tile, scratch);
-            prefetch_rows(out, tile);
-            if (index + 1 < std::ssize(plan.tiles)) prefetch_rows(query, plan.tiles[index + 1]);
+            if (writes_out) prefetch_rows(out, tile);
+            if (!tile.warm && index + 1 < std::ssize(plan.tiles)) prefetch_rows(query, plan.tiles[index + 1]);
             attend_span(index, first_span(tile), total, scratch);
             for (Index span = first_span(tile) + 1; span < end_span(tile); span++) {
                 attend_span(index, span, part, scratch);
@@ -120,9 +122,9 @@ private:
 
     void write(const QueryTile& tile, const Partial& total) const {
         each_query(tile, [&](int row, Index token, Index head) {
-            float* to = out.at(tile.first_token + token, head);
-            isa.scale(total.sums + row * width, 1 / total.masses[row].sum, out.width, to);
-            if (copy) copy->write({to, 1, out.width, 0}, tile.first_token + token, head * out.width / CHUNK);
+            float *sums = total.sums + row * width, *to = writes_out ? out.at(tile.first_token + token, head) : sums;
+            isa.scale(sums, 1 / total.masses[row].sum, out.width, to);
+            if (handover) handover->write({to, 1, out.width, 0}, tile.first_token + token, head * out.width / CHUNK);
         });
     }
 
@@ -172,6 +174,13 @@ private:
         for (; filled < size; filled++) list[filled] = list[filled - 1];
     }
 
+    void list_queries(const QueryTile& tile, Index size, const byte** list) const {
+        each_query(tile, [&](int row, Index token, Index head) {
+            list[row] = reinterpret_cast<const byte*>(query.at(tile.first_token + token, head));
+        });
+        for (Index i = tile.rows; i < size; i++) list[i] = list[tile.rows - 1];
+    }
+
     void attend_span(Index index, Index span, const Partial& result, byte* scratch) const {
         const QueryTile& tile = plan.tiles[index];
         float* scores = reinterpret_cast<float*>(scratch + query_bytes);
@@ -180,13 +189,19 @@ private:
         const byte *operands[2 * MAX_HEAD_DIM / STRIP], *ahead[MAX_STRIPS / 2];
 
         // While keys are multiplied their values are prefetched, and while those are, the keys that come next.
+        // A warm tile has both, and prefetches the next one's queries instead, from one list for both products.
+        const QueryTile& next_tile = plan.tiles[std::min(index + 1, std::ssize(plan.tiles) - 1)];
         Pages pages = locate(tile, span);
-        list_ahead(pages, &Page::values, ceil_div(pages.count, 2) * strips, ahead);
+        if (tile.warm)
+            list_queries(next_tile, ceil_div(pages.count, 2) * round_up(strips, 2), ahead);
+        else
+            list_ahead(pages, &Page::values, ceil_div(pages.count, 2) * strips, ahead);
         if (scattered) repair(tile, pages, weights + SCORE_BYTES);
         for (int i = 0; i < pages.count; i += 2) {
             for (Index strip = 0; strip < 2 * strips; strip++)
                 operands[strip] = pages.at[std::min<int>(i + strip % 2, pages.count - 1)].keys + strip / 2 * strip_size;
-            kernel.paged({{scratch, rows, int(strips), nullptr, scores + i * STRIP, SPAN}, operands, ahead + i / 2 * strips});
+            kernel.paged(
+                {{scratch, rows, int(strips), nullptr, scores + i * STRIP, SPAN}, operands, ahead + i / 2 * strips});
         }
 
         Seen seen[MAX_TILE_ROWS];
@@ -197,14 +212,17 @@ private:
         kernel.softmax({scores, SPAN, rows, pages.count * STRIP, seen, shape.scale, shape.cap, weights, result.masses});
 
         if (!scattered) repair(tile, pages, weights + SCORE_BYTES);  // by now the values have arrived
-        const QueryTile& next_tile = plan.tiles[std::min(index + 1, std::ssize(plan.tiles) - 1)];
-        const Pages next =
-            span + 1 < end_span(tile) ? locate(tile, span + 1) : locate(next_tile, first_span(next_tile));
-        list_ahead(next, &Page::keys, pages.count * ceil_div(strips, 2), ahead);
+        if (!tile.warm) {
+            const Pages next =
+                span + 1 < end_span(tile) ? locate(tile, span + 1) : locate(next_tile, first_span(next_tile));
+            list_ahead(next, &Page::keys, pages.count * ceil_div(strips, 2), ahead);
+        }
         for (Index strip = 0; strip < strips; strip += 2) {
             for (int i = 0; i < 2 * pages.count; i++)
                 operands[i] = pages.at[i / 2].values + std::min(strip + i % 2, strips - 1) * strip_size;
-            kernel.paged({{weights, rows, pages.count, nullptr, result.sums + strip * STRIP, width}, operands, ahead + strip / 2 * pages.count});
+            kernel.paged({{weights, rows, pages.count, nullptr, result.sums + strip * STRIP, width},
+                          operands,
+                          ahead + strip / 2 * pages.count});
         }
     }
 
@@ -216,12 +234,12 @@ private:
     const AttentionPlan& plan;
     const KvCache& cache;
     const Rows query, out;
-    const std::optional<PreparedRows> copy;  // of `out`
+    const std::optional<Handover> handover;
+    const bool writes_out = !handover || !handover->alone;
     const bool scattered = shape.block_size % STRIP != 0;
     const int group = shape.heads / shape.kv_heads;
     const Index strips = shape.layout.strips(), width = round_up(query.width, PANEL);
-    const Index strip_size = strip_bytes(shape.layout.type),
-                page_bytes = shape.layout.bytes();
+    const Index strip_size = strip_bytes(shape.layout.type), page_bytes = shape.layout.bytes();
     const Index run_bytes = STRIP * size_of(kernel.input), query_bytes = MAX_TILE_ROWS * width * sizeof(float);
 };
 
@@ -238,26 +256,22 @@ Operation attend(std::shared_ptr<const Attention> attention, std::shared_ptr<KvC
     require(cache->layout == shape.layout && cache->heads == shape.kv_heads && cache->block_size == shape.block_size,
             "the cache was made for another shape of attention");
 
-    return {[=](Context& context) {
+    const auto run = [=](Context& context) {
         Team& team = context.team;
         const auto plan = attention->planned();
         require(std::ssize(plan->slots) == tokens, "the plan is for another number of tokens");
         require(plan->highest_block < cache->blocks, "the plan names a block outside the cache");
         cache->reach(team, plan->highest_block);
-        team.each_row(tokens, 4 * key.heads * head_dim, [&](Index token) {
-            const Index slot = plan->slots[token];
-            for (Index head = 0; head < key.heads; head++)
-                cache->layout.write(attention->isa, key.at(token, head), value.at(token, head), cache->page(slot, head),
-                                    slot % STRIP);
-        });
+        cache->write(team, attention->isa, plan->slots, key, value);
 
-        const Run run(*attention, *plan, *cache, query, out, context.hand_on(out));
+        const Run pass(*attention, *plan, *cache, query, out, context.hand_on());
         const auto is_long = [](const QueryTile& tile) { return end_span(tile) - first_span(tile) > 1; };
         if (std::ssize(plan->tiles) < 8 * (team.threads() - 1) && std::ranges::any_of(plan->tiles, is_long))
-            run.single_spans(team, context.results);
+            pass.single_spans(team, context.results);
         else
-            run.whole_tiles(team);
-    }};
+            pass.whole_tiles(team);
+    };
+    return {run, {query, key, value}, out};
 }
 
 }  // namespace engine

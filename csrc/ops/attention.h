@@ -23,6 +23,7 @@ struct QueryTile {
     Index kv_head;
     int first, rows;
     Index begin, end;  // the positions that any of its queries sees
+    bool warm;         // the tile before has just brought the same keys and values into the cache
 };
 
 struct AttentionPlan {

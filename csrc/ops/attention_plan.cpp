@@ -3,6 +3,12 @@
 #include "ops/attention.h"
 
 namespace engine {
+namespace {
+
+// Tiles go by token, so that a thread meets the rows it has just computed, but so many in turn share a head's keys.
+constexpr Index TILES_OF_A_HEAD = 16;
+
+}  // namespace
 
 Attention::Attention(const Isa& isa, const AttentionShape& shape)
     : isa(isa), shape(shape), kernel(isa.fast[shape.layout.type]) {
@@ -41,16 +47,19 @@ void Attention::plan(std::span<const int32_t> query_starts, std::span<const int3
             use(plan->blocks.emplace_back(tables(i, column)));
         }
         const Index queries = tokens * group, step = tokens ? ceil_div(queries, ceil_div(queries, kernel.rows)) : 1;
-        for (Index head = 0; head < shape.kv_heads; head++) {
-            for (Index first = 0; first < queries; first += step) {
-                const Index rows = std::min(step, queries - first);
-                const Index begin =
-                    shape.window ? std::max<Index>(0, first_position + first / group + 1 - shape.window) : 0;
-                const Index end = first_position + (first + rows - 1) / group + 1;
-                plan->tiles.push_back(
-                    {query_starts[i], first_position, length, table, head, int(first), int(rows), begin, end});
-            }
-        }
+        const auto add_tile = [&](Index head, Index first, bool follows) {
+            const Index rows = std::min(step, queries - first);
+            const Index begin =
+                shape.window ? std::max<Index>(0, first_position + first / group + 1 - shape.window) : 0;
+            const Index end = first_position + (first + rows - 1) / group + 1;
+            const bool warm = follows && (end - begin) * 2 * shape.layout.bytes() / STRIP <= CACHED_BYTES;
+            plan->tiles.push_back(
+                {query_starts[i], first_position, length, table, head, int(first), int(rows), begin, end, warm});
+        };
+        for (Index start = 0; start < queries; start += TILES_OF_A_HEAD * step)
+            for (Index head = 0; head < shape.kv_heads; head++)
+                for (Index first = start; first < std::min(queries, start + TILES_OF_A_HEAD * step); first += step)
+                    add_tile(head, first, first > start);
     }
     const std::lock_guard lock(mutex_);
     plan_ = std::move(plan);

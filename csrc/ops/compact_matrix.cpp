@@ -71,35 +71,34 @@ CompactMatrix::CompactMatrix(Team& team, const Isa& isa, Arena& arena, const Den
     : DenseMatrix(isa, kernel, weight), memory_(arena.take(panels() * chunks * sizeof(CompactChunk))) {
     std::vector<uint8_t> fits(panels() * chunks);
     team.each_row(panels(), inputs, [&](Index panel) {
-        for (Index c = 0; c < chunks; c++) fits[panel * chunks + c] = compress({weight, panel, c}, *address(panel, c));
+        for (Index c = 0; c < chunks; c++) fits[panel * chunks + c] = compress({weight, panel, c}, at(panel, c));
     });
 
     std::vector<Index> spilled;
     for (Index i = 0; i < std::ssize(fits); i++)
         if (!fits[i]) spilled.push_back(i);
-    spills_ = arena.take(spilled.size() * sizeof(CompactChunk::Spill));
+    spill_bytes_ = spilled.size() * sizeof(CompactChunk::Spill);
+    spills_ = arena.take(spill_bytes_);
     team.each_row(spilled.size(), CHUNK * PANEL, [&](Index i) {
         const Index panel = spilled[i] / chunks, chunk = spilled[i] % chunks;
         const Planes planes(weight, panel, chunk);
         auto* spill = reinterpret_cast<CompactChunk::Spill*>(spills_.get()) + i;
         for (int quad = 0; quad < QUADS; quad++)
             planes.encode(quad, spill->codes[quad], [](uint8_t high) { return high >> 4; });
-        address(panel, chunk)->spill = spill;
+        at(panel, chunk).spill = spill;
     });
 }
 
 // The first tile expands the slab for the others as it goes. One with too many rows for that leaves it to a pass apart.
 void CompactMatrix::multiply(const Pass& pass) const {
-    const auto* slab = reinterpret_cast<const byte*>(address(pass.slab.panel, pass.slab.first_chunk));
+    const byte* slab = address(pass.slab.panel, pass.slab.first_chunk);
     const bool streams = pass.rows <= kernel_.one_pass_rows;
-    const byte* next = reinterpret_cast<const byte*>(address(pass.next.panel, pass.next.first_chunk));
-    const int depth = 2 * pass.slab.chunks, step = ceil_div(int(sizeof(CompactChunk)), 2 * tiles(pass));
+    const Prefetch prefetch = plan_prefetch(pass, slab, sizeof(CompactChunk) / 2, streams);
     each_tile(pass, true, [&](const DenseTile& dense, int index) {
-        PanelTile tile{dense, slab, streams ? slab + STREAM_AHEAD : next + index * depth * step, step,
-                       streams ? nullptr : pass.scratch};
+        PanelTile tile{dense, slab, prefetch.ahead(index), prefetch.step_of(index), streams ? nullptr : pass.scratch};
         if (index == 0) {
             if (tile.rows <= kernel_.one_pass_rows) return kernel_.compact(tile);
-            kernel_.compact({{.rows = 0, .depth = depth}, slab, slab, 0, pass.scratch});
+            kernel_.compact({{.rows = 0, .depth = tile.depth}, slab, slab, 0, pass.scratch});
         }
         tile.weights = pass.scratch;
         kernel_.panel(tile);
@@ -108,12 +107,12 @@ void CompactMatrix::multiply(const Pass& pass) const {
 
 void CompactMatrix::read_row(Index output, float* out) const {
     for (Index i = 0; i < inputs; i++) {
-        const CompactChunk& chunk = *address(output / PANEL, i / CHUNK);
-        const int quad = i % CHUNK / 4, pair = i / 2 % 2, at = zip_place(panel_index(BF16, i % 2, output % PANEL));
-        const auto nibble = [&](const uint8_t* codes) -> uint32_t { return codes[at] >> 4 * pair & 15; };
+        const CompactChunk& chunk = at(output / PANEL, i / CHUNK);
+        const int quad = i % CHUNK / 4, pair = i / 2 % 2, place = zip_place(panel_index(BF16, i % 2, output % PANEL));
+        const auto nibble = [&](const uint8_t* codes) -> uint32_t { return codes[place] >> 4 * pair & 15; };
         const uint32_t code = nibble(chunk.quads[quad].codes);
         const uint32_t high = chunk.spill ? nibble(chunk.spill->codes[quad]) << 4 | code : chunk.table[code];
-        out[i] = std::bit_cast<float>(high << 24 | chunk.quads[quad].lows[pair][at] << 16);
+        out[i] = std::bit_cast<float>(high << 24 | chunk.quads[quad].lows[pair][place] << 16);
     }
 }
 

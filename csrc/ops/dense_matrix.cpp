@@ -40,7 +40,8 @@ void copy_chunk(const FloatGrid& weight, Index panel, Index chunk, void* to) {
     });
 }
 
-std::shared_ptr<DenseMatrix> DenseMatrix::pack(Team& team, const Isa& isa, Arena& arena, bool exact, const FloatGrid& weight) {
+std::shared_ptr<DenseMatrix> DenseMatrix::pack(Team& team, const Isa& isa, Arena& arena, bool exact,
+                                               const FloatGrid& weight) {
     const DenseKernel& kernel = (exact ? isa.exact : isa.fast)[weight.type];
     if (kernel.compact) return std::make_shared<CompactMatrix>(team, isa, arena, kernel, weight);
     return std::make_shared<PlainMatrix>(team, isa, arena, kernel, weight);
@@ -63,17 +64,18 @@ bool DenseMatrix::prepares_like(const Matrix& other) const {
 }
 
 PlainMatrix::PlainMatrix(Team& team, const Isa& isa, Arena& arena, const DenseKernel& kernel, const FloatGrid& weight)
-    : DenseMatrix(isa, kernel, weight), type_(weight.type), memory_(arena.take(panels() * chunks * CHUNK * PANEL * size_of(type_))) {
+    : DenseMatrix(isa, kernel, weight),
+      type_(weight.type),
+      memory_(arena.take(panels() * chunks * CHUNK * PANEL * size_of(type_))) {
     team.each_row(panels(), inputs, [&](Index panel) {
-        for (Index c = 0; c < chunks; c++) copy_chunk(weight, panel, c, address(panel, c));
+        for (Index c = 0; c < chunks; c++) copy_chunk(weight, panel, c, memory_.get() + offset(panel, c));
     });
 }
 
 void PlainMatrix::multiply(const Pass& pass) const {
     const byte* slab = address(pass.slab.panel, pass.slab.first_chunk);
-    const byte* next =
-        pass.rows > kernel_.one_pass_rows ? address(pass.next.panel, pass.next.first_chunk) : slab + STREAM_AHEAD;
-    multiply_plain(pass, kernel_, type_, slab, next);
+    multiply_plain(pass, kernel_, slab,
+                   plan_prefetch(pass, slab, 2 * strip_bytes(type_), pass.rows <= kernel_.one_pass_rows));
 }
 
 void PlainMatrix::read_row(Index output, float* out) const {

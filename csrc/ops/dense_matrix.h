@@ -29,11 +29,10 @@ public:
 
     void multiply(const Pass& pass) const override;
     void read_row(Index output, float* out) const override;
+    const byte* address(Index panel, Index chunk) const override { return memory_.get() + offset(panel, chunk); }
 
 private:
-    byte* address(Index panel, Index chunk) const {
-        return memory_.get() + (panel * chunks + chunk) * 4 * strip_bytes(type_);
-    }
+    Index offset(Index panel, Index chunk) const { return (panel * chunks + chunk) * 4 * strip_bytes(type_); }
 
     const Type type_;
     Memory memory_;
@@ -46,13 +45,18 @@ public:
 
     void multiply(const Pass& pass) const override;
     void read_row(Index output, float* out) const override;
+    const byte* address(Index panel, Index chunk) const override {
+        return reinterpret_cast<const byte*>(&at(panel, chunk));
+    }
+    Index bytes() const override { return memory().size() + spill_bytes_; }
 
 private:
-    CompactChunk* address(Index panel, Index chunk) const {
-        return reinterpret_cast<CompactChunk*>(memory_.get()) + panel * chunks + chunk;
+    CompactChunk& at(Index panel, Index chunk) const {
+        return reinterpret_cast<CompactChunk*>(memory_.get())[panel * chunks + chunk];
     }
 
     Memory memory_, spills_;
+    Index spill_bytes_;
 };
 
 // Lays out one chunk of a weight as a plain panel has it, with zeros past the weight's edges.

@@ -58,7 +58,7 @@ Operation mix(std::shared_ptr<const Experts> experts, Index top_k, bool renormal
     require(router_logits.has_shape(tokens, 1, count), "router_logits must be [tokens, experts]");
     require(1 <= top_k && top_k <= count, "top_k must be between 1 and the number of experts");
 
-    return {[=](Context& context) {
+    const auto run = [=](Context& context) {
         Team& team = context.team;
         std::vector<Choice> choices(tokens * top_k);
         team.each_row(tokens, 16 * count, [&](Index token) {
@@ -91,7 +91,8 @@ Operation mix(std::shared_ptr<const Experts> experts, Index top_k, bool renormal
             for (const Choice choice : std::span(choices).subspan(token * top_k, top_k))
                 for (Index i = 0; i < width; i++) sum[i] += choice.share * results[choice.row * width + i];
         });
-    }};
+    };
+    return {run, {x, router_logits}, out};
 }
 
 }  // namespace engine

@@ -76,6 +76,22 @@ void KvCache::reach(Team& team, Index block) {
     reached_pages_ = first + count;
 }
 
+void KvCache::write(Team& team, const Isa& isa, std::span<const int32_t> slots, const Rows& keys, const Rows& values) {
+    const Index tokens = slots.size(), part = layout.bytes() / STRIP;
+    team.each_row(tokens, 4 * heads * layout.head_dim, [&](Index token) {
+        // A slot is spread over all of its page, so a prompt's tokens each prefetch a part of the next page.
+        const Index slot = slots[token], later = token + STRIP < tokens ? slots[token + STRIP] : -1;
+        for (Index head = 0; head < heads; head++) {
+            for (Index at = 0; later >= 0 && at < part; at += LINE) {
+                const Page ahead = page(later, head);
+                for (const byte* half : {ahead.keys, ahead.values})
+                    __builtin_prefetch(half + later % STRIP * part + at, 1, 2);
+            }
+            layout.write(isa, keys.at(token, head), values.at(token, head), page(slot, head), slot % STRIP);
+        }
+    });
+}
+
 void KvCache::copy_blocks(std::span<const int32_t> sources, std::span<const int32_t> targets) {
     require(sources.size() == targets.size(), "each source block needs a target");
     for (const auto& side : {sources, targets})

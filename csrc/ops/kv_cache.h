@@ -43,6 +43,7 @@ public:
 
     // Call before using a block. Clearing a fresh huge page takes milliseconds, so the threads each clear one.
     void reach(Team& team, Index block);
+    void write(Team& team, const Isa& isa, std::span<const int32_t> slots, const Rows& keys, const Rows& values);
     void copy_blocks(std::span<const int32_t> sources, std::span<const int32_t> targets);
 
     const PageLayout layout;

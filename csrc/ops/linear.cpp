@@ -7,7 +7,7 @@ namespace {
 
 // A task multiplies a block of rows by a few panels, slab by slab, so that the rows' slab stays in the second-level
 // cache.
-constexpr Index BLOCK_ROWS = 2 * PACKED_TILE_ROWS, TASK_PANELS = 4, CACHED_BYTES = 256 << 10;
+constexpr Index BLOCK_ROWS = 6 * PACKED_TILE_ROWS, TASK_PANELS = 4;
 constexpr Index SUMS = BLOCK_ROWS * PANEL * TASK_PANELS;
 constexpr Index TASK_SCRATCH = SLAB_SCRATCH + 2 * SUMS * sizeof(float);
 
@@ -15,14 +15,19 @@ constexpr Index TASK_SCRATCH = SLAB_SCRATCH + 2 * SUMS * sizeof(float);
 struct Job : Product {
     Job(const Product& product, int threads) : Product(product) {
         const Matrix& weight = *layer->weight;
-        const Index blocks = ceil_div(out.rows, BLOCK_ROWS);
-        block_rows =
-            round_up(ceil_div(out.rows, blocks), std::max(weight.tile_rows, layer->gate ? layer->gate->tile_rows : 0));
+        unit = std::max(weight.tile_rows, layer->gate ? layer->gate->tile_rows : 0);
+        units = ceil_div(out.rows, unit);
+        blocks = ceil_div(out.rows, BLOCK_ROWS);
+        // Where it costs few more passes over the weight, each thread keeps to the rows it has in other operations.
+        if (blocks >= threads) blocks = std::min<Index>(round_up(blocks, threads), units);
+        const Index block_rows = ceil_div(units, blocks) * unit;
         const bool cached = std::min(block_rows, out.rows) * weight.row_bytes() <= CACHED_BYTES;
         task_panels = cached ? 1 : std::clamp<Index>(blocks * weight.panels() / (16 * threads), 1, TASK_PANELS);
         block_tasks = ceil_div(weight.panels(), task_panels);
-        tasks = ceil_div(out.rows, block_rows) * block_tasks;
+        tasks = blocks * block_tasks;
     }
+
+    Index block_start(int block) const { return std::min(out.rows, block * units / blocks * unit); }
 
     void prepare(const Matrix& matrix, byte* memory, Index first, Index count) const {
         const PreparedRows rows{&matrix, memory, out.rows};
@@ -38,17 +43,19 @@ struct Job : Product {
 
     void sweep(const Matrix& matrix, const byte* prepared, int task, float* sums, const float* gate_sums, bool finishes,
                byte* scratch) const {
-        const Index first_row = task / block_tasks * block_rows, first_panel = task % block_tasks * task_panels;
+        const int block = task / block_tasks;
+        const Index first_row = block_start(block), first_panel = task % block_tasks * task_panels;
         const Index end_panel = std::min(first_panel + task_panels, matrix.panels());
-        const int rows = std::min(block_rows, out.rows - first_row);
+        const int rows = block_start(block + 1) - first_row;
         const Index step = ceil_div(int(matrix.chunks), ceil_div(int(matrix.chunks), SLAB_CHUNKS));
         for (Index chunk = 0; chunk < matrix.chunks; chunk += step) {
             const int chunks = std::min(step, matrix.chunks - chunk);
             const bool last = chunk + chunks == matrix.chunks;
             for (Index panel = first_panel; panel < end_panel; panel++) {
-                const Slab next = panel + 1 < end_panel ? Slab{panel + 1, chunk, chunks}
-                                  : last                ? Slab{end_panel, 0, chunks}
-                                                        : Slab{first_panel, chunk + step, chunks};
+                const byte* next = panel + 1 < end_panel ? matrix.address(panel + 1, chunk)
+                                   : !last               ? matrix.address(first_panel, chunk + step)
+                                   : !finishes           ? layer->weight->address(first_panel, 0)
+                                                         : (layer->gate ? *layer->gate : matrix).address(end_panel, 0);
                 const Index at = (panel - first_panel) * rows * PANEL, column = panel * PANEL;
                 const Finish finish{.sums = sums + at,
                                     .gate = gate_sums ? gate_sums + at : nullptr,
@@ -61,16 +68,19 @@ struct Job : Product {
                 matrix.multiply({{panel, chunk, chunks},
                                  next,
                                  prepared + first_row * matrix.row_bytes(),
-                                 first_row, rows,
+                                 first_row,
+                                 rows,
                                  sums + at,
-                                 finishes && last ? &finish : nullptr, copy,
+                                 finishes && last ? &finish : nullptr,
+                                 handover,
                                  scratch});
             }
         }
     }
 
-    Index block_rows, task_panels, tasks;
-    int block_tasks;                      // 64-bit division is slow enough to show beside a small task
+    Index unit, units, blocks;  // a block is a whole number of units, which are tiles
+    Index task_panels, tasks;
+    int block_tasks;                        // 64-bit division is slow enough to show beside a small task
     Index first_group = 0, first_task = 0;  // among all the jobs'
     byte *input = nullptr, *gate_input = nullptr;
 };
@@ -109,7 +119,8 @@ void multiply(Context& context, std::span<const Product> products) {
     if (jobs.empty()) return;
     byte* free = context.inputs.reserve(bytes);
     for (Job& job : jobs) {
-        job.input = job.gate_input = job.prepared ? job.prepared : std::exchange(free, free + input_bytes(*job.layer->weight, job));
+        job.input = job.gate_input =
+            job.prepared ? job.prepared : std::exchange(free, free + input_bytes(*job.layer->weight, job));
         if (!job.layer->gate_shares_input)
             job.gate_input = std::exchange(free, free + input_bytes(*job.layer->gate, job));
     }
@@ -130,11 +141,16 @@ Operation linear(std::shared_ptr<const Layer> layer, Activation activation, Rows
     require(x.has_shape(x.rows, 1, layer->weight->inputs), "x must be [tokens, the weight's inputs]");
     require(out.has_shape(x.rows, 1, layer->weight->outputs), "out must be [tokens, the weight's outputs]");
     const auto run = [=](Context& context) {
-        const std::optional<PreparedRows> copy = context.hand_on(out);
-        const Product product{layer.get(), activation, x, out, nullptr, context.received(), copy ? &*copy : nullptr};
+        const std::optional<Handover> handover = context.hand_on();
+        const Product product{
+            layer.get(), activation, x, out, nullptr, context.received(), handover ? &*handover : nullptr};
         multiply(context, {&product, 1});
     };
-    return {run, layer->gate_shares_input ? layer->weight.get() : nullptr, x};
+    // With more rows arithmetic is what limits, and threads share the rows and not the weight.
+    Streams weights;
+    if (x.rows <= MAX_TILE_ROWS) weights[0] = layer->weight->memory();
+    if (x.rows <= MAX_TILE_ROWS && layer->gate) weights[1] = layer->gate->memory();
+    return {run, {x}, out, layer->gate_shares_input ? layer->weight.get() : nullptr, weights};
 }
 
 }  // namespace engine

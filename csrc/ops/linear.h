@@ -18,8 +18,8 @@ struct Product {
     Activation activation;
     Rows x, out;
     const int32_t* x_rows = nullptr;  // which row of x gives each row of out, if not the same
-    byte* prepared = nullptr;  // x as the weight takes it, if that is at hand
-    const PreparedRows* copy = nullptr;  // if not null, it is given the outputs too
+    byte* prepared = nullptr;         // x as the weight takes it, if that is at hand
+    const Handover* handover = nullptr;
 };
 
 // The products' tasks are shared out together.

@@ -31,29 +31,31 @@ void PreparedRows::prefetch(Index first_row, Index count, Index chunk) const {
     });
 }
 
-void Matrix::multiply_plain(const Pass& pass, const DenseKernel& kernel, Type type, const byte* slab,
-                            const byte* next) const {
-    const int step = ceil_div(int(2 * strip_bytes(type)), tiles(pass));
+void Matrix::multiply_plain(const Pass& pass, const DenseKernel& kernel, const byte* slab,
+                            const Prefetch& prefetch) const {
     each_tile(pass, true, [&](const DenseTile& tile, int index) {
-        kernel.panel({tile, slab, next + index * tile.depth * step, step, nullptr});
+        kernel.panel({tile, slab, prefetch.ahead(index), prefetch.step_of(index), nullptr});
     });
 }
 
 void Matrix::prefetch_outputs(const Pass& pass, int first, int rows) const {
+    if (pass.handover) pass.handover->prefetch(pass.first_row + first, rows, pass.slab.panel);
+    if (pass.handover && pass.handover->alone) return;
     for (int row = first; row < first + rows; row++)
-        for (int i = 0; i < PANEL; i += STRIP) __builtin_prefetch(pass.finish->out + row * pass.finish->stride + i, 1, 2);
-    if (pass.copy) pass.copy->prefetch(pass.first_row + first, rows, pass.slab.panel);
+        for (int i = 0; i < PANEL; i += STRIP)
+            __builtin_prefetch(pass.finish->out + row * pass.finish->stride + i, 1, 2);
 }
 
 void Matrix::finish_tile(const Pass& pass, int first, int rows) const {
     Finish tile = *pass.finish;
     tile.sums += first * PANEL;
     tile.rows = rows;
-    tile.out += first * tile.stride;
+    tile.out = pass.handover && pass.handover->alone ? nullptr : tile.out + first * tile.stride;
     if (tile.gate) tile.gate += first * PANEL;
     isa.finish(tile);
     static_assert(PANEL == CHUNK);
-    if (pass.copy) pass.copy->write({tile.sums, rows, tile.columns, PANEL}, pass.first_row + first, pass.slab.panel);
+    if (pass.handover)
+        pass.handover->write({tile.sums, rows, tile.columns, PANEL}, pass.first_row + first, pass.slab.panel);
 }
 
 }  // namespace engine

@@ -16,18 +16,19 @@ struct Slab {
     int chunks;
 };
 
-struct PreparedRows;
+struct Handover;
 
 // One slab times some prepared rows.
 struct Pass {
-    Slab slab, next;  // `next` is prefetched meanwhile
+    Slab slab;
+    const byte* next;  // the slab to prefetch meanwhile
     const byte* x;
     Index first_row;
     int rows;
-    float* sums;           // [rows][PANEL]
-    const Finish* finish;  // for all the rows, if this is the panel's last slab
-    const PreparedRows* copy;  // if not null, it is given the outputs too
-    byte* scratch;         // SLAB_SCRATCH bytes
+    float* sums;               // [rows][PANEL]
+    const Finish* finish;      // for all the rows, if this is the panel's last slab
+    const Handover* handover;  // or null
+    byte* scratch;             // SLAB_SCRATCH bytes
 };
 
 class Matrix {
@@ -39,6 +40,7 @@ public:
     virtual bool prepares_like(const Matrix& other) const = 0;
     // Whether a patch may be some chunks of its rows, rather than the whole of them.
     virtual bool takes_parts() const = 0;
+    virtual const byte* address(Index panel, Index chunk) const = 0;
     virtual void multiply(const Pass& pass) const = 0;
 
     void set_bias(std::span<const float> values) {
@@ -48,6 +50,8 @@ public:
     }
 
     Index panels() const { return ceil_div(outputs, PANEL); }
+    std::span<const byte> memory() const { return {address(0, 0), address(panels(), 0)}; }
+    virtual Index bytes() const { return memory().size(); }
     Index row_bytes() const { return chunks * chunk_bytes; }
 
     const Isa& isa;
@@ -59,20 +63,38 @@ public:
 protected:
     // With one tile nothing hides the wait for memory, and a short look ahead starts the stream soonest.
     static constexpr Index STREAM_AHEAD = 8192;
+    static constexpr int PREFETCHING_TILES = 8;
 
     Matrix(const Isa& isa, Index outputs, Index inputs) : isa(isa), outputs(outputs), inputs(inputs) {
         require(outputs > 0 && inputs > 0, "a weight cannot be empty");
         require(outputs < 1 << 26 && inputs < 1 << 20, "a weight is too large");
     }
 
-    int tiles(const Pass& pass) const { return ceil_div(pass.rows, tile_rows); }
+    // Shares the prefetching of a slab among a pass's last tiles. What comes sooner may be evicted before its turn.
+    struct Prefetch {
+        const byte *next, *idle;
+        int first_tile, step, depth;
+
+        const byte* ahead(int tile) const {
+            return tile < first_tile ? idle : next + (tile - first_tile) * depth * step;
+        }
+        int step_of(int tile) const { return tile < first_tile ? 0 : step; }
+    };
+
+    // For slabs with so many bytes for each STRIP of inputs. A pass that `streams` looks just ahead of itself.
+    Prefetch plan_prefetch(const Pass& pass, const byte* slab, int bytes, bool streams) const {
+        const int tiles = ceil_div(pass.rows, tile_rows), sharing = std::min(tiles, PREFETCHING_TILES);
+        return {streams ? slab + STREAM_AHEAD : pass.next, pass.x, tiles - sharing, ceil_div(bytes, sharing),
+                2 * pass.slab.chunks};
+    }
 
     // Calls multiply(tile, index) for each tile, and finishes it while its sums are at hand. A `dense` one can write
     // its sums anywhere, so outputs that need no finishing go straight to their place.
     template <class Multiply>
     void each_tile(const Pass& pass, bool dense, Multiply multiply) const {
         const Finish* finish = pass.finish;
-        const bool direct = dense && finish && !finish->gate && !finish->bias && !pass.copy && finish->columns == PANEL;
+        const bool direct =
+            dense && finish && !finish->gate && !finish->bias && !pass.handover && finish->columns == PANEL;
         for (int first = 0, index = 0; first < pass.rows; first += tile_rows, index++) {
             const int rows = std::min(tile_rows, pass.rows - first);
             float* sums = pass.sums + first * PANEL;
@@ -91,12 +113,12 @@ protected:
     // `prepare`, for tiles that take floats of that type.
     void narrow(Type type, const Patch& patch, Index first_chunk, byte* tile, int row, int rows) const {
         const Index run = chunk_bytes / 2;
-        isa.narrow[type](patch, 2 * ceil_div(patch.width, CHUNK), tile + (2 * first_chunk * rows + row) * run, rows * run);
+        isa.narrow[type](patch, 2 * ceil_div(patch.width, CHUNK), tile + (2 * first_chunk * rows + row) * run,
+                         rows * run);
     }
 
     // The pass over a slab of plain floats.
-    void multiply_plain(const Pass& pass, const DenseKernel& kernel, Type type, const byte* slab,
-                        const byte* next) const;
+    void multiply_plain(const Pass& pass, const DenseKernel& kernel, const byte* slab, const Prefetch& prefetch) const;
 
 private:
     void prefetch_outputs(const Pass& pass, int first, int rows) const;
@@ -113,6 +135,11 @@ struct PreparedRows {
     void write(Patch patch, Index first_row, Index first_chunk = 0) const;
     // Prefetches where one chunk of some rows will be written.
     void prefetch(Index first_row, Index count, Index chunk) const;
+};
+
+// Where an operation's outputs go for the product that follows it.
+struct Handover : PreparedRows {
+    bool alone;  // nothing reads the outputs' own array before it is overwritten, so it may be left as it is
 };
 
 }  // namespace engine

@@ -11,9 +11,12 @@ class Context;
 struct Operation {
     std::function<void(Context&)> run;
 
-    // If it begins by multiplying `input`: the matrix whose form of the rows is all that it reads of them.
+    // Every array of floats that it reads. If one were left out, an earlier write to it might be skipped.
+    std::vector<Rows> inputs{};
+    Rows output{};  // an array that it overwrites whole, if there is one
+    // Set if it reads its one input only to prepare it for this matrix, which the operation before may then do.
     const Matrix* reader = nullptr;
-    Rows input{};
+    Streams weights{};  // worth fetching before it starts
 };
 
 // Where one thread runs its operations.
@@ -21,9 +24,9 @@ class Context {
 public:
     void run(std::span<const Operation> operations, int threads);
 
-    // If the next operation multiplies `out`, the running one must also write all of it here, while it has the values
-    // in its cache. That saves a pass over memory, and a wait for every thread.
-    std::optional<PreparedRows> hand_on(const Rows& out);
+    // If the next operation multiplies the running one's output, all of that must be written here, while it is in the
+    // cache. That saves a pass over memory and a wait for every thread.
+    std::optional<Handover> hand_on();
     // What the operation before handed on, or null.
     byte* received() const { return received_; }
 
@@ -31,7 +34,9 @@ public:
     Scratch inputs, results;  // for the operation that is running
 
 private:
-    const Operation* next_ = nullptr;
+    bool output_is_read_later() const;
+
+    std::span<const Operation> rest_;  // from the running one on
     byte *received_ = nullptr, *handed_on_ = nullptr;
     Scratch handed_[2];
     int turn_ = 0;

@@ -187,23 +187,23 @@ bool PackedMatrix::prepares_like(const Matrix& other) const {
            packed->format_.shared_zero == format_.shared_zero && packed->format_.unit == format_.unit;
 }
 
-const byte* PackedMatrix::address(const Slab& slab) const {
-    return memory_.get() + slab.panel * panel_bytes_ + places_[slab.first_chunk].codes;
+const byte* PackedMatrix::address(Index panel, Index chunk) const {
+    return memory_.get() + panel * panel_bytes_ + places_[chunk].codes;
 }
 
 void PackedMatrix::multiply(const Pass& pass) const {
     const Slab& slab = pass.slab;
     const PackedSlab weights{&format_, memory_.get() + slab.panel * panel_bytes_, &places_[slab.first_chunk],
                              slab.chunks};
+    const Prefetch prefetch = plan_prefetch(pass, address(slab.panel, slab.first_chunk),
+                                            ceil_div(int(panel_bytes_), 2 * int(chunks)), pass.rows <= tile_rows);
     if (exact_) {
         isa.dequantize(weights, reinterpret_cast<float*>(pass.scratch));
-        return multiply_plain(pass, isa.exact[F32], F32, pass.scratch, pass.scratch);
+        return multiply_plain(pass, isa.exact[F32], pass.scratch, prefetch);
     }
-    const int step = ceil_div(int(panel_bytes_), int(chunks) * tiles(pass));
-    const byte* ahead = tiles(pass) > 1 ? address(pass.next) : address(slab) + STREAM_AHEAD;
     each_tile(pass, false, [&](const DenseTile& tile, int index) {
         isa.packed[format_.codes]({reinterpret_cast<const QuantizedChunk*>(tile.x), tile.rows, weights, tile.sums,
-                                   tile.resumed != nullptr, ahead + index * slab.chunks * step, step});
+                                   tile.resumed != nullptr, prefetch.ahead(index), 2 * prefetch.step_of(index)});
     });
 }
 

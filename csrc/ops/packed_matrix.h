@@ -18,7 +18,8 @@ struct PackedSource {
 // Inputs are sorted by group and each group is padded to whole chunks, so that a chunk has one scale for each output.
 class PackedMatrix final : public Matrix {
 public:
-    static std::shared_ptr<PackedMatrix> pack(Team& team, const Isa& isa, Arena& arena, bool exact, const PackedSource& source) {
+    static std::shared_ptr<PackedMatrix> pack(Team& team, const Isa& isa, Arena& arena, bool exact,
+                                              const PackedSource& source) {
         return std::make_shared<PackedMatrix>(team, isa, arena, exact, source);
     }
 
@@ -27,13 +28,13 @@ public:
     void prepare(const Patch& patch, Index first_chunk, byte* tile, int row, int rows) const override;
     bool prepares_like(const Matrix& other) const override;
     bool takes_parts() const override { return order_.empty(); }
+    const byte* address(Index panel, Index chunk) const override;
     void multiply(const Pass& pass) const override;
 
 private:
     void choose_format(const PackedSource& source);
     std::vector<int32_t> lay_out(const PackedSource& source);
     bool pack_panel(const PackedSource& source, std::span<const int32_t> chunk_groups, Index panel);
-    const byte* address(const Slab& slab) const;
 
     bool exact_;
     PackedFormat format_{};

@@ -11,30 +11,39 @@ void require_below(std::span<const int32_t> indices, Index end, const char* mess
 
 Operation embed(std::shared_ptr<const DenseMatrix> table, std::span<const int32_t> token_ids, Rows out) {
     require(out.has_shape(token_ids.size(), 1, table->inputs), "out must be [tokens, the table's width]");
-    return {[=](Context& context) {
+    const auto run = [=](Context& context) {
         require_below(token_ids, table->outputs, "a token id is outside the embedding table");
-        context.team.each_row(out.rows, 4 * out.width, [&](Index row) { table->read_row(token_ids[row], out.at(row)); });
-    }};
+        context.team.each_row(out.rows, 4 * out.width,
+                              [&](Index row) { table->read_row(token_ids[row], out.at(row)); });
+    };
+    return {run, {}, out};
 }
 
 Operation rms_norm(const Isa& isa, Rows x, std::optional<Rows> residual, std::span<const float> weight, float eps,
                    Rows out) {
     require(out.shaped_like(x) && (!residual || residual->shaped_like(x)), "x, residual and out must have one shape");
     require(std::ssize(weight) == x.width, "the norm's weight must be as wide as x");
-    return {[=, &isa](Context& context) {
-        const std::optional<PreparedRows> copy = x.heads == 1 ? context.hand_on(out) : std::nullopt;
-        const Index group = MAX_TILE_ROWS;
-        context.team.each_row(ceil_div(x.rows, group), group * x.heads * x.width, [&](Index index) {
-            const Index first = index * group, end = std::min(first + group, x.rows);
-            for (Index row = first; row < end; row++) {
-                for (Index head = 0; head < x.heads; head++) {
-                    float* sum = residual ? residual->at(row, head) : nullptr;
-                    isa.rms_norm(x.at(row, head), sum, weight.data(), eps, x.width, out.at(row, head));
+    const auto run = [=, &isa](Context& context) {
+        const std::optional<Handover> handover = x.heads == 1 ? context.hand_on() : std::nullopt;
+        const bool alone = handover && handover->alone;
+        // Rows are handed on side by side, so one thread takes a few.
+        constexpr Index GROUP = MAX_TILE_ROWS;
+        context.team.parallel(
+            ceil_div(x.rows, GROUP), alone ? GROUP * x.width * sizeof(float) : 0, [&](Index group, byte* scratch) {
+                const Index first = group * GROUP, count = std::min(GROUP, x.rows - first);
+                const Rows to = alone ? Rows{reinterpret_cast<float*>(scratch), count, 1, x.width, x.width, 0}
+                                      : Rows{out.at(first), count, x.heads, x.width, out.stride, out.head_stride};
+                for (Index row = 0; row < count; row++) {
+                    for (Index head = 0; head < x.heads; head++) {
+                        float* sum = residual ? residual->at(first + row, head) : nullptr;
+                        isa.rms_norm(x.at(first + row, head), sum, weight.data(), eps, x.width, to.at(row, head));
+                    }
                 }
-            }
-            if (copy) copy->write({out.at(first), end - first, out.width, out.stride}, first);
-        });
-    }};
+                if (handover) handover->write({to.data, count, to.width, to.stride}, first);
+            });
+    };
+    const Rows weight_row{const_cast<float*>(weight.data()), 1, 1, x.width, 0, 0};
+    return {run, {x, residual.value_or(x), weight_row}, out};
 }
 
 Operation rotary(const Isa& isa, Rows query, Rows key, std::span<const int32_t> positions, Rows cos_sin) {
@@ -42,22 +51,25 @@ Operation rotary(const Isa& isa, Rows query, Rows key, std::span<const int32_t> 
     require(cos_sin.heads == 1 && width % 2 == 0, "cos_sin must be [positions, an even head_dim]");
     require(query.has_shape(tokens, query.heads, width) && key.has_shape(tokens, key.heads, width),
             "query and key must be [tokens, heads, head_dim], with a position for each token");
-    return {[=, &isa](Context& context) {
+    const auto run = [=, &isa](Context& context) {
         require_below(positions, cos_sin.rows, "a position is outside the rotary table");
         context.team.each_row(tokens, (query.heads + key.heads) * width, [&](Index row) {
             for (const Rows& x : {query, key})
                 isa.rotate(x.at(row), x.heads, x.head_stride, cos_sin.at(positions[row]), width / 2);
         });
-    }};
+    };
+    return {run, {query, key, cos_sin}};
 }
 
 Operation gated_activation(const Isa& isa, Rows gate, Rows up, Activation activation, Rows out) {
     require(gate.heads == 1 && up.shaped_like(gate) && out.shaped_like(gate),
             "gate, up and out must be matrices of one shape");
-    return {[=, &isa](Context& context) {
-        context.team.each_row(out.rows, out.width,
-                      [&](Index row) { isa.gate(gate.at(row), up.at(row), activation, out.width, out.at(row)); });
-    }};
+    const auto run = [=, &isa](Context& context) {
+        context.team.each_row(out.rows, out.width, [&](Index row) {
+            isa.gate(gate.at(row), up.at(row), activation, out.width, out.at(row));
+        });
+    };
+    return {run, {gate, up}, out};
 }
 
 }  // namespace engine

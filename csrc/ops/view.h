@@ -17,8 +17,21 @@ struct Rows {
     Index rows, heads, width, stride, head_stride;
 
     float* at(Index row, Index head = 0) const { return data + row * stride + head * head_stride; }
+    float* end() const { return at(rows - 1, heads - 1) + width; }  // torch has no negative strides
+    bool empty() const { return rows * heads * width == 0; }
     bool has_shape(Index r, Index h, Index w) const { return rows == r && heads == h && width == w; }
     bool shaped_like(const Rows& other) const { return has_shape(other.rows, other.heads, other.width); }
+
+    // Whether both are the same matrix, if a row's heads are taken together.
+    bool same_values(const Rows& other) const {
+        const auto flat = [](const Rows& rows) { return rows.heads == 1 || rows.head_stride == rows.width; };
+        return data == other.data && rows == other.rows && stride == other.stride &&
+               heads * width == other.heads * other.width && flat(*this) && flat(other);
+    }
+
+    bool may_overlap(const Rows& other) const {
+        return !empty() && !other.empty() && data < other.end() && other.data < end();
+    }
 };
 
 // [rows, columns] with any strides.

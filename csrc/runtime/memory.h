@@ -10,6 +10,7 @@ namespace engine {
 using Memory = std::shared_ptr<byte>;
 
 constexpr Index HUGE_PAGE = 2 << 20;
+constexpr Index CACHED_BYTES = 256 << 10;  // what can be counted on to stay in a second-level cache
 
 // Aligned to a cache line at least. Throws std::bad_alloc.
 Memory allocate(Index bytes);

@@ -5,16 +5,33 @@
 #include <exception>
 #include <stdexcept>
 #include <thread>
+#include <utility>
 
 namespace engine {
-namespace {
+
+// Returns false when there is nothing more to fetch.
+bool Team::fetch_ahead(int self) {
+    constexpr Index AT_ONCE = 8 * LINE, MOST = CACHED_BYTES / 2;  // of each stream
+    Member& member = members_[self];
+    const Streams* streams = expected_.load(std::memory_order_relaxed);
+    if (std::exchange(member.fetching, streams) != streams) member.fetched = 0;
+    if (!streams || member.fetched >= MOST) return false;
+    for (const std::span<const byte> stream : *streams) {
+        const Index start = std::ssize(stream) * self / threads() + member.fetched;
+        for (Index at = start; at < std::min(start + AT_ONCE, std::ssize(stream)); at += LINE)
+            __builtin_prefetch(&stream[at], 0, 2);
+    }
+    member.fetched += AT_ONCE;
+    return true;
+}
 
 // Spins for about as long as a task takes, then offers the core to the thread that is being waited for. Yielding
 // sooner would hand whole time slices to strangers.
 template <class Condition>
-void wait_until(Condition condition) {
+void Team::wait_until(int self, Condition condition) {
     constexpr int SPINS = 4000;
     for (int spins = 0; !condition();) {
+        if (fetch_ahead(self)) continue;
         if (spins == SPINS) {
             std::this_thread::yield();
             continue;
@@ -27,8 +44,6 @@ void wait_until(Condition condition) {
 #endif
     }
 }
-
-}  // namespace
 
 Index Team::Member::claim(bool front) {
     uint64_t seen = tasks.load(std::memory_order_relaxed);
@@ -46,6 +61,7 @@ void Team::run(int threads, bool together, const std::function<void()>& lead) {
         scratches_.resize(threads);
         members_ = std::vector<Member>(threads);
     }
+    expect(nullptr);
     if (together && threads > 1)
         open(lead);
     else
@@ -90,12 +106,12 @@ void Team::share(Loop loop, Index count, Index scratch_bytes) {
     }
     posted_.store(posted_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
     work(0);
-    wait_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; });
+    wait_until(0, [&] { return unfinished_.load(std::memory_order_acquire) == 0; });
 }
 
 void Team::follow(int self) {
     for (uint64_t seen = 1;;) {
-        wait_until([&] { return posted_.load(std::memory_order_relaxed) != seen; });
+        wait_until(self, [&] { return posted_.load(std::memory_order_relaxed) != seen; });
         seen = posted_.load(std::memory_order_acquire);
         if (seen == 0) return;
         work(self);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <functional>
 #include <span>
@@ -10,6 +11,9 @@
 #include "runtime/memory.h"
 
 namespace engine {
+
+// Up to two runs of memory that a coming loop reads side by side, each thread from the start of its share on.
+using Streams = std::array<std::span<const byte>, 2>;
 
 class Team {
 public:
@@ -38,6 +42,9 @@ public:
         });
     }
 
+    // Threads that have to wait start to fetch these, so that memory is not idle. They must last until `run` ends.
+    void expect(const Streams* streams) { expected_.store(streams, std::memory_order_relaxed); }
+
 private:
     static constexpr Index VALUES_IN_A_TASK = 4096;
 
@@ -52,10 +59,16 @@ private:
         std::atomic<uint64_t> tasks{0};  // the first in the low half and the end in the high half
         byte* scratch = nullptr;
         Index claim(bool front);
+
+        alignas(2 * LINE) const Streams* fetching = nullptr;
+        Index fetched = 0;
     };
 
     void open(const std::function<void()>& lead);
     void share(Loop loop, Index count, Index scratch_bytes);
+    template <class Condition>
+    void wait_until(int self, Condition condition);
+    bool fetch_ahead(int self);
     void follow(int self);
     void work(int self);
 
@@ -64,6 +77,7 @@ private:
     bool open_ = false;
     alignas(2 * LINE) std::atomic<uint64_t> posted_{0};  // counts loops; 0 dismisses the followers
     Loop loop_{};
+    std::atomic<const Streams*> expected_{nullptr};
     alignas(2 * LINE) std::atomic<Index> unfinished_{0};
 };
 

@@ -36,7 +36,9 @@ INLINE void store_low_bytes(int8_t* to, Ints value) {
 }
 
 INLINE Ints look_up(Ints table, Ints indices) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(indices))); }
-INLINE Ints repeat_16_bytes(const uint8_t* from) { return Ints(_mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)))); }
+INLINE Ints repeat_16_bytes(const uint8_t* from) {
+    return Ints(_mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
 INLINE Ints zip_first_bytes(Ints a, Ints b) { return Ints(_mm256_unpacklo_epi8(__m256i(a), __m256i(b))); }
 INLINE Ints zip_last_bytes(Ints a, Ints b) { return Ints(_mm256_unpackhi_epi8(__m256i(a), __m256i(b))); }
 

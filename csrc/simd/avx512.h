@@ -32,7 +32,9 @@ INLINE void store_low_bytes(int8_t* to, Ints value) {
 }
 
 INLINE Ints look_up(Ints table, Ints indices) { return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(indices))); }
-INLINE Ints repeat_16_bytes(const uint8_t* from) { return Ints(_mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)))); }
+INLINE Ints repeat_16_bytes(const uint8_t* from) {
+    return Ints(_mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
 INLINE Ints zip_first_bytes(Ints a, Ints b) { return Ints(_mm512_unpacklo_epi8(__m512i(a), __m512i(b))); }
 INLINE Ints zip_last_bytes(Ints a, Ints b) { return Ints(_mm512_unpackhi_epi8(__m512i(a), __m512i(b))); }
 

@@ -1,5 +1,7 @@
 // The tile that reads compact bfloat16. It restores each weight in registers, and so gives the plain tile's bits.
-// The portable set goes without, as it looks up bytes one at a time.
+// The portable set goes without, as it looks up bytes one at a time. The others define three more primitives:
+// `repeat_16_bytes` fills a vector, and `zip_first_bytes` and `zip_last_bytes` interleave eight of each 16 bytes of
+// two.
 #pragma once
 
 #include "simd/dense.h"
@@ -12,8 +14,9 @@ template <class Format, int ROWS>
 __attribute__((noinline)) void compact_tile(const PanelTile& tile) {
     constexpr int PARTS = STRIP / LANES;  // each takes a vector of the left strip and one of the right
     constexpr Index INPUT_BYTES = 4 * Format::STEPS;
-    Sums<Format, std::max(ROWS, 1), 2, STRIP> sums[PARTS];
-    UNROLLED_FOR (int part = 0; ROWS && part < PARTS; part++) sums[part].start(tile, part * LANES);
+    Sums<Format, std::max(ROWS, 1), 2, STRIP> sums[PARTS]{};
+    if constexpr (ROWS > 0)
+        UNROLLED_FOR (int part = 0; part < PARTS; part++) sums[part].start(tile, part * LANES);
 
     const auto* chunk = reinterpret_cast<const CompactChunk*>(tile.weights);
     const byte *x = tile.x, *ahead = tile.ahead;
@@ -25,7 +28,10 @@ __attribute__((noinline)) void compact_tile(const PanelTile& tile) {
         ROLLED_FOR (int four = 0; four < PAIRS / 2; four++) {
             const int index = i % 2 * PAIRS / 2 + four;
             const CompactChunk::Quad& quad = chunk[i / 2].quads[index];
-            for (int line = 0; line < int(sizeof quad); line += LINE) prefetch(ahead + four * advance + line);
+            for (int line = 0; line < int(sizeof quad); line += LINE) {
+                prefetch(ahead + four * advance + line);
+                prefetch_near(reinterpret_cast<const byte*>(&quad) + line);
+            }
             UNROLLED_FOR (int pair = 0; pair < 2; pair++) {
                 UNROLLED_FOR (int part = 0; part < PARTS; part++) {
                     const int at = part * VECTOR_BYTES;
@@ -36,7 +42,8 @@ __attribute__((noinline)) void compact_tile(const PanelTile& tile) {
                     const Ints lows = load<Ints>(quad.lows[pair] + at);
                     const Words words[] = {Words(zip_first_bytes(lows, highs)), Words(zip_last_bytes(lows, highs))};
                     if (expanded)
-                        UNROLLED_FOR (int side = 0; side < 2; side++) store(expanded + (2 * pair + side) * LINE + at, words[side]);
+                        UNROLLED_FOR (int side = 0; side < 2; side++)
+                            store(expanded + (2 * pair + side) * LINE + at, words[side]);
                     if constexpr (ROWS > 0)
                         sums[part].add(x + (2 * four + pair) * INPUT_BYTES,
                                        [&](int step, int side) { return Format::of_bfloat16(words[side], step); });
@@ -45,7 +52,8 @@ __attribute__((noinline)) void compact_tile(const PanelTile& tile) {
             if (expanded) expanded += 4 * LINE;
         }
     }
-    UNROLLED_FOR (int part = 0; ROWS && part < PARTS; part++) sums[part].write(tile, part * LANES);
+    if constexpr (ROWS > 0)
+        UNROLLED_FOR (int part = 0; part < PARTS; part++) sums[part].write(tile, part * LANES);
 }
 
 template <class Format>

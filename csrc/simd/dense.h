@@ -25,7 +25,11 @@ struct Widened {
     static INLINE Floats of_bfloat16(Words both, int step) { return Floats(step ? both & 0xffff0000 : both << 16); }
 
     static INLINE Floats weights(const byte* pair, int step, int column) {
-        if constexpr (TYPE == BF16) return of_bfloat16(load<Words>(pair + 4 * column), step);
+        if constexpr (TYPE == BF16) {
+            // A pair is read again for its second step, as no register is free to keep it.
+            asm volatile("" ::: "memory");
+            return of_bfloat16(load<Words>(pair + 4 * column), step);
+        }
         const byte* from = pair + (step * STRIP + column) * size_of(TYPE);
         return TYPE == F16 ? from_float16(load<Halves>(from)) : load<Floats>(from);
     }
@@ -52,8 +56,6 @@ struct Sums {
     template <class Weights>
     INLINE void add(const byte* x, Weights weights) {
         UNROLLED_FOR (int step = 0; step < Format::STEPS; step++) {
-            // A pair is read again for its second step, as no register is free to keep it.
-            asm volatile("" ::: "memory");
             Floats held[VECTORS];
             UNROLLED_FOR (int v = 0; v < VECTORS; v++) held[v] = weights(step, v);
             UNROLLED_FOR (int r = 0; r < ROWS; r++) {

@@ -16,8 +16,9 @@ INLINE Floats exp2(Floats x) {
         ((sum = fma(sum, rest, splat(others))), ...);
         return sum;
     };
-    const Floats fraction = ROUGH ? series(0.0550087441f, 0.24221113f, 0.693282966f, 1.f)
-                                  : series(0.00132647352f, 0.00967151754f, 0.0555073377f, 0.24022242f, 0.693146978f, 1.f);
+    const Floats fraction = ROUGH
+                                ? series(0.0550087441f, 0.24221113f, 0.693282966f, 1.f)
+                                : series(0.00132647352f, 0.00967151754f, 0.0555073377f, 0.24022242f, 0.693146978f, 1.f);
     return fraction * Floats(Words(shifted) << 23);
 }
 

@@ -91,7 +91,7 @@ struct Seen {
     int begin, end;
 };
 
-// Part of a softmax: its weights are 2 ** (score - max), and `sum` is their total.
+// Part of a softmax: its weights are 2 ** (exponent - max), and `sum` is their total.
 struct Mass {
     float max, sum;
 };
@@ -156,12 +156,12 @@ struct PackedTile {
 
 // How a tile's sums become outputs: out = sums + bias, or activation(gate) * sums.
 struct Finish {
-    float* sums;  // [rows][PANEL], like `gate`; they become the outputs too
+    float* sums;        // [rows][PANEL], like `gate`; they become the outputs too
     const float* gate;  // or null
     const float* bias;  // [PANEL], or null
     Activation activation;
     int rows, columns;
-    float* out;
+    float* out;  // or null
     Index stride;
 };
 
@@ -183,7 +183,8 @@ struct Isa {
     void (*gate)(const float* gate, const float* up, Activation, Index width, float* out);
     void (*scale)(const float* x, float factor, Index width, float* out);
     // out = first * first_share + second * second_share
-    void (*blend)(const float* first, float first_share, const float* second, float second_share, Index width, float* out);
+    void (*blend)(const float* first, float first_share, const float* second, float second_share, Index width,
+                  float* out);
 };
 
 Isa portable_isa();

@@ -93,6 +93,7 @@ void packed_tile(const PackedTile& shared_tile) {
     for (int c = 0; c < tile.weights.chunks; c++) {
         for (int at = 0; at < tile.step; at += LINE) prefetch(tile.ahead + c * tile.step + at);
         const byte* codes = tile.weights.panel + tile.weights.places[c].codes;
+        for (int at = 0; tile.rows <= MAX_TILE_ROWS && at < tile.step; at += LINE) prefetch_near(codes + at);
         const byte* header = tile.weights.panel + tile.weights.places[c].header;
         const QuantizedChunk* x = tile.x + c * tile.rows;
         ROLLED_FOR (int first = 0; first < PANEL; first += HELD_VECTORS * LANES) {

@@ -19,7 +19,7 @@ inline void finish(const Finish& shared_tile) {
         store(tile.sums + i, load<Floats>(tile.sums + i) + load<Floats>(tile.bias + i % PANEL));
     for (int i = 0; tile.gate && i < tile.rows * PANEL; i += LANES)
         store(tile.sums + i, load<Floats>(tile.sums + i) * activate(load<Floats>(tile.gate + i), tile.activation));
-    for (int r = 0; r < tile.rows; r++)
+    for (int r = 0; tile.out && r < tile.rows; r++)
         UNROLLED_FOR (int i = 0; i < PANEL; i += LANES)
             store_some(tile.out + r * tile.stride + i, load<Floats>(tile.sums + r * PANEL + i), tile.columns - i);
 }
@@ -27,6 +27,8 @@ inline void finish(const Finish& shared_tile) {
 inline void rms_norm(const float* x, float* residual, const float* weight, float eps, Index width, float* out) {
     Floats squares{};
     for (Index i = 0; i < width; i += LANES) {
+        prefetch(reinterpret_cast<const byte*>(x + i) + 4096);
+        if (residual) prefetch(reinterpret_cast<const byte*>(residual + i) + 4096);
         Floats value = load_some(x + i, width - i);
         if (residual) store_some(residual + i, value += load_some(residual + i, width - i), width - i);
         squares = fma(value, value, squares);
@@ -54,10 +56,12 @@ inline void scale(const float* x, float factor, Index width, float* out) {
     for (Index i = 0; i < width; i += LANES) store_some(out + i, load_some(x + i, width - i) * factor, width - i);
 }
 
-inline void blend(const float* first, float first_share, const float* second, float second_share, Index width, float* out) {
+inline void blend(const float* first, float first_share, const float* second, float second_share, Index width,
+                  float* out) {
     for (Index i = 0; i < width; i += LANES) {
         const Index left = width - i;
-        store_some(out + i, load_some(first + i, left) * first_share + load_some(second + i, left) * second_share, left);
+        store_some(out + i, load_some(first + i, left) * first_share + load_some(second + i, left) * second_share,
+                   left);
     }
 }
 

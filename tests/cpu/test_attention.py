@@ -15,6 +15,7 @@ SETTINGS = {
     "small blocks": {"block_size": 4, "num_heads": 2, "head_dim": 7, "dtype": "bfloat16"},
     "window": {"sliding_window": 37, "block_size": 32, "head_dim": 80, "dtype": "bfloat16"},
     "wide window, odd blocks": {"sliding_window": 300, "block_size": 5, "num_heads": 2, "dtype": "float16"},
+    "negative scale": {"scale": -0.3, "num_heads": 2},
     "soft cap, one key head": {"soft_cap": 1.5, "num_heads": 14, "num_kv_heads": 1, "dtype": "float16"},
 }
 each_setting = pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
