@@ -97,7 +97,7 @@ def readers(backend, array, out):
     norm = partial(backend.add_rms_norm, eps=1e-5, out=out)
     rotate = partial(backend.rotary, key=other[:, None], positions=positions)
     for operation, arguments in [
-        (attend, {name: other[:, None] for name in ("query", "key", "value")}),
+        (attend, dict.fromkeys(("query", "key", "value"), other[:, None])),
         (mix, {"x": other, "router_logits": other[:, :2]}),
         (gate, {"gate": other, "up": other}),
         (norm, {"x": other, "residual": torch.zeros(rows, width), "weight": other[0]}),
