@@ -33,6 +33,7 @@ __attribute__((noinline)) void compact_tile(const PanelTile& tile) {
                 prefetch_near(reinterpret_cast<const byte*>(&quad) + line);
             }
             UNROLLED_FOR (int pair = 0; pair < 2; pair++) {
+                sums->prefetch_inputs(x, 2 * four + pair);
                 UNROLLED_FOR (int part = 0; part < PARTS; part++) {
                     const int at = part * VECTOR_BYTES;
                     const Ints codes = load<Ints>(quad.codes + at) >> 4 * pair & LOW_NIBBLES;

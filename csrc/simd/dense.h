@@ -65,6 +65,11 @@ struct Sums {
         }
     }
 
+    // Inputs that another thread has written come from far, and all tiles' inputs are one stream.
+    static INLINE void prefetch_inputs(const byte* x, int pair) {
+        if constexpr (ROWS > 4) prefetch_near(x + pair * ROWS * RUN_BYTES / PAIRS);
+    }
+
     INLINE void write(const DenseTile& tile, int first) const {
         float* out = tile.sums + first;
         const Index stride = tile.stride;
@@ -93,6 +98,7 @@ __attribute__((noinline)) void panel_tile(const PanelTile& tile) {
             ROLLED_FOR (int pair = 0; pair < PAIRS; pair++, weights += 2 * Pass::PAIR_BYTES) {
                 for (int line = 0; line < ceil_div(2 * Pass::PAIR_BYTES, Pass::COUNT); line += LINE)
                     prefetch(ahead + pair * advance + line);
+                sums.prefetch_inputs(x, pair);
                 sums.add(x + pair * Pass::INPUT_BYTES, [&](int step, int v) {
                     return Format::weights(weights + v * LANES / STRIP * Pass::PAIR_BYTES, step,
                                            first % STRIP + v * LANES % STRIP);

@@ -61,7 +61,7 @@ INLINE Ints splat_word(const void* from) { return load<int32_t>(from) + Ints{}; 
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 INLINE Floats magnitude(Floats value) { return Floats(Words(value) & 0x7fffffff); }
 INLINE void prefetch(const byte* address) { __builtin_prefetch(address, 0, 2); }
-// Into the first level, a little ahead of a stream that `prefetch` brings into the second.
+// Into the first level, a little ahead of what is being read.
 INLINE void prefetch_near(const byte* reading) { __builtin_prefetch(reading + 2560); }
 
 // Calls body.operator()<rows>(), so that a tile's sums can live in registers.
