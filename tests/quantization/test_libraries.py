@@ -58,7 +58,7 @@ def test_what_the_command_writes_is_near_the_dense_model_and_loads_in_the_librar
     subprocess.run([sys.executable, "-m", "core_engine", "quantize", dense, *options], check=True)
 
     script = LOAD_BACK.format(library=library, loader=LOADERS[library], prompt=PROMPT)
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1"}
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1", "GPTQMODEL_CPU_WORKERS": "2"}
     subprocess.run([PYTHON, "-c", script, out], check=True, cwd=tmp_path, env=offline)
     by_library = torch.tensor(json.loads((out / "logprobs.json").read_text()))
     with small_llm(out, dtype="float32") as llm:
