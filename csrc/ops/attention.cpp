@@ -271,7 +271,11 @@ Operation attend(std::shared_ptr<const Attention> attention, std::shared_ptr<KvC
         else
             pass.whole_tiles(team);
     };
-    return {run, {query, key, value}, out};
+    const auto history = [=] {
+        const auto plan = attention->planned();
+        return Lookahead{plan, {cache->memory(), plan->history.data(), std::ssize(plan->history)}};
+    };
+    return {.run = run, .inputs = {query, key, value}, .output = out, .lookahead = history};
 }
 
 }  // namespace engine

@@ -30,6 +30,7 @@ struct AttentionPlan {
     std::vector<QueryTile> tiles;
     std::vector<int32_t> blocks, slots;
     Index highest_block = 0;
+    std::vector<uint32_t> history;  // the Pieces of the cache that earlier steps wrote, in the order of the tiles
 };
 
 class Attention {

@@ -8,6 +8,20 @@ namespace {
 // Tiles go by token, so that a thread meets the rows it has just computed, but so many in turn share a head's keys.
 constexpr Index TILES_OF_A_HEAD = 16;
 
+// Only products of several tiles have time to fetch it.
+void list_history(const AttentionShape& shape, AttentionPlan& plan) {
+    if (std::ssize(plan.slots) <= MAX_TILE_ROWS || shape.block_size % STRIP != 0) return;
+    const uint32_t size = shape.block_size, pieces = shape.layout.bytes() / Pieces::BYTES;
+    for (const QueryTile& tile : plan.tiles) {
+        if (tile.first > 0) continue;
+        for (uint32_t at = tile.begin / STRIP * STRIP; at < tile.first_position; at += STRIP) {
+            const uint32_t slot = plan.blocks[tile.table + at / size] * size + at % size;
+            for (const Index offset : KvCache::offsets(shape.layout, shape.kv_heads, slot, tile.kv_head))
+                for (uint32_t i = 0; i < pieces; i++) plan.history.push_back(offset / Pieces::BYTES + i);
+        }
+    }
+}
+
 }  // namespace
 
 Attention::Attention(const Isa& isa, const AttentionShape& shape)
@@ -61,6 +75,7 @@ void Attention::plan(std::span<const int32_t> query_starts, std::span<const int3
                 for (Index first = start; first < std::min(queries, start + TILES_OF_A_HEAD * step); first += step)
                     add_tile(head, first, first > start);
     }
+    list_history(shape, *plan);
     const std::lock_guard lock(mutex_);
     plan_ = std::move(plan);
 }

@@ -101,6 +101,7 @@ void CompactMatrix::multiply(const Pass& pass) const {
             kernel_.compact({{.rows = 0, .depth = tile.depth}, slab, slab, 0, pass.scratch});
         }
         tile.weights = pass.scratch;
+        tile.later = pass.take_later(index);
         kernel_.panel(tile);
     });
 }

@@ -35,11 +35,18 @@ class KvCache {
 public:
     KvCache(PageLayout layout, Index heads, Index block_size, Index blocks);
 
-    Page page(uint32_t slot, Index head) const {
+    // Where a page's keys and its values start, in any cache with that layout and so many heads.
+    static std::array<Index, 2> offsets(const PageLayout& layout, Index heads, uint32_t slot, Index head) {
         const Index run = slot / STRIP / RUN * heads + head;
-        byte* keys = memory_.get() + (2 * run * RUN + slot / STRIP % RUN) * layout.bytes();
+        const Index keys = (2 * run * RUN + slot / STRIP % RUN) * layout.bytes();
         return {keys, keys + RUN * layout.bytes()};
     }
+
+    Page page(uint32_t slot, Index head) const {
+        const auto [keys, values] = offsets(layout, heads, slot, head);
+        return {memory() + keys, memory() + values};
+    }
+    byte* memory() const { return memory_.get(); }
 
     // Call before using a block. Clearing a fresh huge page takes milliseconds, so the threads each clear one.
     void reach(Team& team, Index block);

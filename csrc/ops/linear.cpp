@@ -13,7 +13,7 @@ constexpr Index TASK_SCRATCH = SLAB_SCRATCH + 2 * SUMS * sizeof(float);
 
 // A product, cut into tasks.
 struct Job : Product {
-    Job(const Product& product, int threads) : Product(product) {
+    Job(const Product& product, int threads) : Product(product), threads(threads) {
         const Matrix& weight = *layer->weight;
         unit = std::max(weight.tile_rows, layer->gate ? layer->gate->tile_rows : 0);
         units = ceil_div(out.rows, unit);
@@ -37,12 +37,13 @@ struct Job : Product {
 
     void run(int task, byte* scratch) const {
         float *sums = reinterpret_cast<float*>(scratch + SLAB_SCRATCH), *gate_sums = sums + SUMS;
-        if (layer->gate) sweep(*layer->gate, gate_input, task, gate_sums, nullptr, false, scratch);
-        sweep(*layer->weight, input, task, sums, layer->gate ? gate_sums : nullptr, true, scratch);
+        Pieces later = lookahead ? lookahead->of_task(task, tasks, threads) : Pieces{};
+        if (layer->gate) sweep(*layer->gate, gate_input, task, gate_sums, nullptr, false, scratch, later);
+        sweep(*layer->weight, input, task, sums, layer->gate ? gate_sums : nullptr, true, scratch, later);
     }
 
     void sweep(const Matrix& matrix, const byte* prepared, int task, float* sums, const float* gate_sums, bool finishes,
-               byte* scratch) const {
+               byte* scratch, Pieces& later) const {
         const int block = task / block_tasks;
         const Index first_row = block_start(block), first_panel = task % block_tasks * task_panels;
         const Index end_panel = std::min(first_panel + task_panels, matrix.panels());
@@ -73,11 +74,13 @@ struct Job : Product {
                                  sums + at,
                                  finishes && last ? &finish : nullptr,
                                  handover,
-                                 scratch});
+                                 scratch,
+                                 &later});
             }
         }
     }
 
+    int threads;
     Index unit, units, blocks;  // a block is a whole number of units, which are tiles
     Index task_panels, tasks;
     int block_tasks;                        // 64-bit division is slow enough to show beside a small task
@@ -142,15 +145,17 @@ Operation linear(std::shared_ptr<const Layer> layer, Activation activation, Rows
     require(out.has_shape(x.rows, 1, layer->weight->outputs), "out must be [tokens, the weight's outputs]");
     const auto run = [=](Context& context) {
         const std::optional<Handover> handover = context.hand_on();
+        const Lookahead ahead = x.rows > MAX_TILE_ROWS ? context.look_ahead() : Lookahead{};
         const Product product{
-            layer.get(), activation, x, out, nullptr, context.received(), handover ? &*handover : nullptr};
+            layer.get(), activation, x, out, nullptr, context.received(), handover ? &*handover : nullptr, &ahead};
         multiply(context, {&product, 1});
     };
     // With more rows arithmetic is what limits, and threads share the rows and not the weight.
     Streams weights;
     if (x.rows <= MAX_TILE_ROWS) weights[0] = layer->weight->memory();
     if (x.rows <= MAX_TILE_ROWS && layer->gate) weights[1] = layer->gate->memory();
-    return {run, {x}, out, layer->gate_shares_input ? layer->weight.get() : nullptr, weights};
+    const Index bytes = layer->weight->bytes() + (layer->gate ? layer->gate->bytes() : 0);
+    return {run, {x}, out, layer->gate_shares_input ? layer->weight.get() : nullptr, weights, bytes};
 }
 
 }  // namespace engine

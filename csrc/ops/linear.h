@@ -20,6 +20,7 @@ struct Product {
     const int32_t* x_rows = nullptr;  // which row of x gives each row of out, if not the same
     byte* prepared = nullptr;         // x as the weight takes it, if that is at hand
     const Handover* handover = nullptr;
+    const Lookahead* lookahead = nullptr;
 };
 
 // The products' tasks are shared out together.

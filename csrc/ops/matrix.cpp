@@ -34,7 +34,7 @@ void PreparedRows::prefetch(Index first_row, Index count, Index chunk) const {
 void Matrix::multiply_plain(const Pass& pass, const DenseKernel& kernel, const byte* slab,
                             const Prefetch& prefetch) const {
     each_tile(pass, true, [&](const DenseTile& tile, int index) {
-        kernel.panel({tile, slab, prefetch.ahead(index), prefetch.step_of(index), nullptr});
+        kernel.panel({tile, slab, prefetch.ahead(index), prefetch.step_of(index), nullptr, pass.take_later(index)});
     });
 }
 

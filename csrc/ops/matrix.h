@@ -29,6 +29,15 @@ struct Pass {
     const Finish* finish;      // for all the rows, if this is the panel's last slab
     const Handover* handover;  // or null
     byte* scratch;             // SLAB_SCRATCH bytes
+    Pieces* later;             // what the task has yet to prefetch for another operation
+
+    // A tile's share of `later`. The first has none, as it is the one that may wait for its weights.
+    Pieces take_later(int tile) const {
+        const Pieces taken{later->base, later->numbers, tile ? std::min<Index>(later->count, 2 * slab.chunks) : 0};
+        later->numbers += taken.count;
+        later->count -= taken.count;
+        return taken;
+    }
 };
 
 class Matrix {

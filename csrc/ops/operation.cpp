@@ -5,7 +5,10 @@
 namespace engine {
 namespace {
 
-constexpr size_t LOOK_AHEAD = 8;  // operations, in the search for the next weights
+constexpr size_t LOOK_AHEAD = 8;  // operations, in the search for what to fetch
+
+// Products fetch at most what a last-level cache keeps, and a piece with so many bytes of their own weights.
+constexpr Index MOST_PIECES = (8 << 20) / Pieces::BYTES, WEIGHT_BYTES_FOR_A_PIECE = 3 * Pieces::BYTES / 4;
 
 }  // namespace
 
@@ -14,7 +17,7 @@ void Context::run(std::span<const Operation> operations, int threads) {
         handed_on_ = nullptr;
         for (const Operation& operation : operations) {
             rest_ = operations.subspan(&operation - operations.data());
-            const auto later = rest_.subspan(1).first(std::min<size_t>(rest_.size() - 1, LOOK_AHEAD));
+            const auto later = coming();
             const auto product =
                 std::ranges::find_if(later, [](const Operation& next) { return !next.weights[0].empty(); });
             team.expect(product == later.end() ? nullptr : &product->weights);
@@ -23,6 +26,8 @@ void Context::run(std::span<const Operation> operations, int threads) {
         }
     });
 }
+
+std::span<const Operation> Context::coming() const { return rest_.subspan(1, std::min(rest_.size() - 1, LOOK_AHEAD)); }
 
 std::optional<Handover> Context::hand_on() {
     const Matrix* reader = rest_.size() > 1 ? rest_[1].reader : nullptr;
@@ -33,6 +38,30 @@ std::optional<Handover> Context::hand_on() {
     handed_on_ = handed_[turn_ ^= 1].reserve(output.rows * reader->row_bytes());
     // A few rows cost less to write than this costs to find out.
     return Handover{{reader, handed_on_, output.rows}, output.rows > MAX_TILE_ROWS && !output_is_read_later()};
+}
+
+// As late as may be, since the weights that stream by push it out of the caches again.
+Lookahead Context::look_ahead() const {
+    Index between = 0;  // bytes of weights
+    for (const Operation& later : coming()) {
+        between += later.weight_bytes;
+        if (!later.lookahead) continue;
+        Lookahead ahead = later.lookahead();
+        const Index threads = team.threads(), unit = threads * WEIGHT_BYTES_FOR_A_PIECE;
+        ahead.count = rest_[0].weight_bytes / unit;
+        ahead.first = std::min(ahead.pieces.count, MOST_PIECES) / threads - between / unit - ahead.count;
+        return ahead.first + ahead.count > 0 ? ahead : Lookahead{};
+    }
+    return {};
+}
+
+// Threads start on runs of neighbouring tasks, here and in the later operation, so each fetches what it will read.
+Pieces Lookahead::of_task(int task, int tasks, int threads) const {
+    if (count == 0) return {};
+    const Index thread = Index(task) * threads / tasks, place = Index(task) * threads % tasks;
+    const Index begin = std::max<Index>(first + count * place / tasks, 0);
+    const Index end = std::max<Index>(first + count * std::min<Index>(place + threads, tasks) / tasks, 0);
+    return {pieces.base, pieces.numbers + pieces.count / threads * thread + begin, end - begin};
 }
 
 bool Context::output_is_read_later() const {

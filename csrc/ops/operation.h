@@ -7,6 +7,16 @@ namespace engine {
 
 class Context;
 
+// Memory that an operation would wait for, and that the products before it can fetch while arithmetic limits them.
+struct Lookahead {
+    std::shared_ptr<const void> owner{};  // of the list
+    Pieces pieces{};
+    Index first = 0, count = 0;  // which of each thread's share a product is to fetch; `first` may be negative
+
+    // The part of that for one of the product's tasks.
+    Pieces of_task(int task, int tasks, int threads) const;
+};
+
 // A checked call with its buffers, ready to run any number of times.
 struct Operation {
     std::function<void(Context&)> run;
@@ -17,6 +27,8 @@ struct Operation {
     // Set if it reads its one input only to prepare it for this matrix, which the operation before may then do.
     const Matrix* reader = nullptr;
     Streams weights{};  // worth fetching before it starts
+    Index weight_bytes = 0;
+    std::function<Lookahead()> lookahead{};  // if set, what the products before it should fetch
 };
 
 // Where one thread runs its operations.
@@ -30,10 +42,14 @@ public:
     // What the operation before handed on, or null.
     byte* received() const { return received_; }
 
+    // What the running product should fetch for a later operation.
+    Lookahead look_ahead() const;
+
     Team team;
     Scratch inputs, results;  // for the operation that is running
 
 private:
+    std::span<const Operation> coming() const;
     bool output_is_read_later() const;
 
     std::span<const Operation> rest_;  // from the running one on

@@ -95,6 +95,11 @@ __attribute__((noinline)) void panel_tile(const PanelTile& tile) {
         sums.start(tile, first);
         const byte *x = tile.x, *weights = tile.weights + first / STRIP * Pass::PAIR_BYTES;
         for (int i = 0; i < depth; i++, x += ROWS * sums.RUN_BYTES, ahead += step) {
+            if (i < tile.later.count) {
+                constexpr Index SHARE = Pieces::BYTES / Pass::COUNT;
+                const byte* piece = tile.later.base + tile.later.numbers[i] * Pieces::BYTES;
+                UNROLLED_FOR (int at = 0; at < SHARE; at += LINE) prefetch(piece + first / Pass::COLUMNS * SHARE + at);
+            }
             ROLLED_FOR (int pair = 0; pair < PAIRS; pair++, weights += 2 * Pass::PAIR_BYTES) {
                 for (int line = 0; line < ceil_div(2 * Pass::PAIR_BYTES, Pass::COUNT); line += LINE)
                     prefetch(ahead + pair * advance + line);

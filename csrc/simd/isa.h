@@ -74,11 +74,20 @@ struct DenseTile {
     Index stride = 0;
 };
 
+// Scattered memory that a later operation reads, as the numbers of its pieces.
+struct Pieces {
+    static constexpr Index BYTES = STRIP / 2 * LINE;
+    const byte* base = nullptr;
+    const uint32_t* numbers = nullptr;
+    Index count = 0;
+};
+
 struct PanelTile : DenseTile {
     const byte* weights;
     const byte* ahead;  // prefetch `step` bytes from here on with each STRIP of inputs
     int step;
     byte* expanded;  // if not null, a compact tile also writes the plain weights here
+    Pieces later{};  // a plain tile also prefetches one of these with each STRIP of inputs
 };
 
 struct PagedTile : DenseTile {

@@ -171,3 +171,38 @@ def test_a_write_that_only_the_next_product_reads_is_skipped():
         record(run)()
     assert out.equal(x)
     assert not middle.any()
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 7])
+@pytest.mark.parametrize(("length", "window"), [(1, None), (40, None), (700, None), (700, 100)])
+def test_products_that_fetch_the_next_attentions_history_keep_their_bits(isa, length, window, count):
+    """The lists are short or long beside the weights, and under the sanitizer no task may read past their ends."""
+    rows, width, blocks = 13, 96, length // 16 + 1
+    backend = kernels("bfloat16")
+    attender = attention(num_heads=2, num_kv_heads=2, head_dim=width // 2, dtype="bfloat16", sliding_window=window)
+    cache = attender.allocate_cache(num_blocks=blocks + rows + 1)
+    shared = list(range(1, blocks))
+    history = torch.randn(16 * len(shared), 2, width // 2)
+    attender.plan(batch=batch(16, [(shared or [1], range(len(history)))]))
+    attender.run(query=history, key=history, value=history, cache=cache, out=torch.empty_like(history))
+    position = len(history)
+    attender.plan(batch=batch(16, [([*shared, blocks + row], range(position, position + 1)) for row in range(rows)]))
+    up, down = (
+        backend.prepare_linear(weight=(torch.randn(shape) / 20).bfloat16(), bias=None)
+        for shape in [(700, width), (width, 700)]
+    )
+    x, inner, heads = torch.randn(rows, width), torch.empty(rows, 700), torch.empty(rows, 2, width // 2)
+    out = torch.empty_like(heads)
+
+    def run():
+        backend.linear(x=x, weight=up, out=inner)
+        backend.linear(x=inner, weight=down, out=heads.flatten(1))
+        attender.run(query=heads, key=heads, value=heads, cache=cache, out=out)
+
+    run()
+    expected = out.clone()
+    with threads(count):
+        replay = record(run)
+        out.zero_()
+        replay()
+    assert torch.equal(out, expected)
