@@ -4,6 +4,9 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+MANY_OBJECTS = 50_000
+"""Ageing puts off the next full collection, so an engine that imports nothing new goes without."""
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
@@ -12,10 +15,20 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
-        # Left young, the new objects would be walked once for each generation, in the middle of later work.
-        # Thawing moves them all to the oldest at once, but would also thaw what the program itself has frozen.
-        if not gc.get_freeze_count():
-            gc.freeze()
-            gc.unfreeze()
         if collecting:
             gc.enable()
+
+
+@contextmanager
+def importing_libraries() -> Iterator[None]:
+    """Pauses the collector, then ages the new objects. Left young, they would be walked twice during later work."""
+    collecting = gc.isenabled()
+    if collecting:
+        gc.collect(1)  # the program's own young garbage must not grow old with them
+    with collector_paused():
+        yield
+        # Thawing moves everything to the oldest generation at once. It is skipped where it would thaw more than
+        # this froze, which is always in Python 3.12.
+        if collecting and gc.get_count()[0] > MANY_OBJECTS and not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from core_engine.collector import collector_paused
+from core_engine.collector import importing_libraries
 from core_engine.config.args import EngineArgs
 from core_engine.config.model import describe_model
 from core_engine.config.setup import ModelSetup
@@ -40,7 +40,7 @@ class Started:
 
 
 def start(args: EngineArgs) -> Started:
-    with collector_paused():  # it would take a seventh of the time that importing torch and transformers does
+    with importing_libraries():  # collections would take a seventh of the time that torch and transformers do
         model = describe_model(args)
         registry = discover()
         choices = choose_backends(registry, args, model)
