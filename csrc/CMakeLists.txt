@@ -33,6 +33,7 @@ endif()
 
 if(SANITIZE)
   target_compile_options(_native PRIVATE -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
+  target_compile_definitions(_native PRIVATE _GLIBCXX_SANITIZE_VECTOR)  # also guards a vector's spare capacity
   target_link_options(_native PRIVATE -fsanitize=address,undefined)
 endif()
 

@@ -8,7 +8,7 @@ namespace {
 // Tiles go by token, so that a thread meets the rows it has just computed, but so many in turn share a head's keys.
 constexpr Index TILES_OF_A_HEAD = 16;
 
-// Only products of several tiles have time to fetch it.
+// The products of a small step have no time to fetch the history, and scattered slots do not fill whole pieces.
 void list_history(const AttentionShape& shape, AttentionPlan& plan) {
     if (std::ssize(plan.slots) <= MAX_TILE_ROWS || shape.block_size % STRIP != 0) return;
     const uint32_t size = shape.block_size, pieces = shape.layout.bytes() / Pieces::BYTES;

@@ -7,7 +7,7 @@ namespace {
 
 constexpr size_t LOOK_AHEAD = 8;  // operations, in the search for what to fetch
 
-// Products fetch at most what a last-level cache keeps, and a piece with so many bytes of their own weights.
+// Products fetch at most what a last-level cache keeps, and one piece for every so many bytes of their weights.
 constexpr Index MOST_PIECES = (8 << 20) / Pieces::BYTES, WEIGHT_BYTES_FOR_A_PIECE = 3 * Pieces::BYTES / 4;
 
 }  // namespace
@@ -40,7 +40,7 @@ std::optional<Handover> Context::hand_on() {
     return Handover{{reader, handed_on_, output.rows}, output.rows > MAX_TILE_ROWS && !output_is_read_later()};
 }
 
-// As late as may be, since the weights that stream by push it out of the caches again.
+// The last products before the operation do the fetching, since weights that stream by would evict what came sooner.
 Lookahead Context::look_ahead() const {
     Index between = 0;  // bytes of weights
     for (const Operation& later : coming()) {
