@@ -13,6 +13,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from benchmarks.compare import checkpoints
+from benchmarks.compare.limits import Limits
 
 CACHE = Path(os.environ["PEERS_CACHE"])
 AVX2_ONLY = {
@@ -67,8 +68,7 @@ WORKLOADS: dict[str, Callable[[Engine, random.Random], float]] = {
 }
 
 
-def start(args: argparse.Namespace) -> list[Engine]:
-    checkpoint = checkpoints.prepare(args.model, args.bits, CACHE)
+def start(args: argparse.Namespace, checkpoint: checkpoints.Checkpoint) -> list[Engine]:
     native_bf16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text() and not args.avx2
     launches = {
         "core_engine": ([args.python], checkpoint.folder),
@@ -100,18 +100,25 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3, help="the median is reported")
     parser.add_argument("--avx2", action="store_true", help="hold every engine to AVX2")
+    parser.add_argument("--limits", action="store_true", help="also measure the limits before each round (x86-64)")
     parser.add_argument("--json", type=Path, help="also write {engine: {workload: tokens a second}} here")
     args = parser.parse_args()
     if args.avx2:
         os.environ.update(AVX2_ONLY)
 
-    engines = start(args)
+    checkpoint = checkpoints.prepare(args.model, args.bits, CACHE)
+    limits = Limits(checkpoint.folder, args.bits, args.avx2, CACHE) if args.limits else None
+    engines = start(args, checkpoint)
     rates: dict[str, dict[str, float]] = {engine.name: {} for engine in engines}
+    ceilings = {}
     for workload in args.workloads:
-        rounds = [
-            [WORKLOADS[workload](engine, random.Random(f"{workload} {turn}")) for engine in engines]
-            for turn in range(args.rounds)
-        ]
+        rounds, allowed = [], []
+        for turn in range(args.rounds):
+            if limits:
+                allowed.append(limits.tokens_a_second(workload))
+            rounds.append([WORKLOADS[workload](engine, random.Random(f"{workload} {turn}")) for engine in engines])
+        if allowed:
+            ceilings[workload] = statistics.median(allowed)
         for engine, samples in zip(engines, zip(*rounds, strict=True), strict=True):
             rates[engine.name][workload] = statistics.median(samples)
             print(f"{workload}, {engine.name}: {min(samples):.1f} to {max(samples):.1f}", file=sys.stderr)
@@ -123,6 +130,10 @@ def main() -> None:
     rows = dict(rates)
     if others := [rates[name] for name in rates if name != "core_engine" and args.python]:
         rows["ratio to best peer"] = {w: rates["core_engine"][w] / max(r[w] for r in others) for w in args.workloads}
+    if ceilings:
+        rows["limit"] = ceilings
+    if ceilings and args.python:
+        rows["share of the limit"] = {w: rates["core_engine"][w] / ceilings[w] for w in args.workloads}
     print(f"| {args.model}, {args.bits} bits | {' | '.join(args.workloads)} |\n|{'---|' * (len(args.workloads) + 1)}")
     for name, row in rows.items():
         print(f"| {name} | {' | '.join(f'{value:.4g}' for value in row.values())} |")
