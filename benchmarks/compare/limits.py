@@ -31,7 +31,8 @@ class Limits:
             bits_read = self.layer_weights * HELD_BITS[self.bits] + self.head_weights * HELD_BITS[16]
             return peaks["memory"] * 8 / bits_read
 
-        dense_peak = max(peaks["float32"], peaks.get("bf16", 0))
+        # 16-bit integers go at half the rate of bytes.
+        dense_peak = max(peaks["float32"], peaks.get("bf16", 0), peaks["int8"] / 2)
         layer_seconds = 2 * self.layer_weights / (peaks["int8"] if self.bits == 4 else dense_peak)
         if workload == "prefill":
             return 1 / layer_seconds

@@ -68,7 +68,7 @@ bool compress(const Planes& planes, CompactChunk& chunk) {
 
 CompactMatrix::CompactMatrix(Team& team, const Isa& isa, Arena& arena, const DenseKernel& kernel,
                              const FloatGrid& weight)
-    : DenseMatrix(isa, kernel, weight), memory_(arena.take(panels() * chunks * sizeof(CompactChunk))) {
+    : FloatMatrix(isa, kernel, weight), memory_(arena.take(panels() * chunks * sizeof(CompactChunk))) {
     std::vector<uint8_t> fits(panels() * chunks);
     team.each_row(panels(), inputs, [&](Index panel) {
         for (Index c = 0; c < chunks; c++) fits[panel * chunks + c] = compress({weight, panel, c}, at(panel, c));

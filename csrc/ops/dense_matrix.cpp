@@ -42,29 +42,29 @@ void copy_chunk(const FloatGrid& weight, Index panel, Index chunk, void* to) {
 
 std::shared_ptr<DenseMatrix> DenseMatrix::pack(Team& team, const Isa& isa, Arena& arena, bool exact,
                                                const FloatGrid& weight) {
+    if (!exact && weight.type == BF16 && isa.fixed.tile) return std::make_shared<FixedMatrix>(team, isa, arena, weight);
     const DenseKernel& kernel = (exact ? isa.exact : isa.fast)[weight.type];
     if (kernel.compact) return std::make_shared<CompactMatrix>(team, isa, arena, kernel, weight);
     return std::make_shared<PlainMatrix>(team, isa, arena, kernel, weight);
 }
 
-DenseMatrix::DenseMatrix(const Isa& isa, const DenseKernel& kernel, const FloatGrid& weight)
-    : Matrix(isa, weight.rows, weight.columns), kernel_(kernel) {
-    chunks = ceil_div(inputs, CHUNK);
+FloatMatrix::FloatMatrix(const Isa& isa, const DenseKernel& kernel, const FloatGrid& weight)
+    : DenseMatrix(isa, weight), kernel_(kernel) {
     chunk_bytes = CHUNK * size_of(kernel.input);
     tile_rows = kernel.rows;
 }
 
-void DenseMatrix::prepare(const Patch& patch, Index first_chunk, byte* tile, int row, int rows) const {
+void FloatMatrix::prepare(const Patch& patch, Index first_chunk, byte* tile, int row, int rows) const {
     narrow(kernel_.input, patch, first_chunk, tile, row, rows);
 }
 
-bool DenseMatrix::prepares_like(const Matrix& other) const {
-    const auto* dense = dynamic_cast<const DenseMatrix*>(&other);
+bool FloatMatrix::prepares_like(const Matrix& other) const {
+    const auto* dense = dynamic_cast<const FloatMatrix*>(&other);
     return dense && dense->kernel_.input == kernel_.input && dense->tile_rows == tile_rows;
 }
 
 PlainMatrix::PlainMatrix(Team& team, const Isa& isa, Arena& arena, const DenseKernel& kernel, const FloatGrid& weight)
-    : DenseMatrix(isa, kernel, weight),
+    : FloatMatrix(isa, kernel, weight),
       type_(weight.type),
       memory_(arena.take(panels() * chunks * CHUNK * PANEL * size_of(type_))) {
     team.each_row(panels(), inputs, [&](Index panel) {

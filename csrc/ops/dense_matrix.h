@@ -11,19 +11,29 @@ public:
     static std::shared_ptr<DenseMatrix> pack(Team& team, const Isa& isa, Arena& arena, bool exact,
                                              const FloatGrid& weight);
 
-    void prepare(const Patch& patch, Index first_chunk, byte* tile, int row, int rows) const override;
-    bool prepares_like(const Matrix& other) const override;
     bool takes_parts() const override { return true; }
     virtual void read_row(Index output, float* out) const = 0;
 
 protected:
-    DenseMatrix(const Isa& isa, const DenseKernel& kernel, const FloatGrid& weight);
+    DenseMatrix(const Isa& isa, const FloatGrid& weight) : Matrix(isa, weight.rows, weight.columns) {
+        chunks = ceil_div(inputs, CHUNK);
+    }
+};
+
+// One that is multiplied in floating point.
+class FloatMatrix : public DenseMatrix {
+public:
+    void prepare(const Patch& patch, Index first_chunk, byte* tile, int row, int rows) const override;
+    bool prepares_like(const Matrix& other) const override;
+
+protected:
+    FloatMatrix(const Isa& isa, const DenseKernel& kernel, const FloatGrid& weight);
 
     const DenseKernel kernel_;
 };
 
 // In the checkpoint's own type.
-class PlainMatrix final : public DenseMatrix {
+class PlainMatrix final : public FloatMatrix {
 public:
     PlainMatrix(Team& team, const Isa& isa, Arena& arena, const DenseKernel& kernel, const FloatGrid& weight);
 
@@ -39,7 +49,7 @@ private:
 };
 
 // bfloat16 in about three quarters of the bytes, with nothing lost. See CompactChunk.
-class CompactMatrix final : public DenseMatrix {
+class CompactMatrix final : public FloatMatrix {
 public:
     CompactMatrix(Team& team, const Isa& isa, Arena& arena, const DenseKernel& kernel, const FloatGrid& weight);
 
@@ -57,6 +67,27 @@ private:
 
     Memory memory_, spills_;
     Index spill_bytes_;
+};
+
+// bfloat16 that is multiplied in integers, for which the smallest weights are rounded. See FixedWeights.
+class FixedMatrix final : public DenseMatrix {
+public:
+    FixedMatrix(Team& team, const Isa& isa, Arena& arena, const FloatGrid& weight);
+
+    void prepare(const Patch& patch, Index first_chunk, byte* tile, int row, int rows) const override;
+    bool prepares_like(const Matrix& other) const override { return dynamic_cast<const FixedMatrix*>(&other); }
+    void multiply(const Pass& pass) const override;
+    void read_row(Index output, float* out) const override;
+    const byte* address(Index panel, Index chunk) const override {
+        return reinterpret_cast<const byte*>(at(panel, chunk));
+    }
+
+private:
+    FixedWeights* at(Index panel, Index chunk) const {
+        return reinterpret_cast<FixedWeights*>(memory_.get()) + panel * chunks + chunk;
+    }
+
+    Memory memory_;
 };
 
 // Lays out one chunk of a weight as a plain panel has it, with zeros past the weight's edges.

@@ -61,6 +61,14 @@ INLINE Ints pinned(Ints value) {
 }  // namespace engine
 
 #include "simd/compact.h"
+#include "simd/fixed.h"
 #include "simd/kernels.h"
 
 engine::Isa engine::avx2_isa() { return with_compact_tile<Widened<BF16>>(make_isa("avx2")); }
+
+engine::Isa engine::avx2_int16_isa() {
+    Isa isa = avx2_isa();
+    isa.name = "avx2_int16";
+    isa.fixed = {fix_weights, fix_inputs, fixed_tile};
+    return isa;
+}

@@ -9,8 +9,9 @@ constexpr float LOG2_E = 1.44269504f;
 // For x up to 127. The relative error is 2e-7, or 1e-4 if ROUGH. Below -126.5 it is exactly 0.
 template <bool ROUGH = false>
 INLINE Floats exp2(Floats x) {
-    constexpr float ROUNDER = 0x1.8p23f + 127;  // leaves the biased exponent in the low bits
-    const Floats bounded = larger(splat(-127), x), shifted = bounded + ROUNDER, rest = bounded - (shifted - ROUNDER);
+    constexpr float BIASED_ROUNDER = ROUNDER + 127;  // leaves the biased exponent in the low bits
+    const Floats bounded = larger(splat(-127), x), shifted = bounded + BIASED_ROUNDER;
+    const Floats rest = bounded - (shifted - BIASED_ROUNDER);
     const auto series = [&](float first, auto... others) {
         Floats sum = splat(first);
         ((sum = fma(sum, rest, splat(others))), ...);

@@ -9,6 +9,9 @@ std::vector<Isa> detect() {
 #define HAS __builtin_cpu_supports
     if (!(HAS("avx2") && HAS("fma"))) return found;
     found.push_back(avx2_isa());
+    // Older cores multiply integers no faster than floats. No flag says so, but these came with ones that do.
+    if (!(HAS("vpclmulqdq") || HAS("avx512f"))) return found;
+    found.push_back(avx2_int16_isa());
     if (!(HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))) return found;
     found.push_back(avx512_isa());
     if (!HAS("avx512vnni")) return found;

@@ -163,6 +163,43 @@ struct PackedTile {
     int step;
 };
 
+// A chunk of bfloat16 as integers of BITS and a sign, in 12 bits each: a magnitude, and a code of its sign and shift.
+struct FixedWeights {
+    static constexpr int MAX_SHIFT = 6, BITS = 8 + MAX_SHIFT;
+
+    // Four inputs, as a word for each column. Every eight columns' codes take the low or, in turn, the high nibbles.
+    struct Quad {
+        uint8_t codes[2 * PANEL], magnitudes[4 * PANEL];
+    };
+    // An input's byte in its word: one pair has the even bytes and the other the odd.
+    static constexpr int place(int input) { return input % 2 * 2 + input / 2 % 2; }
+
+    uint8_t exponents[PANEL];  // of each column's unit, biased as a float's
+    Quad quads[CHUNK / 4];
+};
+
+struct FixedInputs {
+    int16_t values[CHUNK];
+    float unit;
+};
+
+struct FixedTile {
+    const FixedInputs* x;  // [chunks][rows]
+    int rows, chunks;
+    const FixedWeights* weights;
+    float* sums;  // [rows][PANEL]
+    bool resume;
+    const byte* ahead;  // prefetch `step` bytes from here on with each chunk
+    int step;
+    Pieces* later;  // the tile prefetches as many as it has time for, and takes them off
+};
+
+struct FixedKernel {
+    void (*weights)(const uint16_t* plain_chunk, FixedWeights&);
+    void (*inputs)(const float* x, Index width, FixedInputs* out, Index stride);
+    void (*tile)(const FixedTile&);
+};
+
 // How a tile's sums become outputs: out = sums + bias, or activation(gate) * sums.
 struct Finish {
     float* sums;        // [rows][PANEL], like `gate`; they become the outputs too
@@ -178,6 +215,7 @@ struct Isa {
     const char* name;
     DenseKernel exact[3], fast[3];         // by the weights' type; `fast` may round its inputs
     void (*packed[3])(const PackedTile&);  // by Codes
+    FixedKernel fixed;                     // if set, it takes bfloat16 weights in place of `fast`
 
     // Converts each row to `runs` runs of STRIP, `stride` bytes apart and padded with zeros. A row's run follows that
     // of the row before. By the target type.
@@ -198,6 +236,7 @@ struct Isa {
 
 Isa portable_isa();
 Isa avx2_isa();
+Isa avx2_int16_isa();
 Isa avx512_isa();
 Isa avx512_vnni_isa();
 Isa avx512_bf16_isa();

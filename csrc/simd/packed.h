@@ -122,7 +122,6 @@ void set_packed_kernels(Isa& isa) {
 }
 
 inline void quantize(const float* x, Index chunks, const PackedFormat& format, QuantizedChunk* out, Index stride) {
-    constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
     const int zero = format.shared_zero < 0 ? 1 : format.shared_zero;
     for (Index c = 0; c < chunks; c++, x += CHUNK, out += stride) {
         Floats peaks{}, total{};

@@ -17,6 +17,7 @@ namespace {
 
 constexpr int LANES = VECTOR_BYTES / 4;
 constexpr int32_t LOW_NIBBLES = 0x0f0f0f0f;
+constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 
 typedef float Floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t Ints __attribute__((vector_size(VECTOR_BYTES)));

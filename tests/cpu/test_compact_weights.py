@@ -1,9 +1,12 @@
-"""bfloat16 weights are held in about 12 bits, and must come back whole."""
+"""bfloat16 weights that are multiplied as floats are held in about 12 bits, and must come back whole."""
 
 import pytest
 import torch
+from core_engine_builtin.cpu.isa import NAMES
 
 from tests.cpu.backends import kernels, output
+
+pytestmark = pytest.mark.parametrize("isa", [name for name in NAMES if name != "avx2_int16"], indirect=True)
 
 
 def from_bits(bits):

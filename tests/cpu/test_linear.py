@@ -60,7 +60,7 @@ def test_a_row_has_the_same_bits_among_any_rows_on_any_threads(isa, form):
 
 
 @pytest.mark.parametrize("form", ["bfloat16", "4 bits"])
-def test_tasks_of_several_panels_give_the_bits_of_single_rows(form):
+def test_tasks_of_several_panels_give_the_bits_of_single_rows(isa, form):
     backend, x = kernels("bfloat16"), torch.randn(200, 2300)
     weight = backend.prepare_gated(gate=FORMS[form](1100, 2300), up=FORMS[form](1100, 2300))
     together, alone = output(200, 1100), output(200, 1100)

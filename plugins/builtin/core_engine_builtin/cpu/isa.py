@@ -8,7 +8,7 @@ from core_engine.plugin import ConfigError
 from core_engine_builtin.cpu import _native
 
 LIMIT_VARIABLE = "CORE_ENGINE_MAX_ISA"
-NAMES = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
+NAMES = ("portable", "avx2", "avx2_int16", "avx512", "avx512_vnni", "avx512_bf16")
 """Each has all that the one before it has."""
 
 
