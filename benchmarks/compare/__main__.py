@@ -17,7 +17,7 @@ from benchmarks.compare.limits import Limits
 
 CACHE = Path(os.environ["PEERS_CACHE"])
 AVX2_ONLY = {
-    "CORE_ENGINE_MAX_ISA": "avx2",
+    "CORE_ENGINE_MAX_ISA": "avx2_int16",  # which needs nothing past AVX2
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",

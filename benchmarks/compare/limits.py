@@ -19,8 +19,9 @@ class Limits:
 
         config = AutoConfig.from_pretrained(checkpoint)
         attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
-        self.layer_weights = config.num_hidden_layers * config.hidden_size * (attention + 3 * config.intermediate_size)
-        self.head_weights = config.vocab_size * config.hidden_size
+        layer = config.hidden_size * (attention + 3 * config.intermediate_size)
+        self.layer_weights: int = config.num_hidden_layers * layer
+        self.head_weights: int = config.vocab_size * config.hidden_size
 
     def tokens_a_second(self, workload: str) -> float:
         """Measures afresh, as a shared host's limits move by the minute. Attention and its cache are left out."""

@@ -49,14 +49,14 @@ def test_a_product_with_the_identity_gives_the_weights_as_they_are_held(rows):
 
 
 @pytest.mark.parametrize("size", [1e-15, 1, 1e15])
-@pytest.mark.parametrize("outlier", [1, 300])
-def test_the_error_is_less_than_from_rounding_the_inputs_to_bfloat16(size, outlier):
-    """Large inputs with small weights are the worst case: each coarsens its neighbours, which matter as much."""
+@pytest.mark.parametrize(("outlier", "bound"), [(1, 0.1), (100, 0.6), (1 / 100, 0.6), (1000, 5), (1 / 1000, 5)])
+def test_the_error_beside_that_of_rounding_the_inputs_to_bfloat16(size, outlier, bound):
+    """A large input with small weights, or the reverse, coarsens its neighbours though they matter as much."""
     channels = torch.ones(2048).index_fill(0, torch.randperm(2048)[:4], outlier)
     x, weight = torch.randn(9, 2048) * channels * size, (torch.randn(64, 2048) / channels * size).bfloat16()
     exact = x.double() @ weight.double().T
     rounded = x.bfloat16().double() @ weight.double().T
-    assert (product(x, weight) - exact).norm() < (rounded - exact).norm() / (10 if outlier == 1 else 1)
+    assert (product(x, weight) - exact).norm() < bound * (rounded - exact).norm()
 
 
 def test_the_largest_weights_and_inputs_do_not_overflow():
