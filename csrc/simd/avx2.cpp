@@ -52,6 +52,10 @@ INLINE Floats accumulate(Floats sum, Floats a, Floats b) {
     return sum;
 }
 
+INLINE Floats accumulate_splat(Floats sum, Floats a, const byte* b) {
+    return accumulate(sum, a, splat(load<float>(b)));
+}
+
 INLINE Ints pinned(Ints value) {
     asm("" : "+x"(value));
     return value;

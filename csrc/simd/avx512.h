@@ -48,6 +48,11 @@ INLINE Floats accumulate(Floats sum, Floats a, Floats b) {
     return sum;
 }
 
+INLINE Floats accumulate_splat(Floats sum, Floats a, const byte* b) {
+    asm volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(a), "m"(*reinterpret_cast<const byte(*)[4]>(b)));
+    return sum;
+}
+
 INLINE Ints pinned(Ints value) {
     asm("" : "+v"(value));
     return value;

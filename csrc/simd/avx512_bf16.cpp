@@ -14,8 +14,8 @@ struct Bfloat16Dot {
     static constexpr auto to_input = round_natively;
     static INLINE Floats of_bfloat16(Words both, int) { return Floats(both); }
     static INLINE Floats weights(const byte* pair, int, int column) { return load<Floats>(pair + 4 * column); }
-    static INLINE Floats add(Floats sum, Floats weights, Floats x) {
-        asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+    static INLINE Floats add(Floats sum, Floats weights, const byte* x, int) {
+        asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(splat_word(x)));
         return sum;
     }
 };

@@ -23,23 +23,29 @@ __attribute__((noinline)) void compact_tile(const PanelTile& tile) {
     byte* expanded = tile.expanded;
     const int depth = tile.depth, step = tile.step, advance = step / (PAIRS / 2);
     for (int i = 0; i < depth; i++, x += ROWS * sums->RUN_BYTES, ahead += step) {
-        const Ints table = repeat_16_bytes(chunk[i / 2].table);
+        Ints table = repeat_16_bytes(chunk[i / 2].table);
         const CompactChunk::Spill* spill = chunk[i / 2].spill;
         ROLLED_FOR (int four = 0; four < PAIRS / 2; four++) {
             const int index = i % 2 * PAIRS / 2 + four;
             const CompactChunk::Quad& quad = chunk[i / 2].quads[index];
-            for (int line = 0; line < int(sizeof quad); line += LINE) {
-                prefetch(ahead + four * advance + line);
+            sums->template prefetch_weights<sizeof quad>(ahead + four * advance, advance);
+            for (int line = 0; line < int(sizeof quad); line += LINE)
                 prefetch_near(reinterpret_cast<const byte*>(&quad) + line);
-            }
             UNROLLED_FOR (int pair = 0; pair < 2; pair++) {
                 sums->prefetch_inputs(x, 2 * four + pair);
                 UNROLLED_FOR (int part = 0; part < PARTS; part++) {
                     const int at = part * VECTOR_BYTES;
-                    const Ints codes = load<Ints>(quad.codes + at) >> 4 * pair & LOW_NIBBLES;
-                    Ints highs = look_up(table, codes);
+                    // Beside so many sums and the widened weights, no register is free to keep the table.
+                    if constexpr (ROWS == MAX_TILE_ROWS && Format::INPUT == F32) {
+                        asm volatile("" ::: "memory");
+                        table = repeat_16_bytes(chunk[i / 2].table);
+                    }
+                    const auto nibbles = [&](const uint8_t* from) {
+                        return load<Ints>(from + at) >> 4 * pair & LOW_NIBBLES;
+                    };
+                    Ints highs = look_up(table, nibbles(quad.codes));
                     if (spill) [[unlikely]]
-                        highs = codes | (load<Ints>(spill->codes[index] + at) << 4 * (1 - pair) & ~LOW_NIBBLES);
+                        highs = nibbles(quad.codes) | nibbles(spill->codes[index]) << 4;
                     const Ints lows = load<Ints>(quad.lows[pair] + at);
                     const Words words[] = {Words(zip_first_bytes(lows, highs)), Words(zip_last_bytes(lows, highs))};
                     if (expanded)

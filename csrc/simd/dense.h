@@ -34,7 +34,11 @@ struct Widened {
         return TYPE == F16 ? from_float16(load<Halves>(from)) : load<Floats>(from);
     }
 
-    static INLINE Floats add(Floats sum, Floats weights, Floats x) { return accumulate(sum, weights, x); }
+    // AVX-512 can read an input as part of a product, which saves an instruction but costs a load. A core that is
+    // shared with another thread is short of both, so every third row does it.
+    static INLINE Floats add(Floats sum, Floats weights, const byte* x, int row) {
+        return row % 3 == 2 ? accumulate_splat(sum, weights, x) : accumulate(sum, weights, splat(load<float>(x)));
+    }
 };
 
 // The sums of some of a tile's columns, in registers. Its vectors start at `first` and are SPACING columns apart.
@@ -58,16 +62,25 @@ struct Sums {
         UNROLLED_FOR (int step = 0; step < Format::STEPS; step++) {
             Floats held[VECTORS];
             UNROLLED_FOR (int v = 0; v < VECTORS; v++) held[v] = weights(step, v);
-            UNROLLED_FOR (int r = 0; r < ROWS; r++) {
-                const Floats input = splat(load<float>(x + r * RUN_BYTES + 4 * step));
-                UNROLLED_FOR (int v = 0; v < VECTORS; v++) values[r][v] = Format::add(values[r][v], held[v], input);
-            }
+            UNROLLED_FOR (int r = 0; r < ROWS; r++)
+                UNROLLED_FOR (int v = 0; v < VECTORS; v++)
+                    values[r][v] = Format::add(values[r][v], held[v], x + r * RUN_BYTES + 4 * step, r);
         }
+    }
+
+    // The next call starts `advance` bytes on, at most MOST. Where tall tiles share the fetching, one line covers that.
+    template <int MOST>
+    static INLINE void prefetch_weights(const byte* from, int advance) {
+        prefetch(from);
+        if (ROWS > 4 && advance <= LINE) return;
+        UNROLLED_FOR (int line = LINE; line < MOST; line += LINE) prefetch(from + line);
     }
 
     // Inputs that another thread has written come from far, and all tiles' inputs are one stream.
     static INLINE void prefetch_inputs(const byte* x, int pair) {
-        if constexpr (ROWS > 4) prefetch_near(x + pair * ROWS * RUN_BYTES / PAIRS);
+        constexpr Index BYTES = ROWS * RUN_BYTES / PAIRS;
+        if constexpr (ROWS > 4)
+            UNROLLED_FOR (int line = 0; line < BYTES; line += LINE) prefetch_near(x + pair * BYTES + line);
     }
 
     INLINE void write(const DenseTile& tile, int first) const {
@@ -95,15 +108,18 @@ __attribute__((noinline)) void panel_tile(const PanelTile& tile) {
         sums.start(tile, first);
         const byte *x = tile.x, *weights = tile.weights + first / STRIP * Pass::PAIR_BYTES;
         for (int i = 0; i < depth; i++, x += ROWS * sums.RUN_BYTES, ahead += step) {
-            if (i < tile.later.count) {
-                constexpr Index SHARE = Pieces::BYTES / Pass::COUNT;
-                const byte* piece = tile.later.base + tile.later.numbers[i] * Pieces::BYTES;
-                UNROLLED_FOR (int at = 0; at < SHARE; at += LINE) prefetch(piece + first / Pass::COLUMNS * SHARE + at);
-            }
+            // Spread over the pairs, as a burst would take all of the core's room for pending loads. Without a piece,
+            // `x` stands in to save a branch.
+            const byte* piece = i < tile.later.count ? tile.later.base + tile.later.numbers[i] * Pieces::BYTES : x;
+            piece += first / Pass::COLUMNS * Pieces::BYTES / Pass::COUNT;
             ROLLED_FOR (int pair = 0; pair < PAIRS; pair++, weights += 2 * Pass::PAIR_BYTES) {
-                for (int line = 0; line < ceil_div(2 * Pass::PAIR_BYTES, Pass::COUNT); line += LINE)
-                    prefetch(ahead + pair * advance + line);
+                sums.template prefetch_weights<2 * Pass::PAIR_BYTES / Pass::COUNT>(ahead + pair * advance, advance);
+                prefetch(piece + pair * Pieces::BYTES / Pass::COUNT / PAIRS);
                 sums.prefetch_inputs(x, pair);
+                // A slab and a tall tile's floats overflow the first-level cache.
+                if constexpr (Format::INPUT == F32 && ROWS > 4 && Pass::COUNT == 1)
+                    UNROLLED_FOR (int line = 0; line < 2 * Pass::PAIR_BYTES; line += LINE)
+                        prefetch_near(weights + line, 8 * LINE);
                 sums.add(x + pair * Pass::INPUT_BYTES, [&](int step, int v) {
                     return Format::weights(weights + v * LANES / STRIP * Pass::PAIR_BYTES, step,
                                            first % STRIP + v * LANES % STRIP);

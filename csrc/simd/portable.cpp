@@ -66,6 +66,10 @@ INLINE Ints multiply_short_pairs(Ints a, Ints b) {
 INLINE Floats accumulate(Floats sum, Floats a, Floats b) { return fma(a, b, sum); }
 INLINE Ints pinned(Ints value) { return value; }
 
+INLINE Floats accumulate_splat(Floats sum, Floats a, const byte* b) {
+    return accumulate(sum, a, splat(load<float>(b)));
+}
+
 }  // namespace
 }  // namespace engine
 
