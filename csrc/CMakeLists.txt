@@ -30,6 +30,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_property(SOURCE simd/avx512.cpp PROPERTY COMPILE_OPTIONS ${AVX512})
   set_property(SOURCE simd/avx512_vnni.cpp PROPERTY COMPILE_OPTIONS ${AVX512} -mavx512vnni)
   set_property(SOURCE simd/avx512_bf16.cpp PROPERTY COMPILE_OPTIONS ${AVX512} -mavx512bf16)
+  # Skylake and its kin decode a loop afresh each time round if a jump in it touches a 32-byte boundary.
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-Wa,-mbranches-within-32B-boundaries ASSEMBLER_ALIGNS_JUMPS)
+  target_compile_options(_native PRIVATE $<$<BOOL:${ASSEMBLER_ALIGNS_JUMPS}>:-Wa,-mbranches-within-32B-boundaries>)
 endif()
 
 if(SANITIZE)

@@ -32,7 +32,7 @@ __attribute__((noinline)) void compact_tile(const PanelTile& tile) {
             for (int line = 0; line < int(sizeof quad); line += LINE)
                 prefetch_near(reinterpret_cast<const byte*>(&quad) + line);
             UNROLLED_FOR (int pair = 0; pair < 2; pair++) {
-                sums->prefetch_inputs(x, 2 * four + pair);
+                sums->prefetch_inputs(x, four, pair);
                 UNROLLED_FOR (int part = 0; part < PARTS; part++) {
                     const int at = part * VECTOR_BYTES;
                     // Beside so many sums and the widened weights, no register is free to keep the table.

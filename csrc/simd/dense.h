@@ -72,15 +72,18 @@ struct Sums {
     template <int MOST>
     static INLINE void prefetch_weights(const byte* from, int advance) {
         prefetch(from);
-        if (ROWS > 4 && advance <= LINE) return;
-        UNROLLED_FOR (int line = LINE; line < MOST; line += LINE) prefetch(from + line);
+        UNROLLED_FOR (int line = LINE; line < MOST; line += LINE) {
+            if (ROWS > 4 && advance <= line) return;
+            prefetch(from + line);
+        }
     }
 
     // Inputs that another thread has written come from far, and all tiles' inputs are one stream.
-    static INLINE void prefetch_inputs(const byte* x, int pair) {
-        constexpr Index BYTES = ROWS * RUN_BYTES / PAIRS;
+    static INLINE void prefetch_inputs(const byte* x, int quad, int second) {
+        constexpr int BYTES = ROWS * RUN_BYTES / PAIRS;
         if constexpr (ROWS > 4)
-            UNROLLED_FOR (int line = 0; line < BYTES; line += LINE) prefetch_near(x + pair * BYTES + line);
+            UNROLLED_FOR (int line = round_up(second * BYTES, LINE); line < (second + 1) * BYTES; line += LINE)
+                prefetch_near(x + 2 * quad * BYTES + line);
     }
 
     INLINE void write(const DenseTile& tile, int first) const {
@@ -112,18 +115,17 @@ __attribute__((noinline)) void panel_tile(const PanelTile& tile) {
             // `x` stands in to save a branch.
             const byte* piece = i < tile.later.count ? tile.later.base + tile.later.numbers[i] * Pieces::BYTES : x;
             piece += first / Pass::COLUMNS * Pieces::BYTES / Pass::COUNT;
-            ROLLED_FOR (int pair = 0; pair < PAIRS; pair++, weights += 2 * Pass::PAIR_BYTES) {
-                sums.template prefetch_weights<2 * Pass::PAIR_BYTES / Pass::COUNT>(ahead + pair * advance, advance);
-                prefetch(piece + pair * Pieces::BYTES / Pass::COUNT / PAIRS);
-                sums.prefetch_inputs(x, pair);
-                // A slab and a tall tile's floats overflow the first-level cache.
-                if constexpr (Format::INPUT == F32 && ROWS > 4 && Pass::COUNT == 1)
-                    UNROLLED_FOR (int line = 0; line < 2 * Pass::PAIR_BYTES; line += LINE)
-                        prefetch_near(weights + line, 8 * LINE);
-                sums.add(x + pair * Pass::INPUT_BYTES, [&](int step, int v) {
-                    return Format::weights(weights + v * LANES / STRIP * Pass::PAIR_BYTES, step,
-                                           first % STRIP + v * LANES % STRIP);
-                });
+            ROLLED_FOR (int quad = 0; quad < PAIRS / 2; quad++) {
+                UNROLLED_FOR (int second = 0; second < 2; second++, weights += 2 * Pass::PAIR_BYTES) {
+                    const int pair = 2 * quad + second;
+                    sums.template prefetch_weights<2 * Pass::PAIR_BYTES / Pass::COUNT>(ahead + pair * advance, advance);
+                    prefetch(piece + pair * Pieces::BYTES / Pass::COUNT / PAIRS);
+                    sums.prefetch_inputs(x, quad, second);
+                    sums.add(x + pair * Pass::INPUT_BYTES, [&](int step, int v) {
+                        return Format::weights(weights + v * LANES / STRIP * Pass::PAIR_BYTES, step,
+                                               first % STRIP + v * LANES % STRIP);
+                    });
+                }
             }
         }
         sums.write(tile, first);

@@ -63,7 +63,7 @@ INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floa
 INLINE Floats magnitude(Floats value) { return Floats(Words(value) & 0x7fffffff); }
 INLINE void prefetch(const byte* address) { __builtin_prefetch(address, 0, 2); }
 // Into the first level, a little ahead of what is being read.
-INLINE void prefetch_near(const byte* reading, int distance = 2560) { __builtin_prefetch(reading + distance); }
+INLINE void prefetch_near(const byte* reading) { __builtin_prefetch(reading + 2560); }
 
 // Calls body.operator()<rows>(), so that a tile's sums can live in registers.
 template <int MAX_ROWS, class Body>
