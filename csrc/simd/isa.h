@@ -216,6 +216,7 @@ struct Isa {
     DenseKernel exact[3], fast[3];         // by the weights' type; `fast` may round its inputs
     void (*packed[3])(const PackedTile&);  // by Codes
     FixedKernel fixed;                     // if set, it takes bfloat16 weights in place of `fast`
+    bool fetches_history = true;           // whether products prefetch for the attention that follows them
 
     // Converts each row to `runs` runs of STRIP, `stride` bytes apart and padded with zeros. A row's run follows that
     // of the row before. By the target type.
