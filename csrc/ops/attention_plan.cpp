@@ -75,7 +75,7 @@ void Attention::plan(std::span<const int32_t> query_starts, std::span<const int3
                 for (Index first = start; first < std::min(queries, start + TILES_OF_A_HEAD * step); first += step)
                     add_tile(head, first, first > start);
     }
-    if (isa.fetches_history) list_history(shape, *plan);
+    if (isa.fetches_early) list_history(shape, *plan);
     const std::lock_guard lock(mutex_);
     plan_ = std::move(plan);
 }

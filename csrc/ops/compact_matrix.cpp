@@ -93,7 +93,8 @@ CompactMatrix::CompactMatrix(Team& team, const Isa& isa, Arena& arena, const Den
 void CompactMatrix::multiply(const Pass& pass) const {
     const byte* slab = address(pass.slab.panel, pass.slab.first_chunk);
     const bool streams = pass.rows <= kernel_.one_pass_rows;
-    const Prefetch prefetch = plan_prefetch(pass, slab, sizeof(CompactChunk) / 2, streams);
+    const int bytes = streams || isa.fetches_early ? sizeof(CompactChunk) / 2 : 0;
+    const Prefetch prefetch = plan_prefetch(pass, slab, bytes, streams);
     each_tile(pass, true, [&](const DenseTile& dense, int index) {
         PanelTile tile{dense, slab, prefetch.ahead(index), prefetch.step_of(index), streams ? nullptr : pass.scratch};
         if (index == 0) {

@@ -5,7 +5,7 @@
 
 engine::Isa engine::avx512_isa() {
     Isa isa = with_compact_tile<Widened<BF16>>(make_isa("avx512"));
-    // The Xeons that have no later set lose more time in the products than attention wins.
-    isa.fetches_history = false;
+    // Skylake's tiles lose more time to those prefetches than they save.
+    isa.fetches_early = false;
     return isa;
 }

@@ -25,7 +25,7 @@ struct Bfloat16Dot {
 Isa avx512_bf16_isa() {
     Isa isa = avx512_vnni_isa();
     isa.name = "avx512_bf16";
-    isa.fetches_history = true;
+    isa.fetches_early = true;
     isa.fast[BF16] = dense_kernel<Bfloat16Dot>();
     isa.narrow[BF16] = narrow<round_natively>;
     return with_compact_tile<Bfloat16Dot>(isa);

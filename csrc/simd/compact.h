@@ -10,7 +10,7 @@ namespace engine {
 namespace {
 
 // With no rows it only expands.
-template <class Format, int ROWS>
+template <class Format, int ROWS, bool EXPANDS>
 __attribute__((noinline)) void compact_tile(const PanelTile& tile) {
     constexpr int PARTS = STRIP / LANES;  // each takes a vector of the left strip and one of the right
     constexpr Index INPUT_BYTES = 4 * Format::STEPS;
@@ -48,7 +48,7 @@ __attribute__((noinline)) void compact_tile(const PanelTile& tile) {
                         highs = nibbles(quad.codes) | nibbles(spill->codes[index]) << 4;
                     const Ints lows = load<Ints>(quad.lows[pair] + at);
                     const Words words[] = {Words(zip_first_bytes(lows, highs)), Words(zip_last_bytes(lows, highs))};
-                    if (expanded)
+                    if constexpr (EXPANDS)
                         UNROLLED_FOR (int side = 0; side < 2; side++)
                             store(expanded + (2 * pair + side) * LINE + at, words[side]);
                     if constexpr (ROWS > 0)
@@ -56,7 +56,7 @@ __attribute__((noinline)) void compact_tile(const PanelTile& tile) {
                                        [&](int step, int side) { return Format::of_bfloat16(words[side], step); });
                 }
             }
-            if (expanded) expanded += 4 * LINE;
+            if constexpr (EXPANDS) expanded += 4 * LINE;
         }
     }
     if constexpr (ROWS > 0)
@@ -66,8 +66,9 @@ __attribute__((noinline)) void compact_tile(const PanelTile& tile) {
 template <class Format>
 Isa with_compact_tile(Isa isa) {
     isa.fast[BF16].compact = [](const PanelTile& tile) {
-        if (tile.rows == 0) return compact_tile<Format, 0>(tile);
-        with_rows<ONE_PASS_ROWS>(tile.rows, [&]<int ROWS> { compact_tile<Format, ROWS>(tile); });
+        if (tile.rows == 0) return compact_tile<Format, 0, true>(tile);
+        if (tile.expanded) return compact_tile<Format, ONE_PASS_ROWS, true>(tile);
+        with_rows<ONE_PASS_ROWS>(tile.rows, [&]<int ROWS> { compact_tile<Format, ROWS, false>(tile); });
     };
     return isa;
 }

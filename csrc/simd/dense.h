@@ -101,9 +101,11 @@ struct Passes {
     static constexpr Index PAIR_BYTES = 2 * STRIP * size_of(Format::WEIGHT), INPUT_BYTES = 4 * Format::STEPS;
 };
 
-template <class Format, int ROWS>
+// Only one that FETCHES heeds the tile's `ahead` and `later`.
+template <class Format, int ROWS, bool FETCHES>
 __attribute__((noinline)) void panel_tile(const PanelTile& tile) {
     using Pass = Passes<Format, ROWS>;
+    constexpr int MOST_ADVANCE = 2 * Pass::PAIR_BYTES / Pass::COUNT;
     const int depth = tile.depth, step = tile.step / Pass::COUNT, advance = step / PAIRS;
     const byte* ahead = tile.ahead;
     ROLLED_FOR (int first = 0; first < PANEL; first += Pass::COLUMNS) {
@@ -118,8 +120,10 @@ __attribute__((noinline)) void panel_tile(const PanelTile& tile) {
             ROLLED_FOR (int quad = 0; quad < PAIRS / 2; quad++) {
                 UNROLLED_FOR (int second = 0; second < 2; second++, weights += 2 * Pass::PAIR_BYTES) {
                     const int pair = 2 * quad + second;
-                    sums.template prefetch_weights<2 * Pass::PAIR_BYTES / Pass::COUNT>(ahead + pair * advance, advance);
-                    prefetch(piece + pair * Pieces::BYTES / Pass::COUNT / PAIRS);
+                    if constexpr (FETCHES) {
+                        sums.template prefetch_weights<MOST_ADVANCE>(ahead + pair * advance, advance);
+                        prefetch(piece + pair * Pieces::BYTES / Pass::COUNT / PAIRS);
+                    }
                     sums.prefetch_inputs(x, quad, second);
                     sums.add(x + pair * Pass::INPUT_BYTES, [&](int step, int v) {
                         return Format::weights(weights + v * LANES / STRIP * Pass::PAIR_BYTES, step,
@@ -162,7 +166,10 @@ DenseKernel dense_kernel() {
             .one_pass_rows = ONE_PASS_ROWS,
             .panel =
                 [](const PanelTile& tile) {
-                    with_rows<DENSE_ROWS>(tile.rows, [&]<int ROWS> { panel_tile<Format, ROWS>(tile); });
+                    with_rows<DENSE_ROWS>(tile.rows, [&]<int ROWS> {
+                        if (tile.step == 0 && tile.later.count == 0) return panel_tile<Format, ROWS, false>(tile);
+                        panel_tile<Format, ROWS, true>(tile);
+                    });
                 },
             .compact = nullptr,
             .paged =

@@ -86,7 +86,7 @@ struct PanelTile : DenseTile {
     const byte* weights;
     const byte* ahead;  // prefetch `step` bytes from here on with each STRIP of inputs
     int step;
-    byte* expanded;  // if not null, a compact tile also writes the plain weights here
+    byte* expanded;  // if not null, a compact tile, of no rows or one_pass_rows, also writes the plain weights here
     Pieces later{};  // a plain tile also prefetches one of these with each STRIP of inputs
 };
 
@@ -216,7 +216,8 @@ struct Isa {
     DenseKernel exact[3], fast[3];         // by the weights' type; `fast` may round its inputs
     void (*packed[3])(const PackedTile&);  // by Codes
     FixedKernel fixed;                     // if set, it takes bfloat16 weights in place of `fast`
-    bool fetches_history = true;           // whether products prefetch for the attention that follows them
+    // Whether a product of many rows prefetches its next compact slab, and the history for the next attention.
+    bool fetches_early = true;
 
     // Converts each row to `runs` runs of STRIP, `stride` bytes apart and padded with zeros. A row's run follows that
     // of the row before. By the target type.
