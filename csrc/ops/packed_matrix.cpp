@@ -100,14 +100,13 @@ std::vector<int32_t> PackedMatrix::lay_out(const PackedSource& source) {
     std::iota(sorted.begin(), sorted.end(), 0);
     std::ranges::stable_sort(sorted, {}, [&](int32_t input) { return source.groups[input]; });
 
-    const Index header_bytes = PANEL * (size_of(format_.scale_type) + (format_.shared_zero < 0));
     uint32_t header = 0;
     for (const int32_t input : sorted) {
         const int32_t group = source.groups[input];
         if (chunk_groups.empty() || group != chunk_groups.back()) {
             order_.resize(round_up(order_.size(), CHUNK), -1);
             header = panel_bytes_;
-            panel_bytes_ += header_bytes;
+            panel_bytes_ += format_.header_bytes();
         }
         if (order_.size() % CHUNK == 0) {
             chunk_groups.push_back(group);
@@ -201,9 +200,10 @@ void PackedMatrix::multiply(const Pass& pass) const {
         isa.dequantize(weights, reinterpret_cast<float*>(pass.scratch));
         return multiply_plain(pass, isa.exact[F32], pass.scratch, prefetch);
     }
+    const auto kernel = (pass.rows == 1 && isa.packed_row[format_.codes] ? isa.packed_row : isa.packed)[format_.codes];
     each_tile(pass, false, [&](const DenseTile& tile, int index) {
-        isa.packed[format_.codes]({reinterpret_cast<const QuantizedChunk*>(tile.x), tile.rows, weights, tile.sums,
-                                   tile.resumed != nullptr, prefetch.ahead(index), 2 * prefetch.step_of(index)});
+        kernel({reinterpret_cast<const QuantizedChunk*>(tile.x), tile.rows, weights, tile.sums, tile.resumed != nullptr,
+                prefetch.ahead(index), 2 * prefetch.step_of(index)});
     });
 }
 

@@ -67,8 +67,9 @@ INLINE Ints pinned(Ints value) {
 #include "simd/compact.h"
 #include "simd/fixed.h"
 #include "simd/kernels.h"
+#include "simd/packed_row.h"
 
-engine::Isa engine::avx2_isa() { return with_compact_tile<Widened<BF16>>(make_isa("avx2")); }
+engine::Isa engine::avx2_isa() { return with_packed_row(with_compact_tile<Widened<BF16>>(make_isa("avx2"))); }
 
 engine::Isa engine::avx2_int16_isa() {
     Isa isa = avx2_isa();

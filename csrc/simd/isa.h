@@ -144,6 +144,8 @@ struct PackedFormat {
     const float* code_book;  // or null
     uint8_t levels[LINE];    // the code book in steps of `unit` above `shared_zero`, repeated every 16
     float unit;
+
+    int header_bytes() const { return PANEL * (size_of(scale_type) + (shared_zero < 0)); }
 };
 
 struct PackedSlab {
@@ -213,9 +215,10 @@ struct Finish {
 
 struct Isa {
     const char* name;
-    DenseKernel exact[3], fast[3];         // by the weights' type; `fast` may round its inputs
-    void (*packed[3])(const PackedTile&);  // by Codes
-    FixedKernel fixed;                     // if set, it takes bfloat16 weights in place of `fast`
+    DenseKernel exact[3], fast[3];             // by the weights' type; `fast` may round its inputs
+    void (*packed[3])(const PackedTile&);      // by Codes
+    void (*packed_row[3])(const PackedTile&);  // if set, it takes a product of one row in place of `packed`
+    FixedKernel fixed;                         // if set, it takes bfloat16 weights in place of `fast`
     // Whether a product of many rows prefetches its next compact slab, and the history for the next attention.
     bool fetches_early = true;
 

@@ -37,30 +37,44 @@ struct ShortDot {
     }
 };
 
+// Codes as the bytes that a pass of a dot product multiplies.
+template <class Dot, Codes CODES>
+struct CodeReader {
+    static constexpr int PASSES = Dot::WHOLE_BYTES || CODES == NIBBLES ? 1 : 2;
+    int pass;
+    Ints levels;
+
+    INLINE CodeReader(const PackedFormat& format, int pass) : pass(pass), levels(part(load<Ints>(format.levels))) {}
+    INLINE Ints part(Ints bytes) const { return PASSES == 2 ? bytes >> 4 * pass & LOW_NIBBLES : bytes; }
+    INLINE Ints read(const byte* codes, int word, int column) const {
+        const Ints four = load_codes<CODES>(codes, word, column);
+        return CODES == BOOK_NIBBLES ? look_up(levels, four) : part(four);
+    }
+};
+
+template <bool SHARED_ZERO>
+INLINE Ints zero_offset(Ints zeros, const QuantizedChunk& x) {
+    return SHARED_ZERO ? splat_word(&x.offset) : multiply_short_pairs(zeros, splat_word(&x.offset));
+}
+
 // One chunk of some columns, unpacked once and held in registers while the rows pass by.
 template <class Dot, Codes CODES, bool SHARED_ZERO>
 struct HeldChunk {
-    static constexpr int PASSES = Dot::WHOLE_BYTES || CODES == NIBBLES ? 1 : 2;
+    using Reader = CodeReader<Dot, CODES>;
     Ints weights[WORDS][HELD_VECTORS], zeros[HELD_VECTORS];
     Floats scales[HELD_VECTORS];
 
     INLINE HeldChunk(const PackedFormat& format, const byte* codes, const byte* header, int first, int pass) {
-        const auto part = [&](Ints bytes) { return PASSES == 2 ? bytes >> 4 * pass & LOW_NIBBLES : bytes; };
-        const Ints levels = part(load<Ints>(format.levels));
+        const Reader reader(format, pass);
         UNROLLED_FOR (int v = 0; v < HELD_VECTORS; v++) {
             const int column = first + v * LANES;
             scales[v] = load_scales(format, header, column);
             zeros[v] = SHARED_ZERO ? Ints{} : load_zeros(format, header, column);
-            UNROLLED_FOR (int word = 0; word < WORDS; word++) {
-                const Ints four = load_codes<CODES>(codes, word, column);
-                weights[word][v] = CODES == BOOK_NIBBLES ? look_up(levels, four) : part(four);
-            }
+            UNROLLED_FOR (int word = 0; word < WORDS; word++) weights[word][v] = reader.read(codes, word, column);
         }
     }
 
-    INLINE Ints offset(const QuantizedChunk& x, int v) const {
-        return SHARED_ZERO ? splat_word(&x.offset) : multiply_short_pairs(zeros[v], splat_word(&x.offset));
-    }
+    INLINE Ints offset(const QuantizedChunk& x, int v) const { return zero_offset<SHARED_ZERO>(zeros[v], x); }
 
     template <int ROWS>
     INLINE void multiply(const QuantizedChunk* x, int pass, float* out) const {
@@ -97,7 +111,7 @@ void packed_tile(const PackedTile& shared_tile) {
         const byte* header = tile.weights.panel + tile.weights.places[c].header;
         const QuantizedChunk* x = tile.x + c * tile.rows;
         ROLLED_FOR (int first = 0; first < PANEL; first += HELD_VECTORS * LANES) {
-            UNROLLED_FOR (int pass = 0; pass < Held::PASSES; pass++) {
+            UNROLLED_FOR (int pass = 0; pass < Held::Reader::PASSES; pass++) {
                 const Held held(format, codes, header, first, pass);
                 int r = 0;
                 ROLLED_FOR (; r + Dot::ROWS <= tile.rows; r += Dot::ROWS)
