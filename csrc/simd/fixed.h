@@ -99,10 +99,10 @@ INLINE void first_rows(const FixedWeights& weights, RestoredWeights& kept, const
                        float* out, const byte* ahead, int advance) {
     FixedSums<ROWS> sums{x, {}};
     ROLLED_FOR (int quad = 0; quad < QUADS; quad++) {
-        for (int line = 0; line < int(sizeof weights.quads[0]); line += LINE) {
-            if (!KEEPS || line == 0) prefetch(ahead + quad * advance + line);
+        // Rows that need no second turn are bound by memory, and on Zen 3 fetching `ahead` as well only slows them.
+        if constexpr (KEEPS) prefetch(ahead + quad * advance);
+        for (int line = 0; line < int(sizeof weights.quads[0]); line += LINE)
             prefetch_near(reinterpret_cast<const byte*>(&weights.quads[quad]) + line);
-        }
         UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) {
             Ints pairs[2];
             restore(weights.quads[quad], v, pairs[0], pairs[1]);
