@@ -161,7 +161,7 @@ struct PackedTile {
     PackedSlab weights;
     float* sums;  // [rows][PANEL]
     bool resume;
-    const byte* ahead;  // prefetch `step` bytes from here on with each chunk
+    const byte* ahead;  // prefetch `step` bytes from here on with each chunk; `packed_row` does not
     int step;
 };
 
@@ -191,7 +191,7 @@ struct FixedTile {
     const FixedWeights* weights;
     float* sums;  // [rows][PANEL]
     bool resume;
-    const byte* ahead;  // prefetch `step` bytes from here on with each chunk
+    const byte* ahead;  // prefetch `step` bytes from here on with each chunk, if there are over two rows
     int step;
     Pieces* later;  // the tile prefetches as many as it has time for, and takes them off
 };

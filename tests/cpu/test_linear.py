@@ -72,11 +72,12 @@ def test_tasks_of_several_panels_give_the_bits_of_single_rows(isa, form):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_the_largest_codes_and_inputs_do_not_overflow(isa, bits):
+@pytest.mark.parametrize("signs", [[1.0], [-1.0], [1.0, -1.0]])
+def test_the_largest_codes_and_inputs_do_not_overflow(isa, bits, signs):
     weight = packed(32, 64, bits=bits)
     weight.codes.fill_(2**bits - 1)
     weight.zeros[::2] = 0
-    backend, x = kernels("bfloat16"), torch.tensor([[1.0], [-1.0]]).repeat(1, 64)
+    backend, x = kernels("bfloat16"), torch.tensor(signs)[:, None].repeat(1, 64)
     found = linear(backend, backend.prepare_linear(weight=weight, bias=None), x, 32)
     assert relative_error(found, x @ weight.dequantize().T) < 1e-5
 
@@ -94,10 +95,12 @@ def test_an_outlier_coarsens_only_the_inputs_beside_it(isa):
 def test_an_input_that_is_not_finite_spoils_its_own_row_only(isa, form, value):
     backend, x = kernels("bfloat16"), torch.randn(3, 64)
     x[1, 5], x[2] = value, 0
-    found = linear(backend, backend.prepare_linear(weight=FORMS[form](8, 64), bias=None), x, 8)
+    weight = backend.prepare_linear(weight=FORMS[form](8, 64), bias=None)
+    found = linear(backend, weight, x, 8)
     assert found[0].isfinite().all()
     assert not found[1].isfinite().any()
     assert not found[2].any()
+    assert not linear(backend, weight, x[1:2], 8).isfinite().any()
 
 
 @pytest.mark.parametrize("form", ["bfloat16", "float32", "4 bits", "3 bits, act-order"])
