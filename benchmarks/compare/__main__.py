@@ -112,16 +112,19 @@ def main() -> None:
     rates: dict[str, dict[str, float]] = {engine.name: {} for engine in engines}
     ceilings = {}
     for workload in args.workloads:
-        rounds, allowed = [], []
+        rounds: dict[str, list[float]] = {name: [] for name in rates}
+        allowed = []
         for turn in range(args.rounds):
             if limits:
                 allowed.append(limits.tokens_a_second(workload))
-            rounds.append([WORKLOADS[workload](engine, random.Random(f"{workload} {turn}")) for engine in engines])
+            first = turn % len(engines)  # no engine always goes first
+            for engine in engines[first:] + engines[:first]:
+                rounds[engine.name].append(WORKLOADS[workload](engine, random.Random(f"{workload} {turn}")))
         if allowed:
             ceilings[workload] = statistics.median(allowed)
-        for engine, samples in zip(engines, zip(*rounds, strict=True), strict=True):
-            rates[engine.name][workload] = statistics.median(samples)
-            print(f"{workload}, {engine.name}: {min(samples):.1f} to {max(samples):.1f}", file=sys.stderr)
+        for name, samples in rounds.items():
+            rates[name][workload] = statistics.median(samples)
+            print(f"{workload}, {name}: {min(samples):.1f} to {max(samples):.1f}", file=sys.stderr)
     for engine in engines:
         engine.process.communicate()
     if args.json:

@@ -21,6 +21,9 @@ class Limits:
         attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
         layer = config.hidden_size * (attention + 3 * config.intermediate_size)
         self.layer_weights: int = config.num_hidden_layers * layer
+        # The last layer stops at attention for a prompt's earlier tokens.
+        last_projections = config.hidden_size * (attention - config.num_attention_heads * config.head_dim)
+        self.prompt_weights: int = self.layer_weights - layer + last_projections
         self.head_weights: int = config.vocab_size * config.hidden_size
 
     def tokens_a_second(self, workload: str) -> float:
@@ -34,8 +37,9 @@ class Limits:
 
         # 16-bit integers go at half the rate of bytes.
         dense_peak = max(peaks["float32"], peaks.get("bf16", 0), peaks["int8"] / 2)
-        layer_seconds = 2 * self.layer_weights / (peaks["int8"] if self.bits == 4 else dense_peak)
+        layer_peak = peaks["int8"] if self.bits == 4 else dense_peak
+        prompt_seconds = 2 * self.prompt_weights / layer_peak
         if workload == "prefill":
-            return 1 / layer_seconds
+            return 1 / prompt_seconds
         # A batch counts only its new tokens, and has a token of prompt for each.
-        return 1 / (2 * layer_seconds + 2 * self.head_weights / dense_peak)
+        return 1 / (prompt_seconds + 2 * self.layer_weights / layer_peak + 2 * self.head_weights / dense_peak)
