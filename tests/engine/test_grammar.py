@@ -3,14 +3,15 @@ import random
 import re
 
 import llguidance
-import numpy as np
 import pytest
 from core_engine.config.sampling import StructuredOutputs
 from core_engine.contracts.errors import RequestError
 from core_engine.engine.grammar import MAX_GRAMMAR_CHARACTERS, GrammarCompiler
+from tokenizers import normalizers
 from transformers import AutoTokenizer
 
-from tests.tiny import SMOLLM2
+from tests.engine.walks import allowed
+from tests.tiny import SMOLLM2, VOCAB_SIZE, tiny_tokenizer
 
 EOS = {0, 2}
 PADDING = 100
@@ -24,10 +25,6 @@ def tokenizer():
 @pytest.fixture(scope="module")
 def compiler(tokenizer):
     return GrammarCompiler(tokenizer, len(tokenizer) + PADDING, EOS)
-
-
-def allowed(grammar):
-    return np.flatnonzero(np.unpackbits(grammar.mask().view(np.uint8), bitorder="little")).tolist()
 
 
 def random_text(grammar, tokenizer, seed):
@@ -83,6 +80,31 @@ def test_the_mask_covers_a_padded_vocabulary_and_allows_none_of_the_padding(comp
     assert max(allowed(grammar)) < len(tokenizer)
 
 
+@pytest.mark.parametrize("text", ["<|im_end|>", "a<|im_start|>b"])
+def test_text_that_spells_a_special_token_is_written_as_text(compiler, tokenizer, text):
+    assert random_text(compiler.compile(StructuredOutputs(choice=[text])), tokenizer, 0) == text
+
+
+def test_text_is_written_as_given_where_the_tokenizer_would_normalize_it():
+    tokenizer, text = tiny_tokenizer(), "cafe\u0301 \u212b."
+    tokenizer.backend_tokenizer.normalizer = normalizers.NFC()
+    grammar = GrammarCompiler(tokenizer, VOCAB_SIZE, [0]).compile(StructuredOutputs(choice=[text]))
+    assert random_text(grammar, tokenizer, 0) == text
+
+
+def test_a_special_token_is_allowed_only_where_the_grammar_names_one(compiler, tokenizer):
+    start = tokenizer.convert_tokens_to_ids("<|im_start|>")
+    assert start not in allowed(compiler.compile(StructuredOutputs(grammar='start: OTHER\nOTHER: ~"<a>"')))
+    assert allowed(compiler.compile(StructuredOutputs(grammar="start: <|im_start|>"))) == [start]
+
+
+def test_an_eos_that_is_also_text_cannot_end_the_output_early():
+    tokenizer = tiny_tokenizer()
+    stop, other = tokenizer.convert_tokens_to_ids([".", "!"])
+    compiler = GrammarCompiler(tokenizer, VOCAB_SIZE, [stop])
+    assert allowed(compiler.compile(StructuredOutputs(regex="[.!]a"))) == [other]
+
+
 def test_forks_go_their_own_ways(compiler, tokenizer):
     grammar = feed(compiler.compile(StructuredOutputs(regex="-(a1|b2)")), tokenizer.encode("-"))
     twin = feed(grammar.fork(), tokenizer.encode("b"))
@@ -106,17 +128,16 @@ def test_a_token_outside_the_grammar_is_an_error(compiler, tokenizer):
     ("structured", "message"),
     [
         ({"regex": "(a"}, "cannot be compiled"),
+        ({"regex": "a\\"}, "ends inside an escape"),
         ({"regex": "\ud800"}, "cannot be read"),
         ({"json": {"const": "\ud800"}}, "cannot be"),
         ({"regex": "a" * MAX_GRAMMAR_CHARACTERS}, "the limit is"),
         ({"grammar": "start: missing"}, "missing"),
-        ({"grammar": 'root ::= "a"'}, "not GBNF"),
         ({"choice": []}, "one or more strings"),
         ({"choice": "yes"}, "one or more strings"),
         ({"json": "{"}, "JSON schema"),
         ({"json": "[" * 100_000}, "JSON schema"),
         ({"json": '{"items":' * 65 + "{}" + "}" * 65}, "64 levels"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
     ],
 )
 def test_bad_grammars_are_refused(compiler, structured, message):

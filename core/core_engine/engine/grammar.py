@@ -1,12 +1,14 @@
-"""Structured output: which tokens a JSON schema, regex, choice or Lark grammar allows next."""
+"""Structured output: which tokens a JSON schema, regex, choice or grammar allows next."""
 
 from __future__ import annotations
 
 import functools
-import json
+import re
 import threading
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,23 +20,34 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
     from core_engine.config.sampling import StructuredOutputs
+    from core_engine.engine.structured.lark import Lark
 
 MAX_GRAMMAR_CHARACTERS = 250_000
-MAX_SCHEMA_DEPTH = 64
 STACK_BYTES_PER_CHARACTER = 2048
 GRAMMARS_KEPT = 16
+TRIAL_SECONDS = 10
+# Recursive GBNF is parsed a character at a time, which takes more of the parser than lexemes do.
+_GBNF_LIMITS = {"step_max_items": 5_000_000, "max_items_in_row": 20_000}
+
+
+@dataclass(frozen=True)
+class _Vocabulary:
+    tokens: LLTokenizer
+    eos: IntArray
+    text_or_eos: IntArray
 
 
 class Grammar:
     """One sequence's place in a grammar. Use it from one thread at a time."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
+    def __init__(self, matcher: LLMatcher, lark: Lark, vocabulary: _Vocabulary) -> None:
         self._matcher = matcher
-        self._vocab_size = vocab_size
+        self._lark = lark
+        self._vocabulary = vocabulary
         self._unread: list[int] = []
 
     def fork(self) -> Grammar:
-        twin = Grammar(self._matcher.deep_copy(), self._vocab_size)
+        twin = Grammar(self._matcher.deep_copy(), self._lark, self._vocabulary)
         twin._unread = list(self._unread)
         return twin
 
@@ -43,13 +56,53 @@ class Grammar:
         self._unread.append(token_id)
 
     def mask(self) -> IntArray:
-        """The tokens that may come next, as in `Draw.allowed`. Only EOS, once the text can go no further."""
+        """The tokens that may come next, as in `Draw.allowed`. EOS is one only if the text is whole and valid."""
+        matcher, vocabulary = self._matcher, self._vocabulary
         unread, self._unread = self._unread, []
-        self._matcher.consume_tokens(unread)
-        bits = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            raise RequestError(f"the structured output cannot be continued: {self._matcher.get_error()}")
-        return np.frombuffer(bits, dtype=np.int32)[: -(-self._vocab_size // 32)].copy()
+        matcher.consume_tokens(unread)
+        mask = np.frombuffer(matcher.compute_bitmask(), dtype=np.int32)[: len(vocabulary.eos)].copy()
+        if matcher.is_error():
+            raise RequestError(f"the structured output cannot be continued: {matcher.get_error()}")
+        mask = self._respelt(mask)
+        if not self._lark.names_tokens:  # Lark's `~` lets special tokens through
+            mask &= vocabulary.text_or_eos
+        miss = None
+        if (mask & vocabulary.eos).any():
+            # An EOS may also be a token of ordinary text, or one that the grammar asks for.
+            whole = matcher.is_accepting()
+            if (miss := self._miss()) or not (whole or self._lark.names_tokens):
+                mask &= ~vocabulary.eos
+        if mask.any():
+            return mask
+        if miss:
+            raise RequestError(
+                f"the output does not fit its JSON schema: {miss}. This cannot be enforced while the text is written; "
+                "ask for it in the prompt, or sample again"
+            )
+        raise RequestError("the structured output cannot be continued: no token of this model fits the grammar")
+
+    def _respelt(self, mask: IntArray) -> IntArray:
+        """Text that must come is tokenized ahead, and the tokenizer may normalize it or find a special token in it."""
+        words = np.flatnonzero(mask)
+        if len(words) != 1 or self._matcher.is_stopped():
+            return mask
+        token_id = 32 * int(words[0]) + (int(mask[words[0]]) & 0xFFFFFFFF).bit_length() - 1
+        tokens, certain = self._vocabulary.tokens, self._matcher.compute_ff_bytes()
+        special = tokens.is_special_token(token_id)
+        if not certain or certain[0] == 0xFF or (not special and certain.startswith(tokens.decode_bytes([token_id]))):
+            return mask
+        first = tokens.greedy_tokenize(certain.decode(errors="ignore"))[:1]
+        return _mask_of(first, len(mask)) if self._matcher.validate_tokens(first) else mask
+
+    def _miss(self) -> str | None:
+        if not self._lark.checks:
+            return None
+        ended = self._matcher.deep_copy()  # a number at the very end is captured only by the EOS
+        ended.consume_token(self._vocabulary.tokens.eos_token)
+        for name, text in ended.get_captures():
+            if name in self._lark.checks and (miss := self._lark.checks[name].miss(text)):
+                return miss
+        return ended.get_error() or None
 
 
 class GrammarCompiler:
@@ -59,89 +112,74 @@ class GrammarCompiler:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos_token_ids = sorted(eos_token_ids)
-        self._vocabulary: LLTokenizer | None = None
+        self._vocabulary: _Vocabulary | None = None
         self._lock = threading.Lock()
         self._compiled = functools.lru_cache(GRAMMARS_KEPT)(self._compile)  # a batch has one grammar for all
 
     def compile(self, structured: StructuredOutputs) -> Grammar:
-        source = _source(structured)
+        from core_engine.engine.structured.lark import source_of
+
+        source = source_of(structured)
         if len(source) > MAX_GRAMMAR_CHARACTERS:
             raise RequestError(f"the grammar has {len(source)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}")
-        matcher = self._compiled(source)
+        matcher, lark = self._compiled(source)
         if matcher.is_error():
-            hint = "\nwrite the grammar in Lark's syntax, not GBNF" if "::=" in (structured.grammar or "") else ""
-            raise RequestError(f"the structured output cannot be compiled: {matcher.get_error()[:1000]}{hint}")
-        return Grammar(matcher.deep_copy(), self._vocab_size)
+            error = matcher.get_error()
+            if lark.text != source:  # it points into text that the client did not write
+                error = re.sub(r"^(?:at )?\d+\(\d+\): |\n +\d+ \| (?s:.*)", "", error)
+            raise RequestError(f"the structured output cannot be compiled: {error[:1000]}")
+        return Grammar(matcher.deep_copy(), lark, self._indexed_vocabulary())
 
-    def _compile(self, source: str) -> LLMatcher:
+    def _compile(self, source: str) -> tuple[LLMatcher, Lark]:
+        from core_engine.engine.structured.gbnf import is_gbnf
+        from core_engine.engine.structured.lark import lark_of
+
+        lark = lark_of(source)
+        matcher = self._matcher(lark.text, **(_GBNF_LIMITS if is_gbnf(source) else {}))
+        if matcher.is_error() and lark.checks and "Unsatisfiable" not in matcher.get_error():
+            deadline = time.monotonic() + TRIAL_SECONDS
+
+            def compiles(part: str) -> bool:
+                if time.monotonic() > deadline:
+                    raise RequestError(f"the JSON schema took over {TRIAL_SECONDS} s to compile; simplify its patterns")
+                return not self._matcher(part).is_error()
+
+            lark = lark_of(source, compiles)
+            matcher = self._matcher(lark.text)
+        return matcher, lark
+
+    def _matcher(self, lark: str, **raised: Any) -> LLMatcher:
         from llguidance import LLMatcher, LLParserLimits
 
-        vocabulary, limits = self._indexed_vocabulary(), LLParserLimits(verbose_errors=False)
+        tokens, limits = self._indexed_vocabulary().tokens, LLParserLimits(verbose_errors=False, **raised)
+        grammar = LLMatcher.grammar_from_lark(lark)
         # llguidance recurses along references from rule to rule, and a stack that overflows ends the process.
         with ThreadPoolExecutor(1) as thread:
             with self._lock:
-                usual = threading.stack_size(2**23 + STACK_BYTES_PER_CHARACTER * len(source))
+                usual = threading.stack_size(2**23 + STACK_BYTES_PER_CHARACTER * min(len(lark), MAX_GRAMMAR_CHARACTERS))
                 try:
-                    compiling = thread.submit(LLMatcher, vocabulary, source, log_level=0, limits=limits)
+                    compiling = thread.submit(LLMatcher, tokens, grammar, log_level=0, limits=limits)
                 finally:
                     threading.stack_size(usual)
             return compiling.result()
 
-    def _indexed_vocabulary(self) -> LLTokenizer:
+    def _indexed_vocabulary(self) -> _Vocabulary:
         from llguidance.hf import from_tokenizer
 
         with self._lock:
             if self._vocabulary is None:
-                size = max(self._vocab_size, len(self._tokenizer))
+                size, words = max(self._vocab_size, len(self._tokenizer)), -(-self._vocab_size // 32)
                 try:
-                    self._vocabulary = from_tokenizer(self._tokenizer, size, self._eos_token_ids or None)
+                    tokens = from_tokenizer(self._tokenizer, size, self._eos_token_ids or None)
                 except ValueError as error:
                     raise RequestError(f"this model's tokenizer cannot give structured output: {error}") from error
+                eos = _mask_of(tokens.eos_tokens, words)
+                special = _mask_of(filter(tokens.is_special_token, range(size)), words)
+                self._vocabulary = _Vocabulary(tokens, eos, ~special | eos)
             return self._vocabulary
 
 
-def prepared_schema(schema: Mapping[str, Any] | str) -> str:
-    """The schema as JSON text, checked against the limits, with the compiler's options inside it."""
-    try:
-        parsed = json.loads(schema) if isinstance(schema, str) else schema
-        if not isinstance(parsed, Mapping):
-            raise TypeError(f"found {type(parsed).__name__}")
-        if _nested_deeper_than(parsed, MAX_SCHEMA_DEPTH):
-            raise ValueError(f"it is nested more than {MAX_SCHEMA_DEPTH} levels deep")
-        # Left free to write whitespace, a small model may write nothing else.
-        options = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-        return json.dumps({"x-guidance": options, **parsed}, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"the JSON schema is not a usable JSON object: {error}") from error
-
-
-def _nested_deeper_than(value: object, limit: int) -> bool:
-    """Whether lists and dicts nest more than `limit` levels deep, found without recursion."""
-    level = [value]
-    for _ in range(limit + 1):
-        containers = [item for item in level if isinstance(item, dict | list)]
-        if not containers:
-            return False
-        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
-    return True
-
-
-def _source(structured: StructuredOutputs) -> str:
-    from llguidance import grammar_from, regex_to_lark
-
-    try:
-        if structured.regex is not None:
-            return grammar_from("regex", regex_to_lark(structured.regex, use_ascii="d"))  # \d is 0 to 9 alone
-        if structured.choice is not None:
-            choices = " | ".join(json.dumps(text) for text in structured.choice)
-            if isinstance(structured.choice, str) or {*map(type, structured.choice)} != {str}:
-                raise RequestError("choice must be a list of one or more strings")
-            return grammar_from("lark", f"start: CHOICE\nCHOICE: {choices}")
-        if structured.grammar is not None:
-            return grammar_from("lark", structured.grammar)
-        schema = {"type": "object"} if structured.json is None else structured.json
-        return grammar_from("json_schema", prepared_schema(schema))
-    except RequestError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise RequestError(f"the structured output cannot be read: {error}") from error
+def _mask_of(token_ids: Iterable[int], words: int) -> IntArray:
+    flags = np.zeros(32 * words, dtype=np.bool_)
+    flags[[token_id for token_id in token_ids if token_id < len(flags)]] = True
+    return np.packbits(flags, bitorder="little").view(np.int32)
