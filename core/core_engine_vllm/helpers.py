@@ -1,11 +1,12 @@
 """The small functions that vLLM's callers import."""
 
-import sys
 import uuid
-from importlib.metadata import entry_points, version
-from typing import Any, NoReturn
+from importlib.metadata import version
+from typing import Any
 
 from core_engine import ConfigError
+from core_engine.config.model_files import ModelFiles
+from core_engine.engine.tokenizer import read_tokenizer
 
 from core_engine_vllm.missing import lacks
 
@@ -19,12 +20,18 @@ class LoRARequest:
         raise ConfigError(f"{lacks('LoRARequest')}\n  fix: merge the adapter into the checkpoint")
 
 
-def get_tokenizer(tokenizer_name: str, *, tokenizer_mode: str = "auto", **options: Any) -> Any:
-    from transformers import AutoTokenizer
-
+def get_tokenizer(
+    tokenizer_name: str,
+    *,
+    tokenizer_mode: str = "auto",
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+    **options: Any,
+) -> Any:
     if tokenizer_mode != "auto":
         raise ConfigError(lacks(f"tokenizer_mode={tokenizer_mode!r}"))
-    return AutoTokenizer.from_pretrained(tokenizer_name, **{"truncation_side": "left", **options})
+    files = ModelFiles.locate(str(tokenizer_name), revision)
+    return read_tokenizer(files, trust_remote_code=trust_remote_code, **{"truncation_side": "left", **options})
 
 
 def resolve_chat_template(tokenizer: Any, chat_template: str | None, tools: Any, **model: object) -> str | None:
@@ -40,10 +47,3 @@ def random_uuid() -> str:
 
 def nothing_to_destroy() -> None:
     """An engine's process groups are its own, and end with it."""
-
-
-def serve() -> NoReturn:
-    """`core-engine serve`, with this program's arguments."""
-    [command] = entry_points(group="console_scripts", name="core-engine")
-    sys.argv[:1] = ["core-engine", "serve"]
-    sys.exit(command.load()())

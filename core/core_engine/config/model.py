@@ -9,6 +9,7 @@ from typing import Any
 from core_engine.config import model_architecture as architecture
 from core_engine.config.args import EngineArgs
 from core_engine.config.model_files import ModelFiles
+from core_engine.config.model_task import refuse_adapter, require_generator
 from core_engine.contracts.errors import ConfigError
 
 _SIDE_FILES = (("quantize_config.json", "gptq"), ("quant_config.json", "awq"))
@@ -47,20 +48,23 @@ class ModelDescription:
     """Otherwise transformers' modules run it."""
     trust_remote_code: bool = False
     load_format: str = "auto"
+    listing: frozenset[str] = frozenset()
 
     @property
     def files(self) -> ModelFiles:
-        return ModelFiles(self.source, self.revision)
+        return ModelFiles(self.source, self.revision, self.listing)
 
 
 def describe_model(args: EngineArgs) -> ModelDescription:
     """Read the model's configuration files, and refuse a model that cannot be run with `args`."""
     files = ModelFiles.locate(args.model, args.revision)
+    refuse_adapter(files)
     config = files.config(trust_remote_code=args.trust_remote_code)
     remote_code = args.trust_remote_code and architecture.has_remote_code(config)
     own_decoder = not remote_code and architecture.fits_own_decoder(config)
     if not own_decoder:
         architecture.require_supported(config, remote_code=remote_code)
+    require_generator(files, config)
 
     text = config.get_text_config()
     for name in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"):
@@ -78,6 +82,7 @@ def describe_model(args: EngineArgs) -> ModelDescription:
     return ModelDescription(
         source=files.source,
         revision=files.revision,
+        listing=files.listing,
         architecture=config.model_type,
         dtype=_stored_dtype(config) if args.dtype == "auto" else args.dtype,
         vocab_size=text.vocab_size,

@@ -18,7 +18,6 @@ _LACKING = (
     ("multi-head latent attention (MLA)", ("kv_lora_rank",), ()),
     ("state-space layers", ("state_size", "mamba_d_state", "ssm_state_size"), ()),
     ("chunked attention", ("attention_chunk_size",), ()),
-    ("bidirectional attention", ("use_bidirectional_attention",), ()),
     ("a cache shared between layers", ("num_kv_shared_layers",), ()),
 )
 
@@ -45,7 +44,12 @@ def fits_own_decoder(config: Any) -> bool:
         config.model_type in _OWN_DECODER
         and any(config.hidden_act in theirs for _, theirs in _ACTIVATIONS)
         and config.rope_parameters.get("partial_rotary_factor", 1.0) == 1.0
+        and _is_causal(config)
     )
+
+
+def _is_causal(config: Any) -> bool:
+    return getattr(config, "is_causal", True) is not False and not getattr(config, "use_bidirectional_attention", False)
 
 
 def require_supported(config: Any, *, remote_code: bool) -> None:
@@ -61,6 +65,8 @@ def require_supported(config: Any, *, remote_code: bool) -> None:
             f"the architecture '{config.model_type}' is not a decoder-only language model, the one kind that runs here"
         )
     text = config.get_text_config()
+    if not _is_causal(text):
+        raise lacking(config, "bidirectional attention")
     for need, settings, model_types in _LACKING:
         if text.model_type in model_types or any(getattr(text, setting, None) for setting in settings):
             raise lacking(config, need)
@@ -92,10 +98,12 @@ def position_limit(config: Any, wanted: int | None) -> int:
 
     limit = int(config.max_position_embeddings)
     rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = isinstance(rope.get("full_attention"), dict)
+    rope = rope["full_attention"] if by_layer_type else rope
     kind = rope.get("rope_type")
     if kind not in (None, "default", *ROPE_INIT_FUNCTIONS):
         raise lacking(config, f"rope scaling of type '{kind}'")
-    if kind == "linear":
+    if kind == "linear" and not by_layer_type:  # Gemma 3 states the length after scaling
         limit = int(limit * rope["factor"])
     elif kind == "yarn":
         limit = max(limit, int(rope["original_max_position_embeddings"] * (rope.get("factor") or 1)))

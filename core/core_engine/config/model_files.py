@@ -1,11 +1,17 @@
 """A model's files, in a folder or on the hub. Each is downloaded when it is first asked for."""
 
+import codecs
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from core_engine.config import model_hub as hub
+from core_engine.config.model_rope import with_settled_rope
 from core_engine.contracts.errors import ConfigError
 
 
@@ -18,68 +24,81 @@ def first_line(error: BaseException) -> str:
 class ModelFiles:
     source: str
     revision: str | None = None
+    """A commit on the hub. None for a folder."""
+    listing: frozenset[str] = frozenset()
+    """That commit's files, so that nobody asks the hub about the others."""
 
     @classmethod
-    def locate(cls, model: str, revision: str | None) -> "ModelFiles":
+    def locate(cls, source: str, revision: str | None) -> "ModelFiles":
         """Settle on an absolute folder or on one commit, so that every worker reads the same files."""
-        from transformers.utils.hub import cached_file
-
-        folder = Path(model).expanduser()
-        if model and folder.is_dir():
-            if not (folder / "config.json").is_file():
-                raise ConfigError(f"the folder '{model}' has no config.json; give the folder of a transformers model")
+        folder = Path(source).expanduser()
+        if source and folder.is_dir():
             return cls(str(folder.resolve()))
         if folder.is_file():
-            raise ConfigError(f"'{model}' is a file; give the folder that holds config.json and the weights")
-        try:
-            config = cached_file(model, "config.json", revision=revision)
-        except (OSError, ValueError) as error:
-            at = f" at revision '{revision}'" if revision else ""
-            raise ConfigError(
-                f"model '{model}'{at} is no folder here and could not be fetched from the hub; check the name, "
-                f"the connection and, for a gated model, HF_TOKEN ({first_line(error)})"
-            ) from error
-        if config is None:
-            raise ConfigError(f"the hub repository '{model}' has no config.json; name a transformers model")
-        return cls(model, Path(config).parent.name)
+            raise ConfigError(f"'{source}' is a file; give the folder that holds it and the model's other files")
+        return cls(source, *hub.list_files(source, revision))
 
-    def path(self, name: str) -> Path | None:
-        """None if the model has no such file."""
-        from transformers.utils.hub import cached_file
+    @property
+    def folder(self) -> Path:
+        """Where the files lie once they are fetched."""
+        return Path(self.source) if self.revision is None else hub.snapshot(self.source, self.revision)
 
+    def names(self, *patterns: str) -> list[str]:
+        """The files that match any pattern, whose `*` stays within one folder."""
+        if self.revision is None:
+            paths = {path for pattern in patterns for path in self.folder.glob(pattern) if not path.is_dir()}
+            return sorted(path.relative_to(self.folder).as_posix() for path in paths)
+        return sorted(
+            name for name in self.listing if any(fnmatch(name, p) and name.count("/") == p.count("/") for p in patterns)
+        )
+
+    def path(self, name: str, *, expected: bool = False) -> Path | None:
+        """None if the model has no such file. One that is `expected` is asked for even if it is not listed."""
+        if self.revision is not None:
+            return hub.fetch(self.source, self.revision, name) if expected or name in self.listing else None
+        path = self.folder / name
+        if path.is_symlink() and not path.exists():
+            raise ConfigError(f"{path} is a link that leads nowhere; copy or download the file again")
+        return path if path.is_file() else None
+
+    def read(self, name: str) -> bytes | None:
+        """A text file's content, less any byte order mark."""
+        path = self.path(name)
         try:
-            found = cached_file(self.source, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
+            return None if path is None else path.read_bytes().removeprefix(codecs.BOM_UTF8)
         except OSError as error:
-            raise ConfigError(f"cannot fetch {name} of '{self.source}': {first_line(error)}") from error
-        return None if found is None else Path(found)
-
-    def names(self) -> list[str]:
-        from huggingface_hub import list_repo_files
-
-        if Path(self.source).is_dir():
-            return sorted(path.name for path in Path(self.source).iterdir())
-        try:
-            return list_repo_files(self.source, revision=self.revision)
-        except Exception as error:  # the hub's client lets its transport's errors through
-            raise ConfigError(f"cannot fetch the weights of '{self.source}': {first_line(error)}") from error
+            raise ConfigError(f"cannot read {path}: {error}") from error
 
     def json(self, name: str) -> dict[str, Any] | None:
-        path = self.path(name)
-        if path is None:
+        if (text := self.read(name)) is None:
             return None
         try:
-            content = json.loads(path.read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
-            raise ConfigError(f"cannot read {path} as JSON: {error}") from error
+            content = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(f"cannot read {self.folder / name} as JSON: {error}") from error
         if not isinstance(content, dict):
-            raise ConfigError(f"{path} must hold a JSON object")
+            raise ConfigError(f"{self.folder / name} must hold a JSON object")
         return content
+
+    @contextmanager
+    def clean_copy(self, *patterns: str) -> Iterator[Path]:
+        """A folder for transformers, which takes a failed download for a missing file and reads no byte order mark."""
+        with TemporaryDirectory() as scratch:
+            folder = Path(scratch, Path(self.source).name)  # transformers files a checkpoint's code under this name
+            folder.mkdir(exist_ok=True)
+            for name in self.names(*patterns):
+                if (content := self.read(name)) is not None:
+                    (folder / name).parent.mkdir(exist_ok=True)
+                    (folder / name).write_bytes(content)
+            yield folder
 
     def config(self, *, trust_remote_code: bool) -> Any:
         """config.json as transformers understands it."""
         from transformers import CONFIG_MAPPING, AutoConfig, __version__
 
-        stored = self.json("config.json") or {}
+        stored = self.json("config.json")
+        if stored is None:
+            raise ConfigError(f"'{self.source}' has no config.json; give a model in transformers' format")
         model_type = str(stored.get("model_type"))
         if model_type not in CONFIG_MAPPING and "auto_map" not in stored:
             raise ConfigError(
@@ -91,13 +110,12 @@ class ModelFiles:
                 f"the architecture '{model_type}' of '{self.source}' is defined by Python code that comes with it; "
                 "pass trust_remote_code=True (--trust-remote-code) if you trust that code"
             )
-        try:
-            if trust_remote_code:
-                return AutoConfig.from_pretrained(self.source, revision=self.revision, trust_remote_code=True)
-            with TemporaryDirectory() as folder:  # a clean copy, as transformers reads no file that has a BOM
-                Path(folder, "config.json").write_text(json.dumps(stored))
-                config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            config.name_or_path = self.source
-            return config
-        except Exception as error:  # each configuration class validates in its own way
-            raise ConfigError(f"cannot use config.json of '{self.source}': {' '.join(str(error).split())}") from error
+        with self.clean_copy(*(["*.py"] if trust_remote_code else [])) as folder:
+            try:
+                (folder / "config.json").write_text(json.dumps(with_settled_rope(stored)))
+                config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            except Exception as error:  # each configuration class validates in its own way
+                cause = " ".join(str(error).split())
+                raise ConfigError(f"cannot use config.json of '{self.source}': {cause}") from error
+        config.name_or_path = self.source
+        return config

@@ -1,6 +1,6 @@
 """A checkpoint's tensors by name, read one at a time into memory of their own."""
 
-import fnmatch
+import re
 import zipfile
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
@@ -13,11 +13,15 @@ from torch import Tensor
 from tqdm import tqdm
 
 from core_engine.config.model_files import ModelFiles, first_line
+from core_engine.config.model_task import MERGE_THE_ADAPTER
 from core_engine.contracts.errors import ConfigError
 from core_engine.model.memory import is_out_of_memory
 
 _MOST_MAPPED_BYTES = 256 << 20
-_USUAL_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
+USUAL_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
+COMPILED = "_orig_mod."
+"""What torch.compile puts in the names of the modules that it wraps."""
+_LORA = re.compile(r"\.lora_(embedding_)?[AB]\b")
 
 
 class _SafetensorsFile:
@@ -65,9 +69,19 @@ class Checkpoint:
         for path in paths:
             with _reading(path):
                 file = _SafetensorsFile(path) if path.suffix == ".safetensors" else _PickleFile(path)
-            self._homes |= {name: (file, name) for name in file.names if index.get(name, path) == path}
+            names = {stored.replace(COMPILED, ""): stored for stored in file.names}
+            if len(names) < len(file.names):
+                raise ConfigError(f"{path} holds a tensor both with and without '{COMPILED}'; save it with only one")
+            self._homes |= {name: (file, stored) for name, stored in names.items() if index.get(name, path) == path}
             self._latest = file
         self._names = sorted(self._homes)
+        if lora := next(filter(_LORA.search, self._names), None):
+            raise ConfigError(
+                f"'{self.source}' holds an adapter's tensors, such as {lora}, and adapters are not applied\n"
+                f"  fix: {MERGE_THE_ADAPTER}"
+            )
+        self.accounted: set[str] = set()
+        """The tensors that were read, or that a quantization method chose not to read."""
         self._size = size = sum(path.stat().st_size for path in paths)
         self._progress = tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, disable=not show_progress)
 
@@ -88,6 +102,7 @@ class Checkpoint:
         if name not in self._homes:
             raise ConfigError(f"the tensor {name} is missing from '{self.source}', whose config.json calls for it")
         file, stored_name = self._homes[name]
+        self.accounted.add(name)
         if file is not self._latest:
             self._latest.release()
             self._latest = file
@@ -95,6 +110,13 @@ class Checkpoint:
             tensor = file.read(stored_name)
         self._progress.update(min(tensor.nbytes, self._size - self._progress.n))
         return tensor
+
+    def unaccounted(self) -> list[str]:
+        return [name for name in self._names if name not in self.accounted]
+
+    def stored_in(self) -> dict[str, Path]:
+        """Each tensor's file, under the name that it has there."""
+        return {stored: file.path for file, stored in self._homes.values()}
 
     def rename(self, renamed: Callable[[str], str]) -> None:
         self._homes = {renamed(name): home for name, home in self._homes.items()}
@@ -148,11 +170,14 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _weight_files(files: ModelFiles, load_format: str) -> tuple[list[Path], dict[str, Path]]:
     """The files to read and, where there is an index, the file of each tensor."""
-    usual = [name for kind, name in _USUAL_FILES.items() if load_format == kind or load_format not in _USUAL_FILES]
+    usual = [name for kind, name in USUAL_FILES.items() if load_format == kind or load_format not in USUAL_FILES]
     suffixes = [Path(name).suffix for name in usual]
     # auto-gptq names its file after its settings, and a dense model's files or index may lie beside it.
     stem = (files.json("quantize_config.json") or {}).get("model_file_base_name")
     stated = [Path(stem).name + suffix for suffix in suffixes] if isinstance(stem, str) else []
+    if isinstance(chosen := (files.json("config.json") or {}).get("transformers_weights"), str):
+        stated.append(Path(chosen).name.removesuffix(".index.json"))
+        _listed(files, Path(chosen).name)
     for name in stated + usual:
         if path := files.path(name):
             return [path], {}
@@ -161,10 +186,9 @@ def _weight_files(files: ModelFiles, load_format: str) -> tuple[list[Path], dict
             if not homes or not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
                 raise ConfigError(f"{name}.index.json of '{files.source}' has no weight_map from tensors to files")
             shards = {shard: _listed(files, shard) for shard in sorted(set(homes.values()))}
-            return list(shards.values()), {tensor: shards[shard] for tensor, shard in homes.items()}
-    names = files.names()
+            return list(shards.values()), {t.replace(COMPILED, ""): shards[shard] for t, shard in homes.items()}
     for suffix in suffixes:  # a .bin of any other name is more likely a trainer's state than weights
-        others = fnmatch.filter(names, "gptq_model*.bin" if suffix == ".bin" else f"*{suffix}")
+        others = files.names("gptq_model*.bin" if suffix == ".bin" else f"*{suffix}")
         if len(others) == 1:
             return [_listed(files, others[0])], {}
         if others:
@@ -176,7 +200,7 @@ def _weight_files(files: ModelFiles, load_format: str) -> tuple[list[Path], dict
 
 
 def _listed(files: ModelFiles, name: str) -> Path:
-    path = files.path(name)
+    path = files.path(name, expected=True)
     if path is None:
         raise ConfigError(f"the weight file {name} is missing from '{files.source}'; copy or download it again")
     return path

@@ -14,6 +14,7 @@ from core_engine.contracts.kernels import Routing
 from core_engine.model.layers import Layers, Operation
 from core_engine.model.paged import PagedAttention
 from core_engine.model.rope import rope_table
+from core_engine.model.unread import refuse_unread
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,7 @@ class Decoder:
 
         self.hidden, self._residual, self._update = (layers.buffer(width) for _ in range(3))
         self._qkv = layers.buffer(len(self._queries) + 2 * len(self._keys))
-        self._attended = layers.buffer(len(self._queries))
+        self.attended = layers.buffer(len(self._queries))
         self._inner = layers.buffer(len(layers.ranks.share(config.intermediate_size)))
 
         root = "" if find("model.layers", "layers") == "layers" else "model."
@@ -46,6 +47,7 @@ class Decoder:
         )
         self._blocks = [self._block(config, layers, f"{root}layers.{i}") for i in range(config.num_hidden_layers)]
         self._final_norm = layers.vector(f"{root}norm.weight", width)
+        refuse_unread(layers.weights.checkpoint)
         self.recordable = layers.recordable
 
     def forward(self, token_ids: Tensor, positions: Tensor) -> None:
@@ -54,7 +56,7 @@ class Decoder:
 
     def conclude(self, rows: Tensor) -> None:
         count = len(rows)
-        self._attended[:count], self._residual[:count] = self._attended[rows], self._residual[rows]
+        self.attended[:count], self._residual[:count] = self.attended[rows], self._residual[rows]
         self._conclude(count)
         self.hidden[rows] = self.hidden[:count].clone()
 
@@ -62,7 +64,7 @@ class Decoder:
         """Up to the last layer's attention."""
         kernels, eps, count = self._kernels, self._eps, len(token_ids)
         x, residual, update = self.hidden[:count], self._residual[:count], self._update[:count]
-        qkv, attended = self._qkv[:count], self._attended[:count]
+        qkv, attended = self._qkv[:count], self.attended[:count]
         parts = qkv.split([len(self._queries), len(self._keys), len(self._keys)], dim=1)
         query, key, value, heads = (part.unflatten(1, (-1, self._head_dim)) for part in (*parts, attended))
 
@@ -83,7 +85,7 @@ class Decoder:
 
     def _after_attention(self, block: _Block, count: int) -> None:
         x, residual, update = self.hidden[:count], self._residual[:count], self._update[:count]
-        block.output(self._attended[:count], update)
+        block.output(self.attended[:count], update)
         self._kernels.add_rms_norm(x=update, residual=residual, weight=block.mlp_norm, eps=self._eps, out=x)
         block.mlp(x, update)
 

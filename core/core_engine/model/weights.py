@@ -45,6 +45,7 @@ class Weights:
             dense = self.tensor(f"{name}.weight", shape[::-1] if transposed else shape, self.dtype)
             weight = self._on_load(dense.T if transposed else dense, precise)
         else:
+            self.checkpoint.accounted.update(f"{name}.{part}" for part in tensors)
             bias = bias or "bias" in tensors  # quantizers add biases to layers that had none
             if isinstance(weight, PackedWeight):
                 _check_shape(name, weight.shape, shape)

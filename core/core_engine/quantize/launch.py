@@ -16,7 +16,7 @@ from core_engine.contracts import features
 from core_engine.contracts.errors import ConfigError, EngineError
 from core_engine.quantize.lending import lend
 from core_engine.quantize.order import CHECKPOINT_FOLDER, ERROR_FILE, ORDER_FILE, Order
-from core_engine.quantize.source import dense_folder
+from core_engine.quantize.source import copy_tokenizer, dense_folder
 from core_engine.registry import discover
 from core_engine.registry.report import Plugin
 
@@ -30,10 +30,10 @@ def quantize(order: Order, *, out: Path, revision: str | None = None, python: st
     out = out.absolute()
     _refuse_if_taken(out)
     python = None if python is None else _interpreter(python)
-    order = replace(order, model=str(dense_folder(order, revision)))
-    with _scratch_folder(out) as scratch:
-        (scratch / ORDER_FILE).write_text(json.dumps(asdict(order)))
+    with dense_folder(order, revision) as dense, _scratch_folder(out) as scratch:
+        (scratch / ORDER_FILE).write_text(json.dumps(asdict(replace(order, model=str(dense)))))
         _run_writer(scratch, plugin, python)
+        copy_tokenizer(dense, scratch / CHECKPOINT_FOLDER)
 
 
 def _refuse_if_taken(out: Path, *, but_for: Path | None = None) -> None:

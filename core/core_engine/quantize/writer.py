@@ -21,13 +21,15 @@ def write(order: Order, out: Path) -> None:
         raise ConfigError(f"cannot write this checkpoint: {'; '.join(reasons)}")
 
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoConfig, AutoModelForCausalLM
 
+    from core_engine.config.model_files import ModelFiles
+    from core_engine.engine.tokenizer import read_tokenizer
     from core_engine.quantize.calibration import calibration_windows
 
     trust = {"trust_remote_code": order.trust_remote_code}
     config = AutoConfig.from_pretrained(order.model, **trust)
-    tokenizer = AutoTokenizer.from_pretrained(order.model, **trust)
+    tokenizer = read_tokenizer(ModelFiles(order.model), **trust)
     with torch.device("meta"):
         parameters = AutoModelForCausalLM.from_config(config, **trust).parameters()
     calibration: list[list[int]] = []
@@ -44,7 +46,6 @@ def write(order: Order, out: Path) -> None:
         job.fitting_group_size()  # refuses a wrong one before the slow part
         calibration += calibration_windows(order, config.get_text_config(), tokenizer)
     method.write(job=job)
-    tokenizer.save_pretrained(out)
 
 
 def explain(error: Exception, order: Order) -> str:
@@ -52,7 +53,7 @@ def explain(error: Exception, order: Order) -> str:
         return str(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return (
-        f"'{order.model}' could not be quantized with {order.method}: {type(error).__name__}: {error}\n"
+        f"'{Path(order.model).name}' could not be quantized with {order.method}: {type(error).__name__}: {error}\n"
         f"  raised in {frame.filename}, line {frame.lineno}: {frame.line}"
     )
 

@@ -16,6 +16,7 @@ from core_engine.model.adapter.modules import Filler
 from core_engine.model.adapter.names import rename_for
 from core_engine.model.layers import Layers
 from core_engine.model.paged import PagedAttention
+from core_engine.model.unread import refuse_unread
 
 _INSPECTED_TOKENS = 4
 
@@ -41,6 +42,7 @@ class AdaptedModel:
             self._model = _weightless(config, setup, layers.weights.activation_dtype)
             rename_for(self._model, layers.weights.checkpoint)
             Filler(self._model, layers).fill()
+            refuse_unread(layers.weights.checkpoint)
             decoder = self._model.get_decoder()
             self._decode, decoder.forward = decoder.forward, self._answer
             self._inspect(setup, layers)
@@ -95,7 +97,7 @@ class AdaptedModel:
         if (first - second).norm() > rounding * first.norm():
             raise architecture.lacking(config, "layers that mix tokens outside attention")
         config._attn_implementation = interface.SERVING
-        self.hidden = layers.buffer(first.shape[1])
+        self.hidden = self.attended = layers.buffer(first.shape[1])
         self.logits(self.hidden[:1].zero_(), self.hidden.new_empty(1, setup.model.vocab_size))
 
 
@@ -103,13 +105,13 @@ def _weightless(config: Any, setup: ModelSetup, dtype: torch.dtype) -> Any:
     """The model's modules, with the buffers that no checkpoint holds and no parameter's memory."""
     interface.register()
     remote_code = setup.model.trust_remote_code and architecture.has_remote_code(config)
-    with torch.device("meta"):
+    with setup.model.files.clean_copy(*(["*.py"] if remote_code else [])) as code, torch.device("meta"):
+        config.name_or_path = str(code)  # where transformers looks for the checkpoint's code
         model = AutoModelForCausalLM.from_config(
             config,
             dtype=dtype,
             attn_implementation=interface.INSPECTING,
             trust_remote_code=remote_code,
-            **({"code_revision": setup.model.revision} if remote_code else {}),
         )
     for module in model.modules():
         module._is_hf_initialized = False
