@@ -1,0 +1,37 @@
+"""Every test ends, and behaves the same however pytest was started. The usual time limit is in pyproject.toml."""
+
+import signal
+
+import pytest
+
+SLOW_SECONDS = 3600
+SECONDS_TO_LET_GO = 10
+LIMIT = pytest.StashKey()
+
+
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored. Children inherit that, but not a handler.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("slow") and not item.get_closest_marker("timeout"):
+        item.add_marker(pytest.mark.timeout(SLOW_SECONDS))
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_timeout_set_timer(item, settings):
+    """Repeats the alarm: on its way out, a test often waits for the process or thread that hangs."""
+    started = yield
+    if settings.method == "signal":
+        item.stash[LIMIT] = settings
+        signal.setitimer(signal.ITIMER_REAL, settings.timeout, min(settings.timeout, SECONDS_TO_LET_GO))
+    return started
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown(item):
+    """pytest-timeout stops its clock when a test fails, but fixtures can still hang."""
+    if LIMIT in item.stash and not item.stash[LIMIT].func_only:
+        item.ihook.pytest_timeout_set_timer(item=item, settings=item.stash[LIMIT])
