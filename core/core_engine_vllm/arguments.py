@@ -2,42 +2,18 @@
 
 from __future__ import annotations
 
-from argparse import ArgumentError, ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import ArgumentError, ArgumentParser, Namespace
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from core_engine_vllm.missing import SaysWhatItLacks
+from core_engine.cli.engine_flags import engine_flags, spellings, taking
 
-FLAGS = {
-    "model": str,
-    "tokenizer": str,
-    "tokenizer_mode": str,
-    "revision": str,
-    "trust_remote_code": bool,
-    "dtype": str,
-    "quantization": str,
-    "load_format": str,
-    "max_model_len": int,
-    "seed": int,
-    "device": str,
-    "block_size": int,
-    "max_num_seqs": int,
-    "max_num_batched_tokens": int,
-    "enable_prefix_caching": bool,
-    "gpu_memory_utilization": float,
-    "num_gpu_blocks_override": int,
-    "swap_space": float,
-    "enforce_eager": bool,
-    "tensor_parallel_size": int,
-    "pipeline_parallel_size": int,
-    "data_parallel_size": int,
-    "distributed_executor_backend": str,
-    "worker_use_ray": bool,
-    "disable_log_stats": bool,
-}
-"""Those of vLLM's flags that the engine takes."""
+from core_engine_vllm.missing import SaysWhatItLacks
+from core_engine_vllm.old_names import OLD_FLAGS
+
+FLAGS = {"model": taking(str), **engine_flags(), **{name: taking(kind) for name, kind in OLD_FLAGS.items()}}
 
 
 class EngineArgs(SaysWhatItLacks):
@@ -48,11 +24,10 @@ class EngineArgs(SaysWhatItLacks):
 
     @staticmethod
     def add_cli_args(parser: ArgumentParser) -> ArgumentParser:
-        for name, kind in FLAGS.items():
-            taking: dict[str, Any] = {"action": BooleanOptionalAction} if kind is bool else {"type": kind}
-            for flag in dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]):
+        for name, options in FLAGS.items():
+            for flag in spellings(name):
                 with suppress(ArgumentError):  # The program's own flag of that spelling stands.
-                    parser.add_argument(flag, dest=name, **taking)
+                    parser.add_argument(flag, dest=name, **options)
         return parser
 
     @classmethod

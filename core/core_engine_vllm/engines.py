@@ -9,6 +9,7 @@ from core_engine import RequestError, RequestOutput, SamplingParams
 
 from core_engine_vllm.arguments import EngineArgs, ModelConfig
 from core_engine_vllm.missing import SaysWhatItLacks, lacks
+from core_engine_vllm.old_names import current_options
 
 
 @dataclass(frozen=True)
@@ -19,19 +20,24 @@ class LLMEngine(SaysWhatItLacks):
 
 class LLM(core_engine.LLM, SaysWhatItLacks):
     def __init__(self, model: str, **options: Any) -> None:
-        super().__init__(model, **options)
-        self._inside = _inside(self, EngineArgs(model, **options))
+        super().__init__(model, **current_options(options))
+        self.llm_engine = _inside(self, EngineArgs(model, **options))
 
-    @property
-    def llm_engine(self) -> Any:
-        return self._inside
+    def generate(
+        self, prompts: Any = None, *arguments: Any, prompt_token_ids: Any = None, **options: Any
+    ) -> list[RequestOutput]:
+        if (ids := prompt_token_ids) is not None:
+            if prompts is not None:
+                raise RequestError("prompt_token_ids contradicts prompts; give one of them")
+            prompts = [{"prompt_token_ids": one} for one in (ids if len(ids) and hasattr(ids[0], "__len__") else [ids])]
+        return super().generate(prompts, *arguments, **options)
 
 
 class AsyncLLMEngine(SaysWhatItLacks):
     """Stands for vLLM's old `AsyncLLMEngine` and its newer `AsyncLLM`."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
-        self._llm = core_engine.AsyncLLM(**vars(engine_args))
+        self._llm = core_engine.AsyncLLM(**current_options(vars(engine_args)))
         self.engine = _inside(self._llm, engine_args)
         self.model_config, self.tokenizer = self.engine.model_config, self.engine.tokenizer
 

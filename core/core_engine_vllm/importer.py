@@ -46,7 +46,7 @@ MODULES: Mapping[str, Mapping[str, str]] = {
     "vllm.version": _VERSION,
 }
 
-PROGRAMS = {"vllm.entrypoints.openai.api_server": "from core_engine_vllm.helpers import serve; serve()"}
+PROGRAMS = {"vllm.entrypoints.openai.api_server": "from core_engine_vllm.api_server import serve; serve()"}
 """What `python -m` runs."""
 
 

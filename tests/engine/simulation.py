@@ -52,7 +52,7 @@ class Simulation:
         self.layout, self.limits, self.run_ahead = layout, limits, run_ahead
         self.cache = KVCache(layout, num_blocks, prefix_caching=prefix_caching)
         self.scheduler = Scheduler(self.cache, **limits)
-        self.batcher = Batcher(self.scheduler, Detokenizer(LetterTokenizer()))
+        self.batcher = Batcher(self.scheduler, Detokenizer(LetterTokenizer()), "float32")
         self.slots = {}
         self.in_flight = deque()
         self.last_drawn = []

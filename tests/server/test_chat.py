@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 from core_engine import AsyncLLM
 from core_engine.engine.grammar import GrammarCompiler
-from core_engine.server import chat
+from core_engine.server.service import Service
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.server.serving import post, server_thread, stream, streamed_texts
@@ -59,8 +59,8 @@ def model_says(monkeypatch):
     """Stands in for a model trained to think and call tools: a grammar that the API cannot see dictates the reply."""
 
     def dictate(text=None, grammar=None):
-        real, reply = chat.sampling_params, {"grammar": grammar} if grammar else {"choice": [text]}
-        monkeypatch.setattr(chat, "sampling_params", lambda *a, **k: replace(real(*a, **k), structured_outputs=reply))
+        real, reply = Service.sampling_params, {"grammar": grammar} if grammar else {"choice": [text]}
+        monkeypatch.setattr(Service, "sampling_params", lambda *a, **k: replace(real(*a, **k), structured_outputs=reply))
 
     return dictate
 

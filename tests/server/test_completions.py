@@ -107,7 +107,7 @@ def test_echo_alone_returns_the_prompt(client):
 def test_a_logprob_of_minus_infinity_is_valid_json(llm):
     vocabulary, positions = Vocabulary(llm.get_tokenizer()), [{7: Logprob(-math.inf, 9, "a")}]
     for shown in (
-        vocabulary.completion_logprobs([7], positions, offset=0, as_ids=False),
+        vocabulary.completion_logprobs([7], positions, as_ids=False),
         vocabulary.chat_logprobs([7], positions, top=1, as_ids=False),
         prompt_logprobs(positions),
     ):

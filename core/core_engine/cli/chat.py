@@ -18,9 +18,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    params = SamplingParams(**sampling_options(args))
+    sampling = sampling_options(args)
     opening = [{"role": "system", "content": args.system}] if args.system else []
     with LLM(**engine_options(args)) as llm:
+        params = llm.engine.sampling_defaults.params(**sampling)
         # A missing template or a bad flag is reported before the user has typed anything.
         llm.engine.prepare(llm.engine.prompts.from_chat([*opening, {"role": "user", "content": "."}]), params)
         print("Ctrl-C stops an answer, /clear forgets the conversation, and /exit or Ctrl-D leaves.", file=sys.stderr)

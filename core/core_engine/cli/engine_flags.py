@@ -1,4 +1,4 @@
-"""A flag for every engine argument, old names included."""
+"""A flag for every engine argument, and for vLLM's that change nothing here."""
 
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
 from dataclasses import fields
@@ -14,11 +14,9 @@ def spellings(name: str) -> list[str]:
     return list(dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]))
 
 
-def add_engine_arguments(parser: ArgumentParser, model_required: bool = True) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face name or a folder")
-    parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same, as vLLM writes it")
-    parser.set_defaults(model_required=model_required, usage_error=parser.error)
-    group = parser.add_argument_group("engine")
+def engine_flags() -> dict[str, dict[str, Any]]:
+    """What `add_argument` takes for each argument but the model."""
+    flags = {}
     for argument in fields(EngineArgs):
         if argument.name == "model":
             continue
@@ -27,10 +25,17 @@ def add_engine_arguments(parser: ArgumentParser, model_required: bool = True) ->
             text += f" Default: {argument.default}."
         if choices := argument.metadata["choices"]:
             text += f" One of {', '.join(map(str, choices))}."
-        flags = [*spellings(argument.name), *_SHORT_FLAGS.get(argument.name, ())]
-        group.add_argument(*flags, dest=argument.name, help=text, **_taking(kind))
-    for name, alias in ALIASES["LLM"].items():
-        group.add_argument(*spellings(name), dest=name, help=SUPPRESS, **_taking(alias.flag_type))
+        flags[argument.name] = {"help": text, **taking(kind)}
+    return flags | {name: {"help": SUPPRESS, **taking(alias.flag_type)} for name, alias in ALIASES["LLM"].items()}
+
+
+def add_engine_arguments(parser: ArgumentParser, model_required: bool = True) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face name or a folder")
+    parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same, as vLLM writes it")
+    parser.set_defaults(model_required=model_required, usage_error=parser.error)
+    group = parser.add_argument_group("engine")
+    for name, options in engine_flags().items():
+        group.add_argument(*spellings(name), *_SHORT_FLAGS.get(name, ()), dest=name, **options)
 
 
 def model_named(args: Namespace) -> str | None:
@@ -43,12 +48,11 @@ def model_named(args: Namespace) -> str | None:
 
 def engine_options(args: Namespace) -> dict[str, Any]:
     """The keywords that were given, for `LLM`."""
-    names = [*(argument.name for argument in fields(EngineArgs)), *ALIASES["LLM"]]
-    given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    given = {name: getattr(args, name) for name in engine_flags() if getattr(args, name) is not None}
     return given | {"model": model_named(args)}
 
 
-def _taking(kind: type) -> dict[str, Any]:
+def taking(kind: type) -> dict[str, Any]:
     if kind is bool:
         return {"action": BooleanOptionalAction}
     return {"type": kind, "metavar": "NAME" if kind is str else "N"}

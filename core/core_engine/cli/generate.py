@@ -1,23 +1,19 @@
-"""Complete prompts from the command line or from a JSONL file."""
-
-from __future__ import annotations
+"""Complete prompts from the command line or from a file."""
 
 import json
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator, Sequence
-from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack, closing
+from typing import Any
 
-from core_engine import LLM, EngineError, RequestError, RequestOutput, SamplingParams
-from core_engine.cli import jsonl
+from core_engine import LLM, AsyncLLM, EngineError, RequestOutput
+from core_engine.cli.batch.identity import identify
+from core_engine.cli.batch.result_file import ResultFile
+from core_engine.cli.batch.running import run_all
 from core_engine.cli.engine_flags import add_engine_arguments, engine_options
 from core_engine.cli.sampling_flags import add_sampling_arguments, sampling_options
-from core_engine.engine.blocking import outcomes
+from core_engine.config.aliases import engine_args
 from core_engine.engine.progress import Progress
-
-if TYPE_CHECKING:
-    from core_engine.engine.request import Request
 
 _DEFAULT_MAX_TOKENS = 128
 
@@ -30,6 +26,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="FILE.jsonl",
         help='a "prompt" or "messages" on each line, with any sampling parameters of its own; - is standard input',
     )
+    parser.add_argument(
+        "--output", metavar="FILE.jsonl", help="write the results of --input here; a second run does only the rest"
+    )
     add_sampling_arguments(parser, max_tokens=_DEFAULT_MAX_TOKENS)
 
 
@@ -39,77 +38,69 @@ def run(args: Namespace) -> int:
     options = engine_options(args)
     if bool(args.prompts) == bool(args.input):
         args.usage_error("give either prompts or --input FILE.jsonl")
-    lines = list(jsonl.numbered_lines(args.input)) if args.input else []
-    if args.input and not lines:
-        raise RequestError(f'{args.input} is empty; write one {{"prompt": "..."}} on each line')
+    if args.output is not None and not (args.output and args.input):
+        args.usage_error("--output takes the name of a file, and needs --input")
     sampling = sampling_options(args)
-    with LLM(**options) as llm:
-        if args.input:
-            return _complete_lines(llm, args.input, lines, sampling)
-        _complete_prompts(llm, args.prompts, SamplingParams(**sampling))
-    return 0
+    if args.input:
+        return _complete_lines(args.input, None if args.output == "-" else args.output, options, sampling)
+    return _complete_prompts(args.prompts, options, sampling)
 
 
-def _complete_prompts(llm: LLM, prompts: list[str], params: SamplingParams) -> None:
-    requests = [llm.engine.prepare(prompt, params) for prompt in prompts]
-    with closing(Progress(len(requests), show=len(requests) > 1)) as progress:
-        for outcome in _in_order(llm, requests, progress):
-            if isinstance(outcome, EngineError):
-                raise outcome
+def _complete_prompts(prompts: list[str], options: dict[str, Any], sampling: dict[str, Any]) -> int:
+    failed = []
+
+    def write(index: int, outcome: RequestOutput | EngineError) -> None:
+        if isinstance(outcome, EngineError):
+            failed.append(index)
+            progress.print(f"prompt {index + 1}: {outcome}", file=sys.stderr)
+        else:
             progress.print(outcome.outputs[0].text)
+
+    with LLM(**options) as llm:
+        params = llm.engine.sampling_defaults.params(**sampling)
+        requests = [llm.engine.prepare(prompt, params) for prompt in prompts]
+        with closing(Progress(len(requests), show=len(requests) > 1)) as progress:
+            run_all(llm.engine, requests, write, progress, in_order=True)
     print(progress.summary(), file=sys.stderr)
-
-
-def _complete_lines(llm: LLM, name: str, lines: list[tuple[int, bytes]], defaults: dict[str, Any]) -> int:
-    """One line out for each line in. A bad line gets an error in its place, and the others still run."""
-    labels: list[dict[str, Any]] = []
-    requests: list[Request | RequestError] = []
-    for number, line in lines:
-        labels.append({"line": number})
-        try:
-            entry = jsonl.parse_line(line)
-            if "id" in entry:
-                labels[-1]["id"] = entry.pop("id")
-            requests.append(_prepare(llm, entry, defaults))
-        except RequestError as error:
-            requests.append(error)
-
-    failed = 0
-    with closing(Progress(len(requests), show=True)) as progress:
-        for label, outcome in zip(labels, _in_order(llm, requests, progress), strict=True):
-            if isinstance(outcome, EngineError):
-                failed += 1
-                progress.print(f"{name}, line {label['line']}: {outcome}", file=sys.stderr)
-                progress.print(json.dumps(label | {"error": str(outcome)}))
-            else:
-                progress.print(json.dumps(label | jsonl.result_fields(outcome)))
-    print(progress.summary() + (f"; {failed} of {len(lines)} lines failed" if failed else ""), file=sys.stderr)
     return 1 if failed else 0
 
 
-def _prepare(llm: LLM, entry: dict[str, Any], defaults: dict[str, Any]) -> Request:
-    prompt: dict[str, Any] = {
-        key: entry.pop(key) for key in ("prompt", "prompt_token_ids", "cache_salt") if key in entry
-    }
-    if "messages" in entry:
-        prompt |= llm.engine.prompts.from_chat(entry.pop("messages"), truncating="truncate_prompt_tokens" in entry)
-    return llm.engine.prepare(prompt, SamplingParams(**defaults | entry))
+def _complete_lines(name: str, output: str | None, options: dict[str, Any], sampling: dict[str, Any]) -> int:
+    """One line out for each line in. A bad line gets an error in its place, and the others still run."""
+    from core_engine.cli.batch.lines import LineReader, read_input, result_line  # pydantic is slow to import
 
+    records, failed = read_input(name), []
 
-def _in_order(
-    llm: LLM, requests: Sequence[Request | RequestError], progress: Progress
-) -> Iterator[RequestOutput | EngineError]:
-    """Each outcome, as soon as those before it are done."""
-    accepted = [request for request in requests if not isinstance(request, RequestError)]
-    done: dict[Request, RequestOutput | EngineError] = {}
-    with closing(outcomes(llm.engine, accepted)) as arrivals:
-        for request in requests:
-            if isinstance(request, RequestError):
-                progress.add(request)
-                yield request
-                continue
-            while request not in done:
-                index, outcome = next(arrivals)
-                done[accepted[index]] = outcome
-                progress.add(outcome)
-            yield done.pop(request)
+    def write(index: int, outcome: RequestOutput | EngineError) -> None:
+        line = result_line(left[index], outcome)
+        if isinstance(outcome, EngineError):
+            failed.append(index)
+            progress.print(f"{name}, line {line['line']}: {outcome}", file=sys.stderr)
+        if file:
+            file.write(line)
+        else:
+            progress.print(json.dumps(line))
+
+    with ExitStack() as stack:
+        file = None
+        if output:
+            identity = identify(records, engine_args(**options), sampling)
+            file = stack.enter_context(closing(ResultFile(output, identity)))
+        left = [record for record in records if not file or record.number not in file.finished]
+        if len(left) < len(records):
+            print(f"{output} has {len(records) - len(left)} of {len(records)} results already", file=sys.stderr)
+        if left:
+            reader = LineReader(stack.enter_context(AsyncLLM(**options)), sampling)
+            # Finished lines are read too, so that the others get the seeds that one whole run would give them.
+            requests = {record.number: reader.request(record) for record in records}
+            with closing(Progress(len(left), show=True)) as progress:
+                run_all(
+                    reader.llm.engine, [requests[record.number] for record in left], write, progress, in_order=not file
+                )
+            print(
+                progress.summary() + (f"; {len(failed)} of {len(records)} lines failed" if failed else ""),
+                file=sys.stderr,
+            )
+        if file:
+            file.put_in_order()
+    return 1 if failed else 0

@@ -6,12 +6,12 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from difflib import get_close_matches
 from typing import NoReturn
 
 from core_engine import __version__
 from core_engine.contracts.errors import EngineError
 from core_engine.logs import show_logs
+from core_engine.spelling import nearest
 
 COMMANDS = ("generate", "chat", "serve", "doctor", "check", "new-plugin", "quantize", "as-vllm", "bench")
 _INTERRUPTED = 130
@@ -22,7 +22,8 @@ class _Parser(argparse.ArgumentParser):
         """The cause and the nearest flag, instead of a screenful of usage."""
         if unknown := re.match(r"unrecognized arguments: (--[\w-]+)", message):
             flags = [flag for action in self._actions for flag in action.option_strings]
-            message += "".join(f"; did you mean {flag}?" for flag in get_close_matches(unknown[1], flags, n=1))
+            if meant := nearest(unknown[1], flags):
+                message += f"; did you mean {meant}?"
         self.exit(2, f"{self.prog}: error: {message}\nSee `{self.prog} --help`.\n")
 
 

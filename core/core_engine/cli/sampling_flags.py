@@ -11,7 +11,7 @@ from core_engine.config.sampling import SamplingParams, checked
 _FLAGS: dict[str, dict[str, Any]] = {
     "max_tokens": {"type": int, "help": "The most new tokens."},
     "min_tokens": {"type": int, "help": "Do not stop before this many."},
-    "temperature": {"type": float, "help": "0 is greedy. Default: 1."},
+    "temperature": {"type": float, "help": "0 is greedy. Default: the checkpoint's, or 1."},
     "top_p": {"type": float, "help": "Sample from the likeliest tokens that add up to this probability."},
     "top_k": {"type": int, "help": "Sample from this many of the likeliest tokens."},
     "min_p": {"type": float, "help": "Drop tokens less likely than this share of the likeliest."},

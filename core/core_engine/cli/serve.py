@@ -1,11 +1,13 @@
 """Serve a model over an OpenAI-compatible HTTP API."""
 
+import ipaddress
 import json
 import os
 import socket
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from core_engine.cli.engine_flags import add_engine_arguments, engine_options, s
 from core_engine.contracts.errors import ConfigError
 from core_engine.server.settings import ServerSettings
 
+_KEY_VARIABLES = ("CORE_ENGINE_API_KEY", "VLLM_API_KEY")
 _ALWAYS_ON = (
     "enable-auto-tool-choice",
     "enable-log-requests",
@@ -34,6 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     flag("chat-template", "A Jinja file, or the template itself, in place of the model's.", metavar="TEMPLATE")
     flag("tool-call-parser", "Default: chosen from the template.", choices=("hermes", "llama3_json", "mistral"))
     flag("allowed-origins", "Web pages that may call the API. Default: none.", nargs="+", default=(), metavar="ORIGIN")
+    flag("allowed-hosts", "Names that it may be called by, beside localhost.", nargs="+", default=(), metavar="HOST")
     flag(
         "max-pending-requests",
         "Answer 429 while this many prompts are running or waiting. Default: %(default)s.",
@@ -55,7 +59,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     flag("disable-uvicorn-access-log", SUPPRESS, action="store_true")
     flag("uvicorn-log-level", SUPPRESS)
     flag("reasoning-parser", SUPPRESS, choices=("deepseek_r1", "qwen3"))
-    flag("generation-config", SUPPRESS, choices=("vllm",))
     add_engine_arguments(parser)
 
 
@@ -64,8 +67,9 @@ def run(args: Namespace) -> int:
     settings = ServerSettings(
         model_names=tuple(args.served_model_name or [options["model"]]),
         api_keys=_api_keys(args.api_key),
-        allowed_origins=_origins(args.allowed_origins),
-        chat_template=args.chat_template and _chat_template(args.chat_template),
+        allowed_origins=_listed("--allowed-origins", args.allowed_origins),
+        allowed_hosts=_listed("--allowed-hosts", args.allowed_hosts),
+        chat_template=None if args.chat_template is None else _chat_template(args.chat_template),
         tool_call_parser=args.tool_call_parser,
         max_pending_requests=args.max_pending_requests,
         shutdown_timeout=args.shutdown_timeout,
@@ -75,6 +79,8 @@ def run(args: Namespace) -> int:
         from core_engine.engine.async_llm import AsyncLLM
         from core_engine.server.lifecycle import Server
 
+        on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        settings = replace(settings, loopback_host=args.host if on_loopback else None)
         with AsyncLLM(**options) as llm:
             with _blaming_the_address(args.host, args.port):
                 listener.listen()  # fails if another server was loading for the same port, and finished first
@@ -104,21 +110,22 @@ def _blaming_the_address(host: str, port: int) -> Iterator[None]:
 
 
 def _api_keys(given: list[str] | None) -> tuple[str, ...]:
-    from_environment = os.environ.get("CORE_ENGINE_API_KEY") or os.environ.get("VLLM_API_KEY")
-    keys = tuple(key.strip() for key in given or ([from_environment] if from_environment else []))
+    variable = next((name for name in _KEY_VARIABLES if name in os.environ), None)
+    keys = tuple(key.strip() for key in given or ([os.environ[variable]] if variable else []))
     if not all(keys):
-        raise ConfigError("the API key is empty; give a key, or leave out --api-key to serve without one")
+        without = "leave out --api-key" if given else f"unset {variable}"
+        raise ConfigError(f"the API key is empty; give a key, or {without} to serve without one")
     return keys
 
 
-def _origins(given: Sequence[str]) -> tuple[str, ...]:
-    """vLLM takes them as one JSON list."""
-    if len(given) != 1 or not given[0].startswith("["):
-        return tuple(given)
-    try:
-        return tuple(map(str, json.loads(given[0])))
-    except ValueError as error:
-        raise ConfigError(f"--allowed-origins needs origins, or a JSON list of them: {error}") from error
+def _listed(flag: str, given: Sequence[str]) -> tuple[str, ...]:
+    """vLLM takes them as one JSON list. They are compared with headers, which browsers write in lower case."""
+    if len(given) == 1 and given[0].startswith("[") and not given[0].startswith("[:"):
+        try:
+            given = json.loads(given[0])
+        except ValueError as error:
+            raise ConfigError(f"{flag} needs names separated by spaces, or a JSON list of them: {error}") from error
+    return tuple(str(name).lower().removesuffix("/") for name in given)
 
 
 def _chat_template(value: str) -> str:

@@ -1,27 +1,21 @@
-"""Old and vLLM names. Every one that ever worked is in this table, and keeps working."""
+"""vLLM's arguments that change nothing here, so that its scripts and command lines carry over."""
 
-import difflib
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 from core_engine.config.args import EngineArgs
 from core_engine.contracts.errors import ConfigError, EngineError
+from core_engine.spelling import nearest
 
 
 @dataclass(frozen=True)
 class Alias:
     advice: str
-    translate: Callable[[Any], Mapping[str, Any]] = lambda value: {}
     only: tuple[Any, ...] | None = None
     """The values that change nothing, where any other would."""
     flag_type: type = bool
-
-
-def _token_prompts(ids: Any) -> dict[str, Any]:
-    batch = ids if len(ids) and hasattr(ids[0], "__len__") else [ids]
-    return {"prompts": [{"prompt_token_ids": one} for one in batch]}
 
 
 _NO_EFFECT = "it has no effect here"
@@ -29,25 +23,17 @@ _NO_LORA = "LoRA adapters are not supported; merge them into the checkpoint"
 
 ALIASES: Mapping[str, Mapping[str, Alias]] = {
     "LLM": {
-        "worker_use_ray": Alias(
-            'use distributed_executor_backend="ray"',
-            lambda wanted: {"distributed_executor_backend": "ray"} if wanted else {},
-        ),
-        "swap_space": Alias(_NO_EFFECT, flag_type=float),
         "max_lora_rank": Alias(_NO_EFFECT, flag_type=int),
         "disable_log_stats": Alias(_NO_EFFECT),
         "disable_custom_all_reduce": Alias(_NO_EFFECT),
         "enable_chunked_prefill": Alias("prompts are always read in chunks of max_num_batched_tokens"),
         "enable_lora": Alias(_NO_LORA, only=(False,)),
         "pipeline_parallel_size": Alias("use tensor_parallel_size to split a model", only=(1,), flag_type=int),
-        "tokenizer_mode": Alias("transformers' default tokenizer is always used", only=("auto",), flag_type=str),
+        "tokenizer_mode": Alias("the checkpoint's own tokenizer is always used", only=("auto",), flag_type=str),
         "tokenizer_revision": Alias("the tokenizer follows `revision`", only=(), flag_type=str),
         "kv_cache_dtype": Alias("the cache follows `dtype`", only=("auto",), flag_type=str),
     },
-    "generate": {
-        "prompt_token_ids": Alias('pass prompts as {"prompt_token_ids": [...]}', _token_prompts),
-        "lora_request": Alias(_NO_LORA, only=()),
-    },
+    "generate": {"lora_request": Alias(_NO_LORA, only=())},
     "SamplingParams": {
         "spaces_between_special_tokens": Alias("special tokens are decoded as the tokenizer decodes them"),
     },
@@ -57,23 +43,19 @@ ALIASES: Mapping[str, Mapping[str, Alias]] = {
 def current_names(
     caller: str, given: Mapping[str, Any], known: Collection[str], error: type[EngineError]
 ) -> dict[str, Any]:
-    """`given` under today's names. An old name set to None counts as not given."""
+    """The `known` part of `given`. The rest must be aliases, and one that is None counts as not given."""
     aliases = ALIASES[caller]
     result = {name: value for name, value in given.items() if name in known}
     for name, value in given.items():
         if name in known or (name in aliases and value is None):
             continue
         if name not in aliases:
-            nearest = difflib.get_close_matches(name, [*known, *aliases], n=1)
-            remedy = f"did you mean {nearest[0]!r}?" if nearest else f"it takes {', '.join(known)}"
+            meant = nearest(name, [*known, *aliases])
+            remedy = f"did you mean {meant!r}?" if meant else f"it takes {', '.join(known)}"
             raise error(f"{caller} has no argument {name!r}; {remedy}")
         alias = aliases[name]
         if alias.only is not None and value not in alias.only:
             raise error(f"{name}={value!r} is not supported: {alias.advice}")
-        for new_name, new_value in alias.translate(value).items():
-            if result.get(new_name) not in (None, new_value):
-                raise error(f"{name} contradicts {new_name}; leave out {name}")
-            result[new_name] = new_value
         # Attributed to this line, so that Python shows it once however many places use the name.
         warnings.warn(f"{name} is accepted for compatibility: {alias.advice}", FutureWarning, stacklevel=1)
     return result

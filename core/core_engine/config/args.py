@@ -36,7 +36,12 @@ class EngineArgs:
     max_model_len: int | None = option(
         None, "The most tokens in a prompt and its output. Default: the model's limit, or what fits.", minimum=2
     )
-    seed: int = option(0, "Seeds the requests that bring no seed of their own.")
+    generation_config: str = option(
+        "auto",
+        "auto takes sampling defaults from the checkpoint's generation_config.json, and vllm takes none.",
+        choices=("auto", "vllm"),
+    )
+    seed: int | None = option(None, "Seeds the requests that bring no seed of their own. Default, or -1: at random.")
     device: str = option("auto", "The worker plugin: cpu, cuda or another installed one.")
     attention_backend: str = option("auto", "The attention plugin.")
     kernel_backend: str = option("auto", "The kernels plugin.")

@@ -13,6 +13,7 @@ from core_engine.contracts.errors import RequestError
 
 MAX_SAMPLES = 1024
 MAX_LOGPROBS = 1024
+NO_SEED = -1
 _FLAGS = ("ignore_eos", "use_beam_search", "skip_special_tokens", "include_stop_str_in_output", "detokenize")
 
 T = TypeVar("T")
@@ -28,10 +29,10 @@ class StructuredOutputs:
     regex: str | None = None
     choice: Sequence[str] | None = None
     grammar: str | None = None
-    """In Lark's syntax."""
+    """In Lark's syntax or GBNF."""
 
 
-def _with_old_names(cls: type[T]) -> type[T]:
+def _with_aliases(cls: type[T]) -> type[T]:
     generated: Callable[..., None] = cls.__init__
     known = list(cls.__annotations__)
 
@@ -43,7 +44,7 @@ def _with_old_names(cls: type[T]) -> type[T]:
     return cls
 
 
-@_with_old_names
+@_with_aliases
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to continue a prompt. It may be changed after construction, so it is checked on submission."""
@@ -124,9 +125,11 @@ def _check_numbers(params: SamplingParams, vocab_size: int) -> None:
     for name, (low, high) in (whole | real).items():
         if (value := getattr(params, name)) is not None:
             setattr(params, name, _number(name, value, low, high, whole=name in whole))
-    for name in ("top_p", "truncate_prompt_tokens"):
-        if getattr(params, name) == 0:
-            raise RequestError(f"{name} must not be 0, which would leave no token")
+    if params.truncate_prompt_tokens == 0:
+        raise RequestError("truncate_prompt_tokens must not be 0, which would leave no token")
+    if params.top_p == 0:  # the likeliest token is always kept
+        params.temperature, params.top_p = 0.0, 1.0
+    params.seed = None if params.seed == NO_SEED else params.seed
     params.top_k = params.top_k if 0 < params.top_k < vocab_size else 0
     for name in _FLAGS:
         if getattr(params, name) not in (True, False):

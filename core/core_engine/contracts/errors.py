@@ -1,8 +1,17 @@
 """Errors whose message is written for the user: what was found, what was needed and what to do."""
 
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
 
 class EngineError(Exception):
     """The base of every error that the engine raises on purpose."""
+
+    results: Sequence[Any] = ()
+    """From a batch that had begun: each prompt's `RequestOutput`, or None where it failed."""
+    errors: Mapping[int, "EngineError"] = MappingProxyType({})
+    """From a batch that had begun: the error of each prompt that failed, by its index."""
 
 
 class ConfigError(EngineError, ValueError):
@@ -15,3 +24,7 @@ class PluginError(EngineError):
 
 class RequestError(EngineError, ValueError):
     """One request is refused. The engine goes on serving others."""
+
+
+class NotFiniteError(RequestError):
+    """The model's arithmetic came to NaN or infinity on one request."""

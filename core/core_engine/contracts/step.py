@@ -112,3 +112,5 @@ class StepResult:
     """By draw number, best first."""
     scored: Sequence[Sequence[Scores]] = ()
     """For each scoring, one for each target."""
+    not_finite: Sequence[int] = ()
+    """Rows that came to NaN or infinity. All that the step gave or stored for their sequences is void."""

@@ -75,7 +75,7 @@ class AsyncLLM(Frontend):
         self, prompt: PromptInput, sampling_params: SamplingParams | None = None, request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput]:
         """Cumulative outputs, the last with `finished` set. Leaving the loop early aborts the request."""
-        params = SamplingParams() if sampling_params is None else sampling_params
+        params = self.get_default_sampling_params() if sampling_params is None else sampling_params
         [stream] = self.submit([self.engine.prepare(prompt, params, request_id, stream=True)])
         try:
             async for output in stream:

@@ -5,12 +5,12 @@ from typing import cast
 
 import numpy as np
 
-from core_engine.contracts.errors import EngineError, RequestError
+from core_engine.contracts.errors import EngineError, NotFiniteError, RequestError
 from core_engine.contracts.step import Draw, Scoring, Step, StepResult
 from core_engine.engine.beam_search import BeamJob
 from core_engine.engine.decoding import DecodingJob
 from core_engine.engine.generation import Generation
-from core_engine.engine.job import Plan
+from core_engine.engine.job import Chunk, Plan
 from core_engine.engine.masks import MaskStream
 from core_engine.engine.outputs import EngineStats, RequestOutput
 from core_engine.engine.request import Request
@@ -23,8 +23,9 @@ Delivery = tuple[Request, RequestOutput | EngineError]
 
 
 class Batcher:
-    def __init__(self, scheduler: Scheduler, detokenizer: Detokenizer) -> None:
+    def __init__(self, scheduler: Scheduler, detokenizer: Detokenizer, dtype: str) -> None:
         self.scheduler = scheduler
+        self._dtype = dtype
         self._detokenizer = detokenizer
         self._generations: dict[Request, Generation] = {}
         self._counters = EngineStats()
@@ -61,15 +62,15 @@ class Batcher:
         draws: list[Draw] = []
         scorings: list[Scoring] = []
         for chunk in plan.chunks:
-            job, first_row = cast(DecodingJob, chunk.job), len(token_ids)
+            job, chunk.first_row = cast(DecodingJob, chunk.job), len(token_ids)
             token_ids += chunk.token_ids
             positions += range(chunk.start, chunk.stop)
             starts.append(len(token_ids))
             if chunk.stop >= len(chunk.sequence.token_ids):
                 first_draw = len(draws)
-                draws += job.draws(chunk, first_row)
+                draws += job.draws(chunk)
                 chunk.draws = range(first_draw, len(draws))
-            if chunk.token_ids[0] >= 0 and (scoring := job.scoring(chunk, first_row)):
+            if chunk.token_ids[0] >= 0 and (scoring := job.scoring(chunk)):
                 chunk.scoring = len(scorings)
                 scorings.append(scoring)
         return Step(
@@ -84,8 +85,9 @@ class Batcher:
         )
 
     def apply(self, plan: Plan, result: StepResult) -> list[Delivery]:
+        chunks, deliveries = self._drop_not_finite(plan.chunks, set(result.not_finite))
         advanced: dict[Generation, None] = {}
-        for chunk in plan.chunks:
+        for chunk in chunks:
             job = cast(DecodingJob, chunk.job)
             generation = job.generation
             if job not in generation.jobs:  # it ended while the step was in flight
@@ -104,7 +106,6 @@ class Batcher:
                 self._stop(generation, "length")
             advanced[generation] = None
 
-        deliveries: list[Delivery] = []
         for generation in advanced:
             generation.note_token()
             if not generation.jobs:
@@ -123,6 +124,23 @@ class Batcher:
             blocks_total=pool.size,
             preemptions=scheduler.preemptions,
         )
+
+    def _drop_not_finite(self, chunks: list[Chunk], rows: set[int]) -> tuple[list[Chunk], list[Delivery]]:
+        """The sound chunks, and errors for the others. Those are never committed, so no prompt finds their blocks."""
+        if not rows:
+            return chunks, []
+        sound: list[Chunk] = []
+        errors: list[Delivery] = []
+        for chunk in chunks:
+            job = cast(DecodingJob, chunk.job)
+            if rows.isdisjoint(range(chunk.first_row, chunk.first_row + len(chunk.token_ids))):
+                sound.append(chunk)
+            elif chunk.stop > len(chunk.sequence.token_ids):  # a guess may be to blame, so it runs again without
+                job.may_guess = False
+            elif job in job.generation.jobs:
+                self.abort(job.request)
+                errors.append((job.request, _not_finite_error(self._dtype)))
+        return sound, errors
 
     def _count_prompt(self, generation: Generation) -> None:
         self._counters.prompt_tokens += len(generation.request.prompt_token_ids)
@@ -143,6 +161,16 @@ class Batcher:
             for group, table in enumerate(sequence.tables):
                 tables[group, row, : len(table)] = table
         return tuple(tables)
+
+
+def _not_finite_error(dtype: str) -> NotFiniteError:
+    cause = "the checkpoint's weights are probably damaged; download, train or convert it again"
+    if dtype == "float16":
+        cause = (
+            "its activations probably overflow float16; start the engine with --dtype bfloat16 "
+            '(dtype="bfloat16"), and if that fails too, check the weights'
+        )
+    return NotFiniteError(f"the model computed numbers that are not finite (NaN or infinity) for this request: {cause}")
 
 
 def grammar_error(error: BaseException) -> EngineError:

@@ -39,8 +39,8 @@ class BeamJob(DecodingJob):
     def blocks_to_admit(self) -> int:
         return worst_case_blocks(self.request, self.scheduler.cache.layout)
 
-    def draws(self, chunk: Chunk, first_row: int) -> list[Draw]:
-        return [self.draw(chunk.sequence, first_row + len(chunk.token_ids) - 1)]
+    def draws(self, chunk: Chunk) -> list[Draw]:
+        return [self.draw(chunk.sequence, chunk.first_row + len(chunk.token_ids) - 1)]
 
     def advance(self, chunk: Chunk, result: StepResult) -> int:
         self.scheduler.cache.commit(chunk.sequence, chunk.stop)

@@ -15,14 +15,19 @@ if TYPE_CHECKING:
     from core_engine.engine.request import Request
 
 
-def outcomes(engine: Engine, requests: Sequence[Request]) -> Generator[tuple[int, RequestOutput | EngineError]]:
-    """Submit the requests and yield (index, output or error) as they come. Leaving early aborts the rest."""
-    arrived: SimpleQueue[list[Delivery]] = SimpleQueue()
+def outcomes(
+    engine: Engine, requests: Sequence[Request], arrived: SimpleQueue[list[Delivery] | None] | None = None
+) -> Generator[tuple[int, RequestOutput | EngineError]]:
+    """Submit the requests and yield (index, output or error) as they come. Leaving early aborts the rest.
+
+    So does a None put into `arrived`, as a signal handler may, once all that came before it has been yielded.
+    """
+    arrived = arrived or SimpleQueue()
     unfinished = {request: index for index, request in enumerate(requests)}
     try:
         engine.submit(requests, arrived.put)
-        while unfinished:
-            for request, outcome in arrived.get():
+        while unfinished and (deliveries := arrived.get()) is not None:
+            for request, outcome in deliveries:
                 yield unfinished.pop(request) if is_last(outcome) else unfinished[request], outcome
     finally:
         for request in unfinished:

@@ -53,7 +53,7 @@ class Completion:
         checked = len(self._stream.text)
         if self._text_as_it_goes and self._has_text(token_id):
             self._stream.add(token_id)
-        may_stop = params.stop and len(self.token_ids) >= params.min_tokens
+        may_stop = params.stop and len(self.token_ids) > params.min_tokens
         if may_stop and (match := find_stop(self._stream.text, checked, params.stop or ())):
             start, stop = match
             self._stream.text = self._stream.text[: start + len(stop) * params.include_stop_str_in_output]

@@ -20,13 +20,14 @@ class DecodingJob(Job):
         self.scheduler = scheduler
         self.sequences = [sequence]
         self.seats = seats
+        self.may_guess = True
         generation.jobs.add(self)
 
     @abstractmethod
     def completion(self, sequence: Sequence) -> Completion: ...
 
     @abstractmethod
-    def draws(self, chunk: Chunk, first_row: int) -> list[Draw]:
+    def draws(self, chunk: Chunk) -> list[Draw]:
         """For a chunk that reaches the end of the known tokens."""
 
     @abstractmethod
@@ -45,12 +46,12 @@ class DecodingJob(Job):
         masks = self.completion(sequence).masks
         return masks is None or masks.ready()
 
-    def scoring(self, chunk: Chunk, first_row: int) -> Scoring | None:
+    def scoring(self, chunk: Chunk) -> Scoring | None:
         start = self.generation.first_unscored_row()
         if start is None or start >= chunk.stop:
             return None
         return Scoring(
-            first_row=first_row + start - chunk.start,
+            first_row=chunk.first_row + start - chunk.start,
             targets=np.array(self.request.prompt_token_ids[start + 1 : chunk.stop + 1], np.int32),
             num_logprobs=self.request.params.prompt_logprobs or 0,
         )

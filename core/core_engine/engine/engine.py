@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 
 from core_engine.config.args import EngineArgs
-from core_engine.config.sampling import SamplingParams, checked
+from core_engine.config.sampling import NO_SEED, SamplingParams, checked
 from core_engine.contracts.errors import EngineError, RequestError
 from core_engine.engine.batcher import Batcher, Delivery
 from core_engine.engine.beam_search import worst_case_blocks
@@ -42,6 +42,7 @@ class Engine:
         started = start(args)
         self.model = started.setup.model
         self.tokenizer = started.tokenizer
+        self.sampling_defaults = started.sampling_defaults
         self.max_model_len = started.max_model_len
         self.prompts = Prompts(self.tokenizer, self.model.vocab_size, self.max_model_len)
         self.failure: EngineError | None = None
@@ -50,7 +51,7 @@ class Engine:
         eos_token_ids = {*self.model.eos_token_ids, self.tokenizer.eos_token_id}
         self._eos_token_ids = frozenset(id for id in eos_token_ids if id is not None and id < self.model.vocab_size)
         self._pid = os.getpid()
-        self._seeds = random.Random(args.seed)
+        self._seeds = random.Random(None if args.seed == NO_SEED else args.seed)
         self._numbers = itertools.count()
 
         # Reentrant, because the garbage collector may close an engine on a thread that holds it.
@@ -71,7 +72,7 @@ class Engine:
             self._replicas.append(
                 Replica(
                     executor,
-                    Batcher(scheduler, detokenizer),
+                    Batcher(scheduler, detokenizer, self.model.dtype),
                     grammars,
                     run_ahead=started.asynchronous,
                     deliver=self._deliver,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
 from core_engine.config.aliases import engine_args
@@ -34,13 +33,12 @@ class Frontend:
     def max_model_len(self) -> int:
         return self.engine.max_model_len
 
-    @property
-    def llm_engine(self) -> SimpleNamespace:
-        """Where vLLM's callers look for the length limit."""
-        return SimpleNamespace(model_config=SimpleNamespace(max_model_len=self.max_model_len))
-
     def get_tokenizer(self) -> Any:
         return self.engine.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call without parameters uses: the checkpoint's defaults."""
+        return self.engine.sampling_defaults.params()
 
     def close(self) -> None:
         """Stop the workers and free the model. Requests that are still running get an error."""
@@ -54,17 +52,16 @@ class Frontend:
 
     def _prepare(self, prompts: Sequence[PromptInput], params: Params, *, stream: bool = False) -> list[Request]:
         requests = []
-        for index, (prompt, own) in enumerate(zip(prompts, one_each(params, len(prompts)), strict=True)):
+        for index, (prompt, own) in enumerate(zip(prompts, self._one_each(params, len(prompts)), strict=True)):
             try:
                 requests.append(self.engine.prepare(prompt, own, stream=stream))
             except RequestError as error:
                 raise RequestError(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error)) from None
         return requests
 
-
-def one_each(params: Params, count: int) -> Sequence[SamplingParams]:
-    if not isinstance(params, Sequence):
-        return [SamplingParams() if params is None else params] * count
-    if len(params) != count:
-        raise RequestError(f"there are {count} prompts and {len(params)} SamplingParams; give one, or one for each")
-    return params
+    def _one_each(self, params: Params, count: int) -> Sequence[SamplingParams]:
+        each = params if isinstance(params, Sequence) else [params] * count
+        if len(each) != count:
+            raise RequestError(f"there are {count} prompts and {len(each)} SamplingParams; give one, or one for each")
+        default = self.get_default_sampling_params()
+        return [default if own is None else own for own in each]

@@ -47,8 +47,9 @@ class Chunk:
     sequence: Sequence
     start: int
     token_ids: list[int]
+    first_row: int = 0
     draws: range = range(0)
-    """Its draw numbers, once the step is built."""
+    """Its place among the rows and draws, once the step is built."""
     scoring: int | None = None
 
     @property

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
+from core_engine.chat.messages import Messages
 from core_engine.config.aliases import current_names
 from core_engine.contracts.errors import EngineError, RequestError
 from core_engine.engine.blocking import outcomes
-from core_engine.engine.frontend import Frontend, Params, one_each
+from core_engine.engine.frontend import Frontend, Params
 from core_engine.engine.outputs import RequestOutput
 from core_engine.engine.progress import Progress
-from core_engine.engine.prompts import Messages, PromptInput
+from core_engine.engine.prompts import PromptInput
 
 _ARGUMENTS = ("prompts", "sampling_params", "use_tqdm")
 
@@ -25,25 +26,36 @@ class LLM(Frontend):
         prompts: PromptInput | Iterable[PromptInput] | None = None,
         sampling_params: Params = None,
         use_tqdm: bool = True,
-        **old_names: Any,
+        **vllm_names: Any,
     ) -> list[RequestOutput]:
-        """One result for each prompt, in order. If any prompt is refused, none is run."""
-        prompts = current_names("generate", {"prompts": prompts, **old_names}, _ARGUMENTS, RequestError)["prompts"]
+        """One result for each prompt, in order. If any prompt is refused, none is run.
+
+        If one fails later the others finish, and the error has their `results`. So has a KeyboardInterrupt.
+        """
+        prompts = current_names("generate", {"prompts": prompts, **vllm_names}, _ARGUMENTS, RequestError)["prompts"]
         if prompts is None:
             raise RequestError("no prompts were given")
         batch = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
         requests = self._prepare(batch, sampling_params)
-        results: dict[int, RequestOutput] = {}
-        with (
-            closing(Progress(len(requests), show=bool(use_tqdm))) as progress,
-            closing(outcomes(self.engine, requests)) as arrivals,
-        ):
-            for index, outcome in arrivals:
-                if isinstance(outcome, EngineError):
-                    raise outcome
-                results[index] = outcome
-                progress.add(outcome)
-        return [results[index] for index in range(len(requests))]
+        results: list[Any] = [None] * len(requests)
+        errors: dict[int, EngineError] = {}
+        try:
+            with (
+                closing(Progress(len(requests), show=bool(use_tqdm))) as progress,
+                closing(outcomes(self.engine, requests)) as arrivals,
+            ):
+                for index, outcome in arrivals:
+                    if isinstance(outcome, EngineError):
+                        errors[index] = outcome
+                    else:
+                        results[index] = outcome
+                    progress.add(outcome)
+        except KeyboardInterrupt as interrupt:
+            vars(interrupt).update(results=results)
+            raise
+        if errors:
+            raise _batch_error(results, errors)
+        return results
 
     def chat(
         self,
@@ -56,7 +68,7 @@ class LLM(Frontend):
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        **old_names: Any,
+        **vllm_names: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or a list of them, through the model's chat template."""
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
@@ -71,6 +83,22 @@ class LLM(Frontend):
                 continue_final_message=continue_final_message,
                 chat_template_kwargs=chat_template_kwargs,
             )
-            for conversation, params in zip(conversations, one_each(sampling_params, len(conversations)), strict=True)
+            for conversation, params in zip(
+                conversations, self._one_each(sampling_params, len(conversations)), strict=True
+            )
         ]
-        return self.generate(prompts, sampling_params, use_tqdm, **old_names)
+        return self.generate(prompts, sampling_params, use_tqdm, **vllm_names)
+
+
+def _batch_error(results: list[RequestOutput | None], errors: dict[int, EngineError]) -> EngineError:
+    """A new one, because requests of several callers may have ended with the same error."""
+    index = min(errors)
+    message = str(errors[index])
+    if len(results) > 1:
+        finished = len(results) - len(errors)
+        message = (
+            f"prompts[{index}]: {message}\n{finished} of {len(results)} finished, and are in this error's `results`"
+        )
+    error = type(errors[index])(message)
+    error.results, error.errors = results, dict(sorted(errors.items()))
+    return error

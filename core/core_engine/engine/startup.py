@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from core_engine.collector import importing_libraries
 from core_engine.config.args import EngineArgs
+from core_engine.config.generation_config import SamplingDefaults, read_sampling_defaults
 from core_engine.config.model import describe_model
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.errors import ConfigError, PluginError
@@ -32,6 +33,7 @@ _FEWEST_SEQUENCES_CACHED = 16
 class Started:
     setup: ModelSetup
     tokenizer: Any
+    sampling_defaults: SamplingDefaults
     executors: list[Executor]
     layout: CacheLayout
     num_blocks: int
@@ -42,6 +44,7 @@ class Started:
 def start(args: EngineArgs) -> Started:
     with importing_libraries():  # collections would take a seventh of the time that torch and transformers do
         model = describe_model(args)
+        defaults = read_sampling_defaults(model) if args.generation_config == "auto" else SamplingDefaults()
         registry = discover()
         choices = choose_backends(registry, args, model)
         tokenizer = load_tokenizer(model, args.tokenizer)
@@ -84,9 +87,12 @@ def start(args: EngineArgs) -> Started:
         num_blocks * device.bytes_per_block / 2**30,
         max_model_len,
     )
+    if defaults.values:
+        logger.info("sampling defaults from generation_config.json: %s (--generation-config vllm takes none)", defaults)
     return Started(
         setup=setup,
         tokenizer=tokenizer,
+        sampling_defaults=defaults,
         executors=executors,
         layout=layout,
         num_blocks=num_blocks,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_CONTEXT = 8
 
 
@@ -42,7 +42,7 @@ class TextStream:
     def follow(self, prompt: list[int]) -> None:
         for count in range(1, _LONGEST_CONTEXT + 1):
             text = self.detokenizer.decode(prompt[-count:], self.skip_special)
-            if text and _INCOMPLETE not in text:
+            if text and INCOMPLETE not in text:
                 self.context, self.context_text = tuple(prompt[-count:]), text
                 return
 
@@ -52,7 +52,7 @@ class TextStream:
 
     def add_all(self, token_ids: list[int]) -> None:
         """The text that `add` would give, in one call to the tokenizer unless there are broken characters."""
-        if _INCOMPLETE in (new := self._text_of(token_ids)):
+        if INCOMPLETE in (new := self._text_of(token_ids)):
             for token_id in token_ids:
                 self.add(token_id)
         else:
@@ -60,11 +60,14 @@ class TextStream:
 
     def flush(self, *, whole_characters: bool = False) -> None:
         new = self._text_of(self.pending)
-        if not new or (whole_characters and new.endswith(_INCOMPLETE)):
+        if not new or (whole_characters and new.endswith(INCOMPLETE)):
             return
         self.text += new
         self.context, self.pending = self.pending, ()
         self.context_text = self.detokenizer.decode(list(self.context), self.skip_special)
+
+    def pending_text(self) -> str:
+        return self._text_of(self.pending) if self.pending else ""
 
     def _text_of(self, token_ids: Sequence[int]) -> str:
         decoded = self.detokenizer.decode([*self.context, *token_ids], self.skip_special)

@@ -12,6 +12,7 @@ from torch import Tensor
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.step import Step
 from core_engine.contracts.worker import Worker
+from core_engine.model.finite import FiniteCheck
 from core_engine.model.paged import PagedAttention, padded
 from core_engine.model.rehearsal import null_step
 from core_engine.model.transfers import Transfers
@@ -21,6 +22,8 @@ _ROWS_WORTH_SKIPPING = 16
 
 class Model(Protocol):
     hidden: Tensor
+    attended: Tensor
+    """After `begin`, a row is finite only if its token's state and all that it read from the cache are."""
     recordable: bool
 
     def forward(self, token_ids: Tensor, positions: Tensor) -> None:
@@ -51,9 +54,9 @@ class Forward:
         largest = min(setup.max_tokens, setup.max_sequences) if self._decode_only else setup.max_tokens
         self._sizes = sorted({min(size, largest) for size in plan.sizes}) if plan else []
 
-    def run(self, step: Step, drawn: Sequence[Sequence[int] | Tensor]) -> None:
+    def run(self, step: Step, drawn: Sequence[Sequence[int] | Tensor], check: FiniteCheck | None = None) -> None:
         """`drawn` holds the tokens that the step before chose, in pieces, on the device."""
-        size = self._recorded_size(step)
+        count, size = len(step.token_ids), self._recorded_size(step)
         rows = None if size is not None and self._at_start_up else _few_rows_read(step)
         run = self._model.forward if rows is None else self._model.begin
         if size is not None and size > len(step.token_ids):
@@ -66,6 +69,8 @@ class Forward:
             if (key := (size, rows is None)) not in self._replays:
                 self._replays[key] = self._worker.capture(run=partial(run, *self._inputs[:, :size]))
             self._replays[key]()
+        if check and count > len({draw.row for draw in step.draws}):  # a row that is drawn from shows in its logits
+            check.states(self._model.attended[:count])
         if rows:
             self._model.conclude(self._transfers.upload(np.array(rows)))
 

@@ -18,6 +18,7 @@ from core_engine.contracts.step import Scores, Scoring, Step, StepResult
 from core_engine.contracts.worker import Worker
 from core_engine.model.checkpoint import Checkpoint
 from core_engine.model.decoder import Decoder
+from core_engine.model.finite import FiniteCheck
 from core_engine.model.forward import Forward, Model
 from core_engine.model.layers import Layers
 from core_engine.model.memory import refusing_what_does_not_fit
@@ -54,6 +55,7 @@ class _InFlight(NamedTuple):
     wait: Callable[[], None]
     drawn: Sequence[Drawn]
     scored: Sequence[Sequence[Callable[[], list[Scores]]]]
+    not_finite: Callable[[], list[int]]
 
 
 class ModelRunner:
@@ -72,6 +74,7 @@ class ModelRunner:
         self._backend, self._kernels, self._quantization = attention, kernels, quantization
         self._transfers = Transfers(self._device)
         self._sampler: Sampler = HostSampler() if self._transfers.on_host else DeviceSampler(self._transfers)
+        self._finite = FiniteCheck(self._transfers)
         self._in_flight: deque[_InFlight] = deque()
         self._latest_tokens: Sequence[Sequence[int] | Tensor] = ()
 
@@ -146,17 +149,17 @@ class ModelRunner:
         if step.block_copies:
             self._attention.copy_blocks(step.block_copies)
         if len(step.token_ids):
-            self._forward.run(step, self._latest_tokens)
+            self._forward.run(step, self._latest_tokens, self._finite)
         drawn, size = [], self._logits.shape[0]
         for start in range(0, len(step.draws), size):
             draws = step.draws[start : start + size]
             drawn.append(self._sampler.draw(self._logits_of([draw.row for draw in draws]), draws))
         scored = [self._score(scoring) for scoring in step.scorings]
         self._latest_tokens = [piece.token_ids for piece in drawn]
-        self._in_flight.append(_InFlight(self._transfers.fence(), drawn, scored))
+        self._in_flight.append(_InFlight(self._transfers.fence(), drawn, scored, self._finite.end_step()))
 
     def finish(self) -> StepResult:
-        wait, drawn, scored = self._in_flight.popleft()
+        wait, drawn, scored, not_finite = self._in_flight.popleft()
         wait()
         outcomes = [outcome for piece in drawn for outcome in piece.read()]
         return StepResult(
@@ -164,6 +167,7 @@ class ModelRunner:
             logprobs={i: outcome.scores for i, outcome in enumerate(outcomes) if outcome.scores is not None},
             candidates={i: outcome.candidates for i, outcome in enumerate(outcomes) if outcome.candidates is not None},
             scored=[[scores for read in pieces for scores in read()] for pieces in scored],
+            not_finite=not_finite(),
         )
 
     def close(self) -> None:
@@ -188,4 +192,5 @@ class ModelRunner:
             hidden = self._model.hidden.index_select(0, self._transfers.upload(np.array(rows)))
         logits = self._logits[:count]
         self._model.logits(hidden, logits)
+        self._finite.logits(logits, rows)
         return logits

@@ -1,6 +1,5 @@
 """The installed plugins, and the one way to get at their implementations."""
 
-import difflib
 import os
 from collections.abc import Iterable, Mapping
 from importlib import metadata
@@ -23,6 +22,7 @@ from core_engine.registry.report import (
     explain,
     problems_in,
 )
+from core_engine.spelling import nearest
 
 
 def discover() -> "Registry":
@@ -114,8 +114,8 @@ class Registry:
             lines.append(f"{separate} has it: install it from within a checkout of core-engine or a folder of wheels")
             lines.append(f"fix: {pip('install', f'./plugins/{separate}')}")
             lines.append(f"or:  {pip('install', '--find-links', '.', separate)}")
-        elif nearest := difflib.get_close_matches(str(name).lower(), known, n=1):
-            lines.append(f"did you mean {nearest[0]!r}?")
+        elif meant := nearest(str(name), known):
+            lines.append(f"did you mean {meant!r}?")
         lines += [f"{entry} might offer it, but {entry.problem.message}" for entry in self.broken]
         if disabled := disabled_names():
             lines.append(f"{DISABLE_VARIABLE} switches off {', '.join(disabled)}")

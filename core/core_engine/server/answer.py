@@ -67,11 +67,12 @@ class Answer(ABC):
 
     async def respond(self, exchange: Exchange) -> Response:
         body = self._body
-        request_id = f"{self.id_prefix}-{exchange.cleanup.enter_context(self.service.admit(body, self._num_prompts))}"
+        admission = self.service.admit(body, self._num_prompts, exchange.key)
+        request_id = f"{self.id_prefix}-{exchange.cleanup.enter_context(admission)}"
         kind = self.chunk_object if body.stream else self.whole_object
         head = {"id": request_id, "object": kind, "created": int(time.time()), "model": self.service.name}
 
-        streams = self.service.llm.submit(await asyncio.to_thread(self._requests))
+        streams = self.service.llm.submit(await asyncio.to_thread(self.requests, exchange.key))
         for stream in streams:
             exchange.cleanup.callback(stream.abort)
         exchange.cleanup.callback(self._write_note, exchange, request_id)
@@ -85,9 +86,10 @@ class Answer(ABC):
             pass
         return Response(await asyncio.to_thread(self._whole, head), media_type="application/json")
 
-    def _requests(self) -> list[Request]:
+    def requests(self, key: int = 0) -> list[Request]:
         token_ids, params = self.prepare()
-        prompts = [{"prompt_token_ids": ids, "cache_salt": self._body.cache_salt} for ids in token_ids]
+        salt = f"{key}:{self._body.cache_salt or ''}"  # a hit in the cache would tell one key what another had sent
+        prompts = [{"prompt_token_ids": ids, "cache_salt": salt} for ids in token_ids]
         return self.service.llm.prepare(prompts, params, stream=self._body.stream)
 
     async def _follow(self, number: int, stream: ResultStream) -> AsyncIterator[int]:

@@ -71,9 +71,9 @@ def _add_tokenizer_routes(app: FastAPI, service: Service) -> None:
     @app.post("/tokenize")
     def tokenize(body: TokenizeRequest) -> Response:
         service.check(body)
-        text = render(service, body) if body.prompt is None else body.prompt
+        prompt = render(service, body) if body.prompt is None else body.prompt
         add_special_tokens = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
-        tokens = service.encode(text, add_special_tokens=add_special_tokens, must_fit=False)
+        tokens = service.encode(prompt, add_special_tokens=add_special_tokens, must_fit=False)
         spellings = engine.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
         return JSONResponse(
             {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens, "token_strs": spellings}

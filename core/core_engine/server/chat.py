@@ -1,13 +1,14 @@
 """/v1/chat/completions"""
 
+from core_engine.chat.tools import BARE_JSON, CallFormat
 from core_engine.config.sampling import SamplingParams, StructuredOutputs
 from core_engine.contracts.errors import RequestError
 from core_engine.server.answer import Answer, Json, Piece
 from core_engine.server.conversation import native_call_format, render, text_of
 from core_engine.server.protocol import ChatRequest, Tool
 from core_engine.server.reply_parser import THINK, ReplyParser
-from core_engine.server.service import Service, requested_structure, sampling_params
-from core_engine.server.tools import BARE_JSON, CallFormat, call_grammar
+from core_engine.server.service import Service, requested_structure
+from core_engine.server.tools import call_grammar
 
 
 class ChatAnswer(Answer):
@@ -28,19 +29,21 @@ class ChatAnswer(Answer):
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true")
         self._call_format, structure = self._constraints()
-        text = render(self.service, body)
+        prompt = render(self.service, body)
         if structure:
             self._thinking = False  # a grammar rules from the first token
-        elif text.rstrip().endswith(THINK):
+        elif prompt.text.rstrip().endswith(THINK):
             self._thinking = True
 
-        max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+        max_tokens = body.token_limit
         logprobs = body.top_logprobs if body.logprobs else None
-        params = sampling_params(body, max_tokens=max_tokens, logprobs=logprobs, structured_outputs=structure)
+        params = self.service.sampling_params(
+            body, max_tokens=max_tokens, logprobs=logprobs, structured_outputs=structure
+        )
         markers = {THINK, self._call_format.opener} if self._call_format else {THINK}
         if markers & self.service.vocabulary.special_tokens:  # skipped, they would never reach the parser
             params.skip_special_tokens = False
-        ids = self.service.tokens_of(text, body, max_tokens=max_tokens, add_special_tokens=body.add_special_tokens)
+        ids = self.service.tokens_of(prompt, body, max_tokens=max_tokens, add_special_tokens=body.add_special_tokens)
         return [ids], params
 
     def _constraints(self) -> tuple[CallFormat | None, StructuredOutputs | None]:

@@ -5,8 +5,9 @@ from typing import cast
 from core_engine.config.sampling import SamplingParams
 from core_engine.contracts.errors import RequestError
 from core_engine.server.answer import Answer, Json, Piece
+from core_engine.server.offsets import Offsets, offsets_in_decoded, offsets_in_source
 from core_engine.server.protocol import CompletionRequest
-from core_engine.server.service import Service, requested_structure, sampling_params
+from core_engine.server.service import Service, requested_structure
 from core_engine.server.settings import MAX_REPEATED_LOGPROBS
 from core_engine.server.vocabulary import Position
 
@@ -19,25 +20,28 @@ class CompletionAnswer(Answer):
     def __init__(self, service: Service, body: CompletionRequest) -> None:
         is_batch = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
         self._prompts = cast(list[str | list[int]], body.prompt if is_batch else [body.prompt])
-        self._offsets: dict[int, int] = {}
+        self._skips_special = True
+        self._progress: dict[int, tuple[Offsets, int]] = {}
+        """By choice, with the length of its text so far."""
         self.body = body
         super().__init__(service, body, len(self._prompts))
 
     def prepare(self) -> tuple[list[list[int]], SamplingParams]:
         body = self.body
-        prompt_logprobs = body.prompt_logprobs
+        prompt_logprobs, max_tokens = body.prompt_logprobs, body.token_limit
         if prompt_logprobs is None and body.echo:
             # The engine takes a request for no tokens only if it has the prompt to score.
-            prompt_logprobs = 0 if body.logprobs is None and body.max_tokens == 0 else body.logprobs
-        params = sampling_params(
+            prompt_logprobs = 0 if body.logprobs is None and max_tokens == 0 else body.logprobs
+        params = self.service.sampling_params(
             body,
-            max_tokens=body.max_tokens,
+            max_tokens=max_tokens,
             logprobs=body.logprobs,
             prompt_logprobs=prompt_logprobs,
             structured_outputs=requested_structure(body),
         )
+        self._skips_special = params.skip_special_tokens
         prompts = [
-            self.service.tokens_of(prompt, body, max_tokens=body.max_tokens, add_special_tokens=body.add_special_tokens)
+            self.service.tokens_of(prompt, body, max_tokens=max_tokens, add_special_tokens=body.add_special_tokens)
             for prompt in self._prompts
         ]
         if prompt_logprobs is not None:
@@ -51,23 +55,40 @@ class CompletionAnswer(Answer):
         return prompts, params
 
     def choice(self, piece: Piece) -> Json:
-        text, token_ids = piece.text, piece.token_ids
+        echo = self._prompt_text(piece) if self.body.echo and piece.first else ""
+        logprobs = None if self.body.logprobs is None else self._logprobs(piece, echo)
+        return {"text": echo + piece.text, "logprobs": logprobs, "finish_reason": piece.finish_reason}
+
+    def _logprobs(self, piece: Piece, echo: str) -> Json:
+        body, vocabulary, prompt_ids = self.body, self.service.vocabulary, piece.result.prompt_token_ids
+        if piece.first:
+            offsets = Offsets(vocabulary, skip_special=self._skips_special, after=prompt_ids, start=len(echo))
+            self._progress[piece.index] = offsets, len(echo)
+        offsets, length = self._progress[piece.index]
+        length += len(piece.text)
+        self._progress[piece.index] = offsets, length
+
+        token_ids = piece.token_ids
         positions: list[Position | None] = list(piece.logprobs)
-        if self.body.echo and piece.first:
-            text = self._prompt_text(piece) + text
-            token_ids = [*piece.result.prompt_token_ids, *token_ids]
+        starts = offsets.of(token_ids, text_length=length if piece.finish_reason else None)
+        if body.echo and piece.first:
+            token_ids = [*prompt_ids, *token_ids]
             positions[:0] = piece.result.prompt_logprobs or ()
-        logprobs = None
-        if self.body.logprobs is not None:
-            offset = self._offsets.get(piece.index, 0)
-            logprobs = self.service.vocabulary.completion_logprobs(
-                token_ids, positions, offset=offset, as_ids=self.body.return_tokens_as_token_ids
-            )
-            self._offsets[piece.index] = offset + sum(map(len, logprobs["tokens"]))
-        return {"text": text, "logprobs": logprobs, "finish_reason": piece.finish_reason}
+            starts[:0] = self._prompt_offsets(piece, echo)
+        shown = vocabulary.completion_logprobs(token_ids, positions, as_ids=body.return_tokens_as_token_ids)
+        return shown | {"text_offset": starts}
+
+    def _as_written(self, piece: Piece) -> str | None:
+        prompt = self._prompts[piece.prompt_number]
+        return prompt if isinstance(prompt, str) and self.body.truncate_prompt_tokens is None else None
 
     def _prompt_text(self, piece: Piece) -> str:
-        prompt = self._prompts[piece.prompt_number]
-        if isinstance(prompt, str) and self.body.truncate_prompt_tokens is None:
-            return prompt
-        return str(self.service.engine.tokenizer.decode(piece.result.prompt_token_ids))
+        return self._as_written(piece) or self.service.vocabulary.detokenizer.decode(
+            piece.result.prompt_token_ids, False
+        )
+
+    def _prompt_offsets(self, piece: Piece, text: str) -> list[int]:
+        tokenizer = self.service.engine.tokenizer
+        if self._as_written(piece) and tokenizer.is_fast:
+            return offsets_in_source(tokenizer, text, add_special_tokens=self.body.add_special_tokens)
+        return offsets_in_decoded(self.service.vocabulary, piece.result.prompt_token_ids, text)

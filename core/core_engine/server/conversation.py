@@ -1,14 +1,11 @@
 """From OpenAI's messages to the text that the model reads."""
 
 import contextlib
-import inspect
 import json
 from typing import Any
 
-from core_engine.contracts.errors import RequestError
-from core_engine.server.protocol import Conversation, Message
-from core_engine.server.service import Service
-from core_engine.server.tools import (
+from core_engine.chat.template import ChatPrompt
+from core_engine.chat.tools import (
     BARE_JSON,
     HERMES,
     PARSERS,
@@ -18,11 +15,14 @@ from core_engine.server.tools import (
     spell_out,
     takes_tools,
 )
+from core_engine.contracts.errors import RequestError
+from core_engine.server.protocol import Conversation, Message
+from core_engine.server.service import Service
 
 
-def render(service: Service, body: Conversation) -> str:
+def render(service: Service, body: Conversation) -> ChatPrompt:
     messages = [_template_message(message) for message in body.messages]
-    tools = [{"type": "function", "function": tool.function.model_dump()} for tool in body.tools]
+    tools = [{"type": "function", "function": tool.function.model_dump(exclude={"strict"})} for tool in body.tools]
     template = _template(service, body)
     if tools or any(message.tool_calls or message.role == "tool" for message in body.messages):
         if not takes_tools(template) and (tools or "tool_calls" not in template):
@@ -31,14 +31,11 @@ def render(service: Service, body: Conversation) -> str:
             messages = one_call_each(messages)
 
     variables = dict(body.chat_template_kwargs)
-    reserved = {"messages", *inspect.signature(service.engine.tokenizer.apply_chat_template).parameters}
-    if clashes := sorted(reserved & variables.keys()):
-        raise RequestError(f"chat_template_kwargs holds a template's variables, and cannot set {', '.join(clashes)}")
     if body.reasoning_effort:
         variables.setdefault("reasoning_effort", body.reasoning_effort)
         variables.setdefault("enable_thinking", body.reasoning_effort != "none")
 
-    return service.engine.prompts.render_chat(
+    return service.engine.prompts.templates.render(
         messages,
         chat_template=template,
         tools=tools or None,
@@ -62,7 +59,9 @@ def native_call_format(service: Service, body: Conversation) -> CallFormat:
 
 
 def text_of(message: Message) -> str:
-    return message.content if isinstance(message.content, str) else "\n".join(part.text for part in message.content)
+    if isinstance(message.content, str):
+        return message.content or message.refusal
+    return "\n".join(part.text for part in message.content)
 
 
 def _template(service: Service, body: Conversation) -> str:

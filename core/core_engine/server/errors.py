@@ -1,14 +1,14 @@
 """Every failure, in OpenAI's error shape."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from core_engine.contracts.errors import EngineError, RequestError
+from core_engine.contracts.errors import EngineError, NotFiniteError, RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class ApiError(Exception):
         self.status, self.param, self.code, self.headers = status, param, code, headers
 
     def body(self) -> dict[str, Any]:
-        kinds = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+        kinds = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
         kind = kinds.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         message = str(self)[:MAX_MESSAGE_CHARACTERS]
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
@@ -42,6 +42,8 @@ def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case NotFiniteError():
+            return ApiError(500, str(error), code="not_finite")
         case RequestError():
             return ApiError(400, str(error))
         case EngineError():
@@ -57,8 +59,12 @@ def as_api_error(error: Exception) -> ApiError:
 def _invalid_body(error: RequestValidationError) -> ApiError:
     if isinstance(error.body, bytes):
         return ApiError(400, "send the body as JSON, with the header 'Content-Type: application/json'")
-    problems = error.errors()[:5]
-    places = [[str(part) for part in problem["loc"][1:]] for problem in problems]
+    return invalid_fields([{**problem, "loc": problem["loc"][1:]} for problem in error.errors()[:5]])
+
+
+def invalid_fields(problems: Sequence[Mapping[str, Any]]) -> ApiError:
+    """From pydantic's complaints."""
+    places = [[str(part) for part in problem["loc"]] for problem in problems]
     lines = [
         f"{'.'.join(place) or 'body'}: {problem['msg'].removeprefix('Value error, ')}"
         for place, problem in zip(places, problems, strict=True)

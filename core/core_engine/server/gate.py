@@ -1,9 +1,8 @@
-"""What every request passes through: the API key, the body's limits, the client hanging up, and the log."""
+"""What every request passes through: the check of its sender, the body's limits, the client hanging up, and the log."""
 
 import asyncio
 import codecs
 import logging
-import secrets
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
@@ -18,6 +17,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from core_engine.server.access import Access
 from core_engine.server.errors import ApiError, as_api_error
 from core_engine.server.settings import MAX_BODY_BYTES, ServerSettings
 
@@ -29,6 +29,7 @@ class Exchange:
     """One request's lifetime. However it ends, `cleanup` runs and one line is logged."""
 
     cleanup: ExitStack = field(default_factory=ExitStack)
+    key: int = 0
     status: int | None = None
     answered: bool = False
     note: str = ""
@@ -37,7 +38,7 @@ class Exchange:
 class Gate:
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app = app
-        self._keys = [key.encode() for key in settings.api_keys]
+        self._access = Access(settings)
         self._log_requests = settings.log_requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -54,7 +55,7 @@ class Gate:
                 if scope["path"] == "/health":  # open to anyone, so its body is never read into memory
                     await self._app(scope, receive, send_and_record)
                 else:
-                    self._authenticate(Headers(scope=scope))
+                    exchange.key = self._access.identify(Headers(scope=scope))
                     body = await _read_body(Request(scope, receive))
                     await self._answer_until_disconnect(scope, body, receive, send_and_record)
         except ClientDisconnect:
@@ -70,13 +71,6 @@ class Gate:
             if self._log_requests and not polled:
                 summary = f"{exchange.status or '-'} {time.monotonic() - started:.3f}s{exchange.note}"
                 logger.info("%s %s %s", scope["method"], quote(scope["path"][:200]), summary)
-
-    def _authenticate(self, headers: Headers) -> None:
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        known = any(secrets.compare_digest(given.encode("latin-1"), key) for key in self._keys)
-        if self._keys and not (known and scheme.lower() == "bearer"):
-            message = "the API key is missing or wrong; send the header 'Authorization: Bearer KEY'"
-            raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
     async def _answer_until_disconnect(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         unread: asyncio.Queue[Message] = asyncio.Queue()

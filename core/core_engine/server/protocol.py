@@ -3,9 +3,21 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    field_validator,
+    model_validator,
+)
 
+from core_engine.chat.messages import plain_role
 from core_engine.server import settings as limits
+from core_engine.server.foreign_fields import HARMLESS, UNSUPPORTED, UNSUPPORTED_IN_MESSAGES, refuse_unsupported
+from core_engine.spelling import misspelt
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
@@ -13,26 +25,6 @@ Samples = Annotated[int, Field(ge=1, le=limits.MAX_SAMPLES)]
 LogprobCount = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS)]
 Stop = Annotated[str, Field(max_length=limits.MAX_STOP_CHARACTERS)]
 JsonObject = dict[str, Any]
-
-UNSUPPORTED_FIELDS = {
-    "allowed_token_ids": "use logit_bias or structured_outputs",
-    "audio": "this server writes only text",
-    "bad_words": "use logit_bias",
-    "chat_template": "a request cannot supply a template; start the server with --chat-template",
-    "documents": "put them in a message",
-    "function_call": "use tool_choice",
-    "functions": "use tools",
-    "guided_whitespace_pattern": "set x-guidance in the schema",
-    "logits_processors": "a request cannot name code to run",
-    "logprob_token_ids": "use logprobs",
-    "prompt_embeds": "send text or token ids",
-    "repetition_detection": "use repetition_penalty and max_tokens",
-    "structural_tag": "use structured_outputs or tool_choice",
-    "suffix": "write the model's fill-in-the-middle tokens into the prompt",
-    "thinking_token_budget": "use max_tokens",
-    "truncation_side": "truncate_prompt_tokens always keeps the end of the prompt",
-    "web_search_options": "this server fetches nothing",
-}
 
 
 def _one_complaint(field: str, message: str) -> Any:
@@ -63,9 +55,7 @@ class ModelRequest(Body):
 
     @model_validator(mode="after")
     def _refuse_what_would_change_the_answer(self) -> Self:
-        for name, remedy in UNSUPPORTED_FIELDS.items():
-            if (self.model_extra or {}).get(name, "") not in ("", [], {}):
-                raise ValueError(f"{name} is not supported: {remedy}")
+        refuse_unsupported(self.model_extra or {}, UNSUPPORTED)
         return self
 
 
@@ -75,13 +65,27 @@ class JsonSchema(Body):
 
 
 class ResponseFormat(Body):
+    model_config = ConfigDict(extra="forbid")
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    definition: JsonObject | None = Field(None, alias="schema")
+    """Where llama.cpp takes it."""
+    name: str | None = None
+    description: str | None = None
+    strict: bool = True
+
+    @property
+    def schemas(self) -> list[JsonObject]:
+        places = [self.json_schema.definition if self.json_schema else None, self.definition or None]
+        return [schema for schema in places if schema is not None]
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> Self:
-        if self.type == "json_schema" and self.json_schema is None:
+        if self.type == "json_schema" and not self.schemas:
             raise ValueError("the type json_schema needs the field json_schema")
+        if self.type == "text" and self.schemas:
+            raise ValueError("the type text takes no schema; use the type json_schema")
         return self
 
 
@@ -93,6 +97,9 @@ class StructuredOutputs(Body):
     regex: str | None = None
     choice: Items[str] | None = None
     grammar: str | None = None
+    # vLLM's clients send these at their defaults.
+    disable_any_whitespace: Literal[False] = False
+    disable_additional_properties: Literal[False] = False
 
 
 class StreamOptions(Body):
@@ -117,7 +124,7 @@ class SamplingFields(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[int, float], Field(fail_fast=True, max_length=limits.MAX_BIASES)] | None = None
+    logit_bias: Annotated[dict[int, float], Field(max_length=limits.MAX_BIASES)] | None = None
     prompt_logprobs: LogprobCount | None = None
     use_beam_search: bool | None = None
     length_penalty: float | None = None
@@ -130,8 +137,19 @@ class SamplingFields(Body):
         "stop", f"give up to {limits.MAX_STOPS} strings of up to {limits.MAX_STOP_CHARACTERS} characters"
     )
 
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_biases_first(cls, biases: Any) -> Any:
+        """pydantic 2.12 cannot stop at a dict's first bad entry, and would describe millions of them."""
+        if isinstance(biases, dict) and len(biases) > limits.MAX_BIASES:
+            raise ValueError(f"give up to {limits.MAX_BIASES} entries")
+        return biases
+
 
 class GenerationRequest(ModelRequest, SamplingFields):
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    n_predict: int | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     echo: bool = False
@@ -141,11 +159,37 @@ class GenerationRequest(ModelRequest, SamplingFields):
     guided_regex: str | None = None
     guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
+    grammar: str | None = None
+    json_schema: JsonObject | None = None
     cache_salt: Annotated[str, Field(max_length=1024)] | None = None
     request_id: Annotated[str, Field(pattern=r"^[!-~]{1,128}$")] | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     user: str | None = None
+
+    @property
+    def token_limit(self) -> int | None:
+        if self.n_predict is not None:  # llama.cpp's name, where -1 is no limit
+            return None if self.n_predict == -1 else self.n_predict
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @model_validator(mode="after")
+    def _refuse_what_was_meant_as_a_field(self) -> Self:
+        extra = self.model_extra or {}
+        if (
+            len(unknown := [name for name in extra if name not in HARMLESS and name not in UNSUPPORTED])
+            > limits.MAX_UNKNOWN_FIELDS
+        ):
+            raise ValueError(f"there are {len(unknown)} unknown fields; the limit is {limits.MAX_UNKNOWN_FIELDS}")
+        for name in unknown:
+            for route, other in (("completions", CompletionRequest), ("chat/completions", ChatRequest)):
+                if (field := other.model_fields.get(name)) and extra[name] != field.default:
+                    raise ValueError(f"{name} is not supported on this route; it is a field of /v1/{route}")
+            if name in ("reasoning", "thinking") and isinstance(extra[name], dict | bool):
+                raise ValueError(f"{name} is not supported: use reasoning_effort or chat_template_kwargs")
+            if meant := misspelt(name, type(self).model_fields):
+                raise ValueError(f"there is no field {name[:100]!r}; did you mean {meant!r}?")
+        return self
 
 
 class CompletionRequest(GenerationRequest):
@@ -155,7 +199,7 @@ class CompletionRequest(GenerationRequest):
         | Annotated[Items[str], Field(max_length=limits.MAX_PROMPTS)]
         | Annotated[Items[Items[StrictInt]], Field(max_length=limits.MAX_PROMPTS)]
     )
-    max_tokens: int = 16
+    max_tokens: int | None = 16
     logprobs: LogprobCount | None = None
     add_special_tokens: bool = True
 
@@ -181,8 +225,9 @@ class TextPart(Body):
 class Message(Body):
     model_config = ConfigDict(extra="allow")  # templates read fields such as name and reasoning_content
 
-    role: str
+    role: Annotated[str, AfterValidator(plain_role)]
     content: str | Items[TextPart] = ""
+    refusal: str = ""
     tool_calls: Items[ToolCall] | None = None
 
     _explain = _one_complaint("content", "give a string or a list of text parts; this server reads only text")
@@ -191,6 +236,7 @@ class Message(Body):
     def _says_something(self) -> Self:
         if "content" not in self.model_fields_set and self.role not in ("assistant", "tool"):
             raise ValueError("the message needs content")
+        refuse_unsupported(self.model_extra or {}, UNSUPPORTED_IN_MESSAGES)
         return self
 
 
@@ -198,11 +244,14 @@ class Function(Body):
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
     description: str = ""
     parameters: JsonObject = {}
+    strict: bool = False
+    defer_loading: Literal[False] = Field(False, exclude=True)
 
 
 class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
+    defer_loading: Literal[False] = False
 
 
 class Conversation(ModelRequest):
@@ -215,8 +264,6 @@ class Conversation(ModelRequest):
 
 
 class ChatRequest(Conversation, GenerationRequest):
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: LogprobCount = 0
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"

@@ -8,7 +8,7 @@ from collections.abc import Collection, Generator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
-from core_engine.server.tools import CallFormat
+from core_engine.chat.tools import CallFormat
 
 T = TypeVar("T")
 Reading: TypeAlias = Generator[None, None, T]

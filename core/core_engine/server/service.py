@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from core_engine.chat.template import ChatPrompt
 from core_engine.config.sampling import SamplingParams, StructuredOutputs
 from core_engine.contracts.errors import RequestError
 from core_engine.engine.async_llm import AsyncLLM
-from core_engine.engine.prompts import MAX_CHARACTERS_PER_TOKEN
+from core_engine.engine.prompts import MAX_CHARACTERS_PER_TOKEN, text_of
 from core_engine.server.errors import ApiError
+from core_engine.server.foreign_fields import HARMLESS, UNSUPPORTED
 from core_engine.server.metrics import Metrics
 from core_engine.server.protocol import GenerationRequest, ModelRequest, SamplingFields
 from core_engine.server.settings import LONG_TEXT_CHARACTERS, MAX_SEQUENCES, ServerSettings
@@ -31,7 +33,7 @@ class Service:
         self.created = int(time.time())
         self.metrics = Metrics(self.name, self.engine.stats)
         self.vocabulary = Vocabulary(self.engine.tokenizer)
-        self._pending: dict[str, int] = {}
+        self._pending: dict[tuple[int, str], int] = {}
         self._unknown_fields: set[str] = set()
 
     def check_model(self, name: str | None) -> None:
@@ -41,45 +43,54 @@ class Service:
 
     def check(self, body: ModelRequest) -> None:
         self.check_model(body.model)
-        for name in body.model_extra or ():
+        for name in (body.model_extra or {}).keys() - HARMLESS - UNSUPPORTED.keys():
             if len(self._unknown_fields) < MAX_FIELD_WARNINGS and name[:100] not in self._unknown_fields:
                 self._unknown_fields.add(name[:100])
                 logger.warning("requests have a field %r, which this server ignores", name[:100])
 
     @contextmanager
-    def admit(self, body: GenerationRequest, num_prompts: int) -> Iterator[str]:
-        """Holds a place in the queue, and gives the request's id."""
+    def admit(self, body: GenerationRequest, num_prompts: int, key: int) -> Iterator[str]:
+        """Holds a place in the queue, and gives the request's id. Each key has ids of its own."""
         self.check(body)
         if (sequences := num_prompts * (body.best_of or body.n)) > MAX_SEQUENCES:
             raise RequestError(f"the request asks for {sequences} sequences; the limit is {MAX_SEQUENCES}")
         request_id = body.request_id or uuid.uuid4().hex
-        if request_id in self._pending:
+        if (key, request_id) in self._pending:
             raise ApiError(400, f"the request id {request_id!r} is in use; choose another", param="request_id")
         limit = self.settings.max_pending_requests
         if self._pending and sum(self._pending.values()) + num_prompts > limit:
             message = f"the queue is full: the server holds at most {limit} prompts; try again shortly"
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
-        self._pending[request_id] = num_prompts
+        self._pending[key, request_id] = num_prompts
         try:
             yield request_id
         finally:
-            del self._pending[request_id]
+            del self._pending[key, request_id]
 
-    def encode(self, text: str, *, add_special_tokens: bool, must_fit: bool) -> list[int]:
+    def sampling_params(self, body: GenerationRequest, **particular: Any) -> SamplingParams:
+        given = {name: getattr(body, name) for name in SamplingFields.model_fields.keys() & body.model_fields_set}
+        return self.engine.sampling_defaults.params(**given | particular)
+
+    def encode(self, prompt: str | ChatPrompt, *, add_special_tokens: bool, must_fit: bool) -> list[int]:
         """Slow for long text, and takes far more memory than the text: call it off the event loop."""
-        tokens = self.engine.max_model_len
+        tokens, text = self.engine.max_model_len, text_of(prompt)
         limit = max(tokens * MAX_CHARACTERS_PER_TOKEN, 0 if must_fit else LONG_TEXT_CHARACTERS)
         if len(text) > limit:
             message = f"{_context_of(tokens)} {len(text)} characters, and at most {limit} are read; shorten it"
             raise ApiError(400, message, code="context_length_exceeded")
-        return self.engine.prompts.encode(text, add_special_tokens=add_special_tokens)
+        return self.engine.prompts.encode(prompt, add_special_tokens=add_special_tokens)
 
     def tokens_of(
-        self, prompt: str | list[int], body: GenerationRequest, *, max_tokens: int | None, add_special_tokens: bool
+        self,
+        prompt: str | ChatPrompt | list[int],
+        body: GenerationRequest,
+        *,
+        max_tokens: int | None,
+        add_special_tokens: bool,
     ) -> list[int]:
         """A prompt's token ids, if the answer fits after them."""
         limit, keep = self.engine.max_model_len, body.truncate_prompt_tokens
-        if isinstance(prompt, str):
+        if not isinstance(prompt, list):
             prompt = self.encode(prompt, add_special_tokens=add_special_tokens, must_fit=keep is None) if prompt else []
         length = len(prompt) if keep is None else min(len(prompt), max(keep, 0))  # -1 keeps what fits
         if length + (1 if max_tokens is None else max_tokens) > limit:
@@ -93,20 +104,16 @@ def _context_of(tokens: int) -> str:
     return f"this model's maximum context length is {tokens} tokens, but the prompt has"
 
 
-def sampling_params(body: GenerationRequest, **particular: Any) -> SamplingParams:
-    given = {name: getattr(body, name) for name in SamplingFields.model_fields.keys() & body.model_fields_set}
-    return SamplingParams(**given | particular)
-
-
 def requested_structure(body: GenerationRequest) -> StructuredOutputs | None:
     """The one constraint that a request states, in any of its spellings."""
     forms = [(kind, getattr(body, f"guided_{kind}")) for kind in ("json", "regex", "choice", "grammar")]
+    forms += [("grammar", body.grammar or None), ("json", body.json_schema)]
     if body.structured_outputs:
         forms += body.structured_outputs.model_dump(by_alias=True, exclude_defaults=True).items()
-    if body.response_format and body.response_format.type == "json_object":
-        forms.append(("json_object", True))
-    if body.response_format and body.response_format.type == "json_schema" and body.response_format.json_schema:
-        forms.append(("json", body.response_format.json_schema.definition))
+    if body.response_format:
+        forms += [("json", schema) for schema in body.response_format.schemas]
+        if body.response_format.type == "json_object" and all(kind != "json" or one is None for kind, one in forms):
+            forms.append(("json_object", True))
     stated = [(kind, value) for kind, value in forms if value is not None]
     if len(stated) > 1:
         raise RequestError(f"give one kind of structured output, not {' and '.join(kind for kind, _ in stated)}")

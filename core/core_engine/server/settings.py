@@ -14,6 +14,7 @@ MAX_STOP_CHARACTERS = 1024
 MAX_LOGPROBS = 20
 MAX_REPEATED_LOGPROBS = 2_000_000
 MAX_BIASES = 4096
+MAX_UNKNOWN_FIELDS = 64
 LONG_TEXT_CHARACTERS = 2**20
 """Text that need not fit the model may be this long however short the model is."""
 
@@ -24,6 +25,9 @@ class ServerSettings:
     """Requests may name any of these. Answers and metrics carry the first."""
     api_keys: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+    loopback_host: str | None = "127.0.0.1"
+    """The name that it listens on, unless other machines can reach that."""
     chat_template: str | None = None
     tool_call_parser: str | None = None
     max_pending_requests: int = 4096

@@ -1,49 +1,11 @@
-"""How models write tool calls, and the grammar that makes any model write one."""
+"""The grammar that makes any model write a tool call."""
 
-import itertools
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from jinja2 import Environment
-
-from core_engine.engine.grammar import prepared_schema
+from core_engine.engine.structured.schema import COMPOSING, prepared_schema
 from core_engine.server.protocol import Function
-
-
-@dataclass(frozen=True)
-class CallFormat:
-    opener: str
-    """What comes before a call. If empty, calls can only begin the reply."""
-    closer: str
-    bare_names: bool = False
-    """A call may be its function's name followed by the arguments."""
-
-
-HERMES = CallFormat("<tool_call>", "</tool_call>")
-MISTRAL = CallFormat("[TOOL_CALLS]", "]", bare_names=True)
-BARE_JSON = CallFormat("", "]")
-"""Llama 3's format, and the one that `call_grammar` enforces."""
-
-PARSERS = {"hermes": HERMES, "llama3_json": BARE_JSON, "mistral": MISTRAL}
-
-
-def takes_tools(template: str) -> bool:
-    """Whether a template reads the variable `tools`. Some have the word only in their text, or as a message's field."""
-    words = [word for _, kind, word in Environment().lex(template) if kind in ("name", "operator")]
-    return any(word == "tools" and before != "." for before, word in itertools.pairwise(["", *words]))
-
-
-def format_of(template: str) -> CallFormat | None:
-    """The format that a chat template teaches its model, if it is a known one."""
-    if HERMES.opener in template and "<function=" not in template and "<arg_key>" not in template:  # those hold XML
-        return HERMES
-    if MISTRAL.opener in template:
-        return MISTRAL
-    if "<|start_header_id|>" in template and '"parameters"' in template:
-        return BARE_JSON
-    return None
 
 
 def call_grammar(
@@ -64,46 +26,8 @@ def call_grammar(
 
 def _arguments_schema(parameters: dict[str, Any]) -> dict[str, Any]:
     """A function takes only the parameters it lists, unless its schema says otherwise."""
-    composed = parameters.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
-    return {"type": "object", "additionalProperties": bool(composed), **parameters}
-
-
-def spell_out(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For a template that knows no tools: write them, and earlier calls, into the messages in the Hermes format."""
-    spelled = []
-    for from_user, group in itertools.groupby(messages, lambda message: message["role"] in ("user", "tool")):
-        run = list(group)
-        if from_user and any(message["role"] == "tool" for message in run):
-            # One turn for all the results, because many templates insist that roles alternate.
-            spelled.append({"role": "user", "content": "\n".join(map(_spelled_content, run))})
-        else:
-            spelled += [
-                {"role": message["role"], "content": _spelled_content(message)} if "tool_calls" in message else message
-                for message in run
-            ]
-    if tools:
-        example = _tagged("tool_call", {"name": "the function's name", "arguments": {}})
-        guide = f"You can call these functions:\n{_tagged('tools', tools)}\nTo call one, write:\n{example}"
-        # Into the first message, because some templates refuse a system message.
-        spelled[0] = {**spelled[0], "content": f"{guide}\n\n{spelled[0]['content']}"}
-    return spelled
-
-
-def one_call_each(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For Llama 3's templates, which refuse a message with several calls."""
-    return [
-        single
-        for message in messages
-        for single in [{**message, "tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
-    ]
-
-
-def _spelled_content(message: dict[str, Any]) -> str:
-    if message["role"] == "tool":
-        return f"<tool_response>\n{message['content']}\n</tool_response>"
-    calls = [_tagged("tool_call", call["function"]) for call in message.get("tool_calls", ())]
-    return "\n".join(filter(None, [message["content"], *calls]))
-
-
-def _tagged(tag: str, value: object) -> str:
-    return f"<{tag}>\n{json.dumps(value, ensure_ascii=False)}\n</{tag}>"
+    elsewhere = parameters.keys() & {*COMPOSING, "dependencies", "propertyNames", "unevaluatedProperties"}
+    required, listed = parameters.get("required"), parameters.get("properties")
+    names = listed if isinstance(listed, dict) else {}
+    unlisted = isinstance(required, list) and any(str(name) not in names for name in required)
+    return {"type": "object", **({} if elsewhere or unlisted else {"additionalProperties": False}), **parameters}

@@ -1,6 +1,5 @@
 """Tokens as the API shows them: ids, text, bytes and logprobs."""
 
-import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from core_engine.contracts.errors import RequestError
 from core_engine.engine.outputs import Logprob
+from core_engine.engine.text import INCOMPLETE, Detokenizer
 
 Position = Mapping[int, Logprob]
 
@@ -19,6 +19,7 @@ LOWEST_LOGPROB = -9999.0
 class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self.detokenizer = Detokenizer(tokenizer)
         self._size = len(tokenizer)
         self.special_tokens = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self._byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
@@ -29,7 +30,7 @@ class Vocabulary:
         return str(self._tokenizer.decode(token_ids))
 
     def completion_logprobs(
-        self, token_ids: Sequence[int], positions: Sequence[Position | None], *, offset: int, as_ids: bool
+        self, token_ids: Sequence[int], positions: Sequence[Position | None], *, as_ids: bool
     ) -> dict[str, list[Any]]:
         tokens, logprobs, tops = [], [], []
         for token_id, position in zip(token_ids, positions, strict=True):
@@ -39,8 +40,7 @@ class Vocabulary:
             for other in _by_rank(position or {}):  # where two tokens read alike, the likelier one is kept
                 top.setdefault(self._text(other, position, as_ids), _finite((position or {})[other]))
             tops.append(top or None)
-        offsets = list(itertools.accumulate(map(len, tokens), initial=offset))[:-1]
-        return {"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets}
+        return {"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops}
 
     def chat_logprobs(
         self, token_ids: Sequence[int], positions: Sequence[Position], *, top: int, as_ids: bool
@@ -59,6 +59,10 @@ class Vocabulary:
         ]
         return {"content": content}
 
+    def continues_a_character(self, token_id: int) -> bool:
+        text = self.detokenizer.token_text(token_id)
+        return text.startswith(INCOMPLETE) and self._bytes(token_id, text)[0] & 0xC0 == 0x80
+
     def _text(self, token_id: int, position: Position | None, as_ids: bool) -> str:
         if as_ids:
             return f"token_id:{token_id}"
@@ -66,7 +70,7 @@ class Vocabulary:
         return str(self._tokenizer.decode([token_id])) if text is None else text
 
     def _bytes(self, token_id: int, text: str) -> list[int]:
-        if "\ufffd" in text:  # a part of a character, whose bytes only the token's own spelling gives
+        if INCOMPLETE in text:  # a part of a character, whose bytes only the token's own spelling gives
             spelling = self._tokenizer.convert_ids_to_tokens(token_id)
             if re.fullmatch("<0x[0-9A-F]{2}>", spelling):
                 return [int(spelling[1:-1], 16)]

@@ -1,0 +1,146 @@
+"""What a line of the input asks for, and the line that answers it."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from core_engine import AsyncLLM, ConfigError, EngineError, RequestError, RequestOutput, SamplingParams
+from core_engine.engine.prompts import PROMPT_KEYS
+from core_engine.engine.request import Request
+from core_engine.records import Record, decode, read_records
+from core_engine.server.foreign_fields import UNSUPPORTED
+from core_engine.server.protocol import ChatRequest, CompletionRequest
+from core_engine.spelling import misspelt
+
+_SOURCES = ("prompt", "prompt_token_ids", "messages")
+_SAMPLING = frozenset(field.name for field in fields(SamplingParams))
+_CHAT = frozenset(("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"))
+_PLAIN = _SAMPLING | _CHAT | {*_SOURCES, *PROMPT_KEYS}
+_LABELS = frozenset(("model", "user", "request_id", "stream", "stream_options"))
+_SERVER = {*ChatRequest.model_fields, *CompletionRequest.model_fields, *UNSUPPORTED} - _PLAIN - _LABELS
+_ROUTES = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
+_WRITTEN = ("line", "run", "error", "prompt", "text", "finish_reason", "prompt_tokens", "outputs", "prompt_logprobs")
+
+
+def read_input(name: str) -> list[Record]:
+    try:
+        records = read_records(decode(sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()))
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
+    if not records:
+        raise RequestError(f'{name} is empty; write one {{"prompt": "..."}} on each line')
+    return records
+
+
+def result_line(record: Record, outcome: RequestOutput | EngineError) -> dict[str, Any]:
+    line = {"line": record.number, **_own_fields(record.value)}
+    if isinstance(outcome, EngineError):
+        return line | {"error": str(outcome)}
+    line |= {
+        "prompt": outcome.prompt,
+        "text": outcome.outputs[0].text,
+        "finish_reason": outcome.outputs[0].finish_reason,
+        "prompt_tokens": len(outcome.prompt_token_ids),
+        "outputs": [asdict(output) for output in outcome.outputs],
+    }
+    if outcome.prompt_logprobs is not None:
+        line["prompt_logprobs"] = asdict(outcome)["prompt_logprobs"]
+    return line
+
+
+@dataclass
+class LineReader:
+    llm: AsyncLLM
+    flags: Mapping[str, Any]
+
+    def request(self, record: Record) -> Request | RequestError:
+        try:
+            if record.problem:
+                raise RequestError(record.problem)
+            entry = {"prompt": record.value} if isinstance(record.value, str) else record.value
+            if not isinstance(entry, dict):
+                raise RequestError('it must be an object, such as {"prompt": "..."}')
+            return self._batch_entry(entry) if _is_batch_entry(entry) else self._plain_entry(entry)
+        except RequestError as error:
+            return error
+
+    def _plain_entry(self, entry: dict[str, Any]) -> Request:
+        for name in entry.keys() - _PLAIN - _SERVER:
+            if meant := misspelt(name, [*_SAMPLING, *_CHAT, "max_completion_tokens", "response_format"]):
+                raise RequestError(f"there is no parameter {name!r}; did you mean {meant!r}? If it is yours, rename it")
+        given = {name: value for name, value in entry.items() if value is not None and name in _PLAIN | _SERVER}
+        if len(given.keys() & _SOURCES) != 1:
+            raise RequestError('it must have one of "prompt", "prompt_token_ids" or "messages"')
+        if given.keys() & _SERVER:
+            return self._as_the_server_would({"prompt" if n == "prompt_token_ids" else n: v for n, v in given.items()})
+
+        engine = self.llm.engine
+        params = engine.sampling_defaults.params(**{**self.flags, **{n: given[n] for n in given.keys() & _SAMPLING}})
+        prompt = {name: given[name] for name in given.keys() & PROMPT_KEYS}
+        options = {name: given[name] for name in given.keys() & _CHAT}
+        if "messages" in given:
+            truncating = params.truncate_prompt_tokens is not None
+            prompt |= engine.prompts.from_chat(given["messages"], truncating=truncating, **options)
+        elif options:
+            raise RequestError(f'{min(options)} needs "messages" in place of a prompt')
+        return engine.prepare(prompt, params)
+
+    def _batch_entry(self, entry: dict[str, Any]) -> Request:
+        url, body = entry.get("url"), entry["body"]
+        if url is not None and _ROUTES.get(str(url)) not in body:
+            raise RequestError(f"its url must be {' or '.join(f'{u} with {n}' for u, n in _ROUTES.items())}")
+        return self._as_the_server_would({name: value for name, value in body.items() if value is not None})
+
+    def _as_the_server_would(self, body: dict[str, Any]) -> Request:
+        from core_engine.server.chat import ChatAnswer
+        from core_engine.server.completions import CompletionAnswer
+        from core_engine.server.errors import ApiError, invalid_fields
+
+        if body.get("echo"):
+            raise RequestError("echo is not supported here: the result has the prompt, and prompt_logprobs if asked")
+        body = {**self.flags, **body, "stream": False}
+        try:
+            if "messages" in body:
+                requests = ChatAnswer(self._service, ChatRequest.model_validate(body)).requests()
+            else:
+                requests = CompletionAnswer(self._service, CompletionRequest.model_validate(body)).requests()
+        except ValidationError as error:
+            raise RequestError(str(invalid_fields(error.errors()[:5]))) from None
+        except ApiError as error:
+            raise RequestError(str(error)) from None
+        if len(requests) > 1:
+            raise RequestError(f"it has {len(requests)} prompts; give each a line of its own")
+        return replace(
+            requests[0], prompt=self._service.vocabulary.detokenizer.decode(requests[0].prompt_token_ids, False)
+        )
+
+    @cached_property
+    def _service(self) -> Any:
+        from core_engine.server.service import Service
+        from core_engine.server.settings import ServerSettings
+
+        return Service(self.llm, ServerSettings(model_names=(self.llm.engine.model.source,)))
+
+
+def _is_batch_entry(entry: Mapping[str, Any]) -> bool:
+    """In OpenAI's batch format."""
+    return isinstance(entry.get("body"), dict) and not entry.keys() & _SOURCES
+
+
+def _own_fields(entry: Any) -> dict[str, Any]:
+    if not isinstance(entry, dict):
+        return {}
+    ours = {"method", "url", "body"} if _is_batch_entry(entry) else _PLAIN | _SERVER
+    own = {}
+    for name, value in entry.items():
+        if name not in ours:
+            shown = name
+            while shown in _WRITTEN or (shown != name and shown in entry):
+                shown = f"input_{shown}"
+            own[shown] = value
+    return own

@@ -1,0 +1,123 @@
+"""Request fields of OpenAI, vLLM and llama.cpp that this server does not implement."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Unsupported(NamedTuple):
+    remedy: str
+    neutral: tuple[Any, ...] = ("", [], {})
+    """Values at which it changes nothing."""
+
+
+_OTHER_SAMPLER = "use temperature, top_k, top_p and min_p"
+_REPETITION = "use repetition_penalty, which counts the whole text"
+_BUDGET = Unsupported("use max_tokens, or turn thinking off with reasoning_effort", (-1,))
+_NO_TRANSFER = Unsupported("this server exchanges no cache with others")
+
+UNSUPPORTED: Mapping[str, Unsupported] = {
+    # OpenAI
+    "audio": Unsupported("this server writes only text"),
+    "function_call": Unsupported("use tool_choice", ("none",)),
+    "functions": Unsupported("use tools"),
+    "modalities": Unsupported("this server writes only text", (["text"],)),
+    "moderation": Unsupported("this server has no moderation model"),
+    "suffix": Unsupported("write the model's fill-in-the-middle tokens into the prompt"),
+    "verbosity": Unsupported("ask for the length in a message", ("medium",)),
+    "web_search_options": Unsupported("this server fetches nothing", ()),
+    # vLLM
+    "allowed_token_ids": Unsupported("use logit_bias or structured_outputs"),
+    "bad_words": Unsupported("use logit_bias"),
+    "chat_template": Unsupported("a request cannot supply a template; start the server with --chat-template"),
+    "documents": Unsupported("put them in a message"),
+    "ec_transfer_params": _NO_TRANSFER,
+    "guided_whitespace_pattern": Unsupported("set x-guidance in the schema"),
+    "kv_transfer_params": _NO_TRANSFER,
+    "logits_processors": Unsupported("a request cannot name code to run"),
+    "logprob_token_ids": Unsupported("use logprobs"),
+    "prompt_embeds": Unsupported("send text or token ids"),
+    "repetition_detection": Unsupported("use repetition_penalty and max_tokens"),
+    "return_prompt_text": Unsupported("use return_token_ids and /detokenize", (False,)),
+    "return_token_offsets": Unsupported("use echo and logprobs, which give text_offset", (False,)),
+    "return_weight_versions": Unsupported("the weights never change", (False,)),
+    "structural_tag": Unsupported("use structured_outputs or tool_choice"),
+    "thinking_token_budget": _BUDGET,
+    "truncation_side": Unsupported("truncate_prompt_tokens always keeps the end of the prompt", ("left",)),
+    "vllm_xargs": Unsupported("this server has no extensions to take them"),
+    "watermarking": Unsupported("this server makes no watermark", (False,)),
+    # llama.cpp
+    "adaptive_target": Unsupported(_OTHER_SAMPLER, (-1,)),
+    "dry_multiplier": Unsupported(_REPETITION, (0,)),
+    "dynatemp_range": Unsupported(_OTHER_SAMPLER, (0,)),
+    "grammar_lazy": Unsupported("a grammar rules from the first token", (False,)),
+    "grammar_triggers": Unsupported("a grammar rules from the first token"),
+    "lora": Unsupported("merge the adapter into the checkpoint"),
+    "min_keep": Unsupported(_OTHER_SAMPLER, (0, 1)),
+    "mirostat": Unsupported(_OTHER_SAMPLER, (0,)),
+    "n_cmpl": Unsupported("use n", (1,)),
+    "n_indent": Unsupported("use stop", (0,)),
+    "n_probs": Unsupported("use logprobs", (0,)),
+    "post_sampling_probs": Unsupported("logprobs are the model's own, before any setting", (False,)),
+    "preserved_tokens": Unsupported("set skip_special_tokens to false"),
+    "reasoning_budget_tokens": _BUDGET,
+    "reasoning_control": Unsupported("reasoning cannot be ended from outside", (False,)),
+    "reasoning_format": Unsupported("reasoning always comes apart from the content", ("auto", "deepseek")),
+    "repeat_last_n": Unsupported("penalties count the whole text", (-1,)),
+    "repeat_penalty": Unsupported(_REPETITION, (1,)),
+    "response_fields": Unsupported("the whole answer is always sent"),
+    "return_tokens": Unsupported("use return_token_ids", (False,)),
+    "samplers": Unsupported("the order is fixed: penalties, temperature, min_p, top_k, top_p"),
+    "t_max_predict_ms": Unsupported("use max_tokens", (-1, 0)),
+    "tfs_z": Unsupported(_OTHER_SAMPLER, (1,)),
+    "thinking_budget_tokens": _BUDGET,
+    "top_n_sigma": Unsupported(_OTHER_SAMPLER, (-1, 0)),
+    "typical_p": Unsupported(_OTHER_SAMPLER, (1,)),
+    "xtc_probability": Unsupported(_OTHER_SAMPLER, (0,)),
+    # What other libraries call our fields.
+    "do_sample": Unsupported("set temperature to 0", (True,)),
+    "enable_thinking": Unsupported("put it in chat_template_kwargs"),
+    "extra_body": Unsupported("send its fields beside the others"),
+    "max_new_tokens": Unsupported("use max_tokens"),
+    "max_output_tokens": Unsupported("use max_tokens"),
+    "min_new_tokens": Unsupported("use min_tokens", (0,)),
+    "no_repeat_ngram_size": Unsupported(_REPETITION, (0,)),
+    "num_beams": Unsupported("use use_beam_search and best_of", (1,)),
+    "num_predict": Unsupported("use max_tokens"),
+    "num_return_sequences": Unsupported("use n", (1,)),
+    "sampling_params": Unsupported("send its fields beside the others"),
+    "stop_sequences": Unsupported("use stop"),
+    "stop_strings": Unsupported("use stop"),
+}
+
+UNSUPPORTED_IN_MESSAGES: Mapping[str, Unsupported] = {
+    "audio": Unsupported("this server reads only text"),
+    "function_call": Unsupported("use tool_calls"),
+    "images": Unsupported("this server reads only text"),
+    "partial": Unsupported("use continue_final_message", (False,)),
+    "prefix": Unsupported("use continue_final_message", (False,)),
+}
+
+HARMLESS = frozenset(
+    [
+        # Bookkeeping, scheduling, caching and transport.
+        *("metadata", "prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+        *("safety_identifier", "service_tier", "store", "priority", "session_id", "stream_interval"),
+        *("guided_decoding_backend", "backend_sampling", "cache_prompt", "id_slot", "n_cache_reuse"),
+        *("return_progress", "sse_ping_interval", "timings_per_token", "verbose", "spaces_between_special_tokens"),
+        *("speculative.n_max", "speculative.n_min", "speculative.p_min", "speculative.type"),
+        *("speculative.ngram_min_hits", "speculative.ngram_size_m", "speculative.ngram_size_n"),
+        # Details of something that is refused, or that never happens here.
+        *("media_io_kwargs", "mm_payload", "mm_processor_kwargs", "return_mm_kwargs", "routed_experts_prompt_start"),
+        *("adaptive_decay", "dry_allowed_length", "dry_base", "dry_penalty_last_n", "dry_sequence_breakers"),
+        *("dynatemp_exponent", "mirostat_eta", "mirostat_tau", "xtc_threshold", "n_discard", "n_keep"),
+        *("reasoning_budget_end_tag", "reasoning_budget_end_tags", "reasoning_budget_message"),
+        "reasoning_budget_start_tag",
+    ]
+)
+"""They leave the answer as it is."""
+
+
+def refuse_unsupported(given: Mapping[str, Any], table: Mapping[str, Unsupported]) -> None:
+    for name, value in given.items():
+        if (field := table.get(name)) and value is not None and value not in field.neutral:
+            raise ValueError(f"{name} is not supported: {field.remedy}")
