@@ -57,7 +57,9 @@ async def bare_rate(load: Load) -> float:
 
     async def tokens(prompt: str) -> int:
         body = json.dumps({"prompt": prompt, **settings})
-        headers = f"Host: bench\r\nConnection: close\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+        headers = (
+            f"Host: localhost\r\nConnection: close\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+        )
         reader, writer = await asyncio.open_connection(address.hostname, address.port)
         writer.write(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode())
         reply = await reader.read()

@@ -7,18 +7,18 @@ from difflib import get_close_matches
 _CHANCE_LENGTH = 6
 
 
-def nearest(name: str, known: Iterable[str]) -> str | None:
+def nearest(name: str, known: Iterable[str], likeness: float = 0.85) -> str | None:
     """The known name to suggest, if one is really near. Case, hyphens and underscores do not count."""
     by_letters = {_letters(other): other for other in reversed(list(known))}
     letters = _letters(name)
     swapped = [other for other in by_letters if sorted(other) == sorted(letters) and other[:1] == letters[:1]]
-    found = get_close_matches(letters, by_letters, n=1, cutoff=0.88) or swapped
+    found = get_close_matches(letters, by_letters, n=1, cutoff=likeness) or swapped
     return by_letters[found[0]] if found else None
 
 
 def misspelt(name: str, known: Iterable[str]) -> str | None:
     """As `nearest`, where an unknown name may be meant: short words, such as `speed` and `seed`, are near by chance."""
-    found = nearest(name, known)
+    found = nearest(name, known, likeness=0.88)
     if found and len(_letters(found)) <= _CHANCE_LENGTH and sorted(_letters(found)) != sorted(_letters(name)):
         return None
     return found

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from core_engine.cli.engine_flags import engine_flags, spellings, taking
+from core_engine.config.model_files import ModelFiles
 
 from core_engine_vllm.missing import SaysWhatItLacks
 from core_engine_vllm.old_names import OLD_FLAGS
@@ -49,11 +50,9 @@ class ModelConfig(SaysWhatItLacks):
 
     @cached_property
     def hf_config(self) -> Any:
-        from transformers import AutoConfig
-
         given = vars(self._arguments)
         trusted = bool(given.get("trust_remote_code"))
-        config = AutoConfig.from_pretrained(self.model, revision=given.get("revision"), trust_remote_code=trusted)
+        config = ModelFiles.locate(self.model, given.get("revision")).config(trust_remote_code=trusted)
         # Callers written for transformers 4 read a factor from any `rope_scaling`, which now exists without one.
         if rope := getattr(config, "rope_scaling", None):
             rope.setdefault("factor", 1)

@@ -4,11 +4,16 @@ import importlib.util
 import subprocess
 import sys
 from argparse import ArgumentParser
+from dataclasses import fields
 from textwrap import dedent
 
 import pytest
+from core_engine import ConfigError
+from core_engine.config import args as core_args
 from core_engine.config.aliases import engine_args
-from core_engine_vllm.arguments import FLAGS, EngineArgs
+from core_engine_vllm import api_server
+from core_engine_vllm.arguments import EngineArgs
+from core_engine_vllm.old_names import current_options
 
 from tests.tiny import tiny_checkpoint
 
@@ -93,9 +98,22 @@ def test_flags_join_a_programs_parser_without_replacing_its_own():
     parser.add_argument("--gpu_memory_utilization", type=float, default=0.5)
     args = EngineArgs.add_cli_args(parser).parse_args(["--model=m", "--max-model-len=64", "--enforce-eager"])
     given = vars(EngineArgs.from_cli_args(args))
-    checked = engine_args(**given)
-    assert given.keys() == FLAGS.keys()
+    checked = engine_args(**current_options(given))
+    assert given.keys() > {field.name for field in fields(core_args.EngineArgs)} | {"swap_space", "worker_use_ray"}
     assert (checked.gpu_memory_utilization, checked.max_model_len, checked.enforce_eager) == (0.5, 64, True)
+
+
+def test_worker_use_ray_selects_ray_and_swap_space_changes_nothing(monkeypatch):
+    assert current_options({"worker_use_ray": True, "swap_space": 4}) == {"distributed_executor_backend": "ray"}
+    assert current_options({"worker_use_ray": False, "seed": 1}) == {"seed": 1}
+    with pytest.raises(ConfigError, match="contradicts"):
+        current_options({"worker_use_ray": True, "distributed_executor_backend": "mp"})
+
+    monkeypatch.setattr(api_server, "main", lambda words: words)
+    monkeypatch.setattr(sys, "argv", ["server", "--model", "m", "--swap-space", "4", "--worker-use-ray", "--port=1"])
+    with pytest.raises(SystemExit) as served:
+        api_server.serve()
+    assert served.value.code == ["serve", "--distributed_executor_backend=ray", "--model", "m", "--port=1"]
 
 
 def test_both_engines_generate_and_show_what_callers_look_for_inside(tmp_path):

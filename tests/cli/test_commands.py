@@ -55,7 +55,7 @@ def test_an_input_file_gives_a_result_for_each_line_and_names_the_bad_ones(model
         '{"prompt": ""}',
         "[" * 100_000,
         '{"prompt": "a", "structured_outputs": {"regex": "("}}',
-        '{"prompt": "a", "self": 1}',
+        '{"prompt": "a", "max_tokens": "many"}',
         '{"prompt_token_ids": [5], "prompt": null, "n": 2, "logprobs": 1, "temperature": null, "max_tokens": null}',
     ]
     (file := tmp_path / "in.jsonl").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
@@ -68,7 +68,7 @@ def test_an_input_file_gives_a_result_for_each_line_and_names_the_bad_ones(model
     assert (results[0]["id"], len(results[0]["outputs"][0]["token_ids"])) == ("first", 30)
     one, other = (output["token_ids"] for output in results[-1]["outputs"])
     assert one == other and len(one) == 4 and "line 8: " in err
-    assert "line 4: it is not JSON" in err and "line 5: SamplingParams has no argument 'temprature'" in err
+    assert "line 4: it is not JSON" in err and "line 5: there is no parameter 'temprature'" in err
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,13 @@ from core_engine import ConfigError
 from core_engine.config.aliases import engine_args
 
 
-def test_worker_use_ray_selects_ray_with_one_warning():
-    with pytest.warns(FutureWarning, match="worker_use_ray") as warned:
-        assert engine_args(model="m", worker_use_ray=True).distributed_executor_backend == "ray"
-    assert len(warned) == 1
+@pytest.mark.parametrize("name", ["worker_use_ray", "swap_space", "download_directory", "speculative_model"])
+def test_an_unknown_name_that_is_near_no_other_gets_no_suggestion(name):
+    with pytest.raises(ConfigError, match=f"no argument '{name}'; it takes model, "):
+        engine_args(model="m", **{name: 1})
 
 
-def test_an_old_name_is_warned_of_once_in_a_process():
+def test_a_name_of_vllms_is_warned_of_once_in_a_process():
     script = "from core_engine import SamplingParams as S\nfor _ in range(5): S(spaces_between_special_tokens=False)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.count("Warning:") == 1
 
@@ -22,14 +22,12 @@ def test_an_old_name_is_warned_of_once_in_a_process():
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_what_vllms_callers_pass_changes_nothing():
     passed = {
-        "swap_space": 4,
         "pipeline_parallel_size": 1,
         "enable_prefix_caching": None,
         "tokenizer_mode": "auto",
         "tokenizer_revision": None,
         "enable_lora": False,
         "max_lora_rank": 16,
-        "worker_use_ray": False,
         "max_num_seqs": None,
     }
     assert engine_args(model="m", **passed) == engine_args(model="m")
@@ -47,7 +45,6 @@ def test_paths_and_torch_dtypes_are_taken():
         ({"enable_lora": True}, "LoRA"),
         ({"pipeline_parallel_size": 2}, "tensor_parallel_size"),
         ({"tokenizer_mode": "mistral"}, "tokenizer_mode='mistral'"),
-        ({"worker_use_ray": True, "distributed_executor_backend": "mp"}, "contradicts"),
         ({"dtype": "int8"}, "one of auto, bfloat16"),
         ({"max_num_seqs": 0}, "at least 1"),
         ({"max_model_len": "4096"}, "of type int"),

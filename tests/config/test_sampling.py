@@ -13,7 +13,7 @@ from core_engine.config.sampling import checked
         {"temperature": float("nan")},
         {"temperature": float("inf")},
         {"temperature": "hot"},
-        {"top_p": 0},
+        {"top_p": -0.1},
         {"top_p": 1.5},
         {"top_k": 2.5},
         {"top_k": -2},

@@ -15,7 +15,7 @@ def test_a_length_that_cannot_fit_is_refused_with_both_numbers_before_weights_ar
 def test_the_limit_is_lowered_and_shown_and_a_longer_prompt_gets_both_numbers(llama, caplog):
     with caplog.at_level(logging.INFO), LLM(llama, **POOL) as llm:
         assert "lowered from 4096 to 992" in caplog.text
-        assert llm.llm_engine.model_config.max_model_len == 992
+        assert llm.max_model_len == 992
         with pytest.raises(RequestError, match=r"1217 tokens.*992"):
             llm.generate({"prompt_token_ids": [5] * 1217})
 

@@ -200,10 +200,10 @@ def test_del_stops_the_engine(llama):
     assert not thread.is_alive()
 
 
-def test_prompt_token_ids_works_with_one_warning(llm):
-    with pytest.warns(FutureWarning, match="prompt_token_ids") as warned:
-        old = llm.generate(prompt_token_ids=[[5, 6], [7]], sampling_params=greedy(), lora_request=None)
-    assert [result.prompt_token_ids for result in old] == [[5, 6], [7]] and len(warned) == 1
+def test_old_vllm_names_are_not_the_cores(llm):
+    with pytest.raises(RequestError, match="no argument 'prompt_token_ids'"):
+        llm.generate(prompt_token_ids=[[5, 6]], sampling_params=greedy())
+    assert not hasattr(llm, "llm_engine")
 
 
 def test_a_folder_under_home_with_boms_reads_like_a_clean_one(tmp_path, monkeypatch, llm):

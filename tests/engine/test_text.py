@@ -70,6 +70,8 @@ def settled_texts(letters, **options):
         ({"stop": ["cd", "cbcd"]}, ["a", "ab", "ab", "ab", "ab", "ab"]),
         ({"stop": "ef"}, ["a", "ab", "abc", "abcb", "abcbc", "abcbcd", "abcbcde"]),
         ({"stop": "bc", "min_tokens": 4}, ["a", "a", "abc", "abc", "abc"]),
+        ({"stop": "cb", "min_tokens": 4}, ["a", "ab", "ab", "abcb", "abcb", "abcbcd", "abcbcde"]),
+        ({"stop": "cb", "min_tokens": 3}, ["a", "ab", "ab", "ab"]),
     ],
 )
 def test_no_part_of_a_stop_string_is_shown(options, texts):

@@ -68,7 +68,7 @@ def from_source(folder):
     """Borrows nothing, and builds with the lowest build tools. Returns the interpreter and its pins."""
     python = empty(folder / "env")
     pins = TO_RUN | OPTIONAL
-    install(python, *pinned(pins), *TEST_TOOLS)
+    install(python, *pinned(pins), *TEST_TOOLS, "accelerate")  # for transformers to read back what we write
     (folder / "build.txt").write_text("\n".join(pinned(TO_BUILD)))
     install(python, "--build-constraint", folder / "build.txt", "--no-deps", *FOLDERS)
     return python, pins

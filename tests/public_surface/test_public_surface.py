@@ -70,8 +70,8 @@ def test_an_optional_addition_breaks_nobody(old, new):
 
 
 @pytest.mark.parametrize(
-    "key", ["core_engine.LLM(worker_use_ray)", "core-engine serve(--port)", "POST /v1/completions(prompt)"]
+    "key", ["core_engine.LLM(max_lora_rank)", "core-engine serve(--port)", "POST /v1/completions(prompt)"]
 )
-def test_the_snapshot_covers_old_names_flags_and_routes(key):
+def test_the_snapshot_covers_aliases_flags_and_routes(key):
     old = committed()
     assert breaking(old, {name: old[name] for name in old if name != key}) == [f"breaks callers: {key} was removed"]

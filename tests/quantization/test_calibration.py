@@ -43,7 +43,7 @@ def test_a_plain_file_is_one_text(tmp_path):
         (b'\n{"body": "x"}', "line 2, must hold a string, or an object with one of text"),
         (b"[" * 100_000, "line 1, is not JSON"),
         (b' \n""\n', "holds no text"),
-        (b"\xff\xfe", "not UTF-8"),
+        (b'"caf\xe9"', "not UTF-8"),
         (None, "cannot be read"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

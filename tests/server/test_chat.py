@@ -60,7 +60,9 @@ def model_says(monkeypatch):
 
     def dictate(text=None, grammar=None):
         real, reply = Service.sampling_params, {"grammar": grammar} if grammar else {"choice": [text]}
-        monkeypatch.setattr(Service, "sampling_params", lambda *a, **k: replace(real(*a, **k), structured_outputs=reply))
+        monkeypatch.setattr(
+            Service, "sampling_params", lambda *a, **k: replace(real(*a, **k), structured_outputs=reply)
+        )
 
     return dictate
 
@@ -117,10 +119,10 @@ def test_every_spelling_of_a_constraint_is_obeyed(client, constraint):
 def test_a_slow_grammar_stalls_no_other_request(client, monkeypatch):
     real, served_meanwhile = GrammarCompiler.compile, []
 
-    def compile_slowly(self, structured):
+    def compile_slowly(self, structured, salt):
         if structured.regex == "slow":
             served_meanwhile.append(message_both_ways(client, guided_regex="quick")[1])
-        return real(self, structured)
+        return real(self, structured, salt)
 
     monkeypatch.setattr(GrammarCompiler, "compile", compile_slowly)
     assert post(client, PATH, messages=HELLO, guided_regex="slow")["choices"][0]["message"]["content"] == "slow"

@@ -77,7 +77,9 @@ def test_echo_scores_the_prompt_and_then_the_answer(client, llm, max_tokens):
     expected = [position and position[id].logprob for id, position in zip(ids, positions, strict=True)]
     assert logprobs["token_logprobs"] == pytest.approx(expected, abs=1e-4)
     assert logprobs["top_logprobs"][0] is None
-    assert logprobs["text_offset"] == [len("".join(logprobs["tokens"][:count])) for count in range(len(ids))]
+    prompt_tokens = logprobs["tokens"][1 : len(result.prompt_token_ids)]  # BOS is not in the text
+    starts = [len("".join(prompt_tokens[:count])) for count in range(len(prompt_tokens) + bool(max_tokens))]
+    assert logprobs["text_offset"][: len(starts) + 1] == [0, *starts]
     if max_tokens:
         assert logprobs["token_logprobs"][-1] == max(logprobs["top_logprobs"][-1].values())
 

@@ -38,7 +38,9 @@ LONG = {"prompt": "Hello", "max_tokens": 8000, "ignore_eos": True}
 def unread_request(client, **body):
     """A running request whose client reads nothing, and hangs up at the end."""
     content = json.dumps(body)
-    head = f"POST {PATH} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(content)}"
+    head = (
+        f"POST {PATH} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(content)}"
+    )
     wait_until_idle(client)
     with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
         connection.sendall(f"{head}\r\n\r\n{content}".encode())

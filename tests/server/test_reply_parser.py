@@ -1,8 +1,8 @@
 import random
 
 import pytest
-from core_engine.server.reply_parser import ReplyParser
 from core_engine.chat.tools import BARE_JSON, HERMES, MISTRAL, format_of
+from core_engine.server.reply_parser import ReplyParser
 
 ARGS = r'{"city": "a \"}\\", "at": {"x": [1]}}'
 CALL = f'{{"name": "weather", "arguments": {ARGS}}}'

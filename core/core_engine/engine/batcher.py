@@ -111,7 +111,7 @@ class Batcher:
             if not generation.jobs:
                 self._generations.pop(generation.request, None)
             if generation.request.stream or not generation.jobs:
-                deliveries.append((generation.request, generation.output()))
+                deliveries.append((generation.request, generation.outcome()))
         return deliveries
 
     def stats(self) -> EngineStats:

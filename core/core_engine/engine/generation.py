@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 from os.path import commonprefix
 
+from core_engine.contracts.errors import RequestError
 from core_engine.contracts.step import Scores
 from core_engine.engine.completion import Completion, logprob_table
 from core_engine.engine.job import Job
@@ -45,6 +46,13 @@ class Generation:
         for completion in self.completions:
             if not completion.finish_reason:
                 completion.finish(reason)
+
+    def outcome(self) -> RequestOutput | RequestError:
+        result = self.output()
+        if result.finished and self.request.wants_json:
+            for stop in (output.stop_reason for output in result.outputs if output.stop_reason is not None):
+                return RequestError(f"the stop {stop!r:.60} cut the JSON short; leave it out, as JSON ends by itself")
+        return result
 
     def output(self) -> RequestOutput:
         request = self.request

@@ -116,13 +116,14 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._compiled = functools.lru_cache(GRAMMARS_KEPT)(self._compile)  # a batch has one grammar for all
 
-    def compile(self, structured: StructuredOutputs) -> Grammar:
+    def compile(self, structured: StructuredOutputs, salt: str = "") -> Grammar:
+        """Salts share no compiled grammar, because a quick answer would show that another had sent it."""
         from core_engine.engine.structured.lark import source_of
 
         source = source_of(structured)
         if len(source) > MAX_GRAMMAR_CHARACTERS:
             raise RequestError(f"the grammar has {len(source)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}")
-        matcher, lark = self._compiled(source)
+        matcher, lark = self._compiled(source, salt)
         if matcher.is_error():
             error = matcher.get_error()
             if lark.text != source:  # it points into text that the client did not write
@@ -130,7 +131,7 @@ class GrammarCompiler:
             raise RequestError(f"the structured output cannot be compiled: {error[:1000]}")
         return Grammar(matcher.deep_copy(), lark, self._indexed_vocabulary())
 
-    def _compile(self, source: str) -> tuple[LLMatcher, Lark]:
+    def _compile(self, source: str, salt: str) -> tuple[LLMatcher, Lark]:
         from core_engine.engine.structured.gbnf import is_gbnf
         from core_engine.engine.structured.lark import lark_of
 

@@ -25,9 +25,9 @@ class MaskWorkers:
         self._masking = ThreadPoolExecutor(max_sequences, "core-engine-mask")
         self._fresh: list[Future[tuple[Grammar, IntArray]]] = []
 
-    def start(self, structured: StructuredOutputs) -> MaskStream:
+    def start(self, structured: StructuredOutputs, salt: str) -> MaskStream:
         def first() -> tuple[Grammar, IntArray]:
-            grammar = self._compiler.compile(structured)
+            grammar = self._compiler.compile(structured, salt)
             return grammar, grammar.mask()
 
         return MaskStream(self, self._compiling.submit(first))

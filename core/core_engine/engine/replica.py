@@ -126,11 +126,13 @@ class Replica:
 
     def _add(self, requests: Sequence[Request]) -> None:
         # A batch compiles its grammar once, instead of taking every compiling thread. Key order counts in a schema.
-        for _, alike in groupby(requests, key=lambda request: repr(request.params.structured_outputs)):
+        for _, alike in groupby(
+            requests, key=lambda request: (request.cache_salt, repr(request.params.structured_outputs))
+        ):
             first = None
             for request in alike:
                 if isinstance(structured := request.params.structured_outputs, StructuredOutputs):
-                    first = first or self._masks.start(structured)
+                    first = first or self._masks.start(structured, request.cache_salt)
                     self._compiling[request] = first.fork()
                     first.state.add_done_callback(partial(self._on_compiled, request))
                 else:

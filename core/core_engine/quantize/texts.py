@@ -23,9 +23,9 @@ def read_texts(path: Path) -> list[str]:
         raise ConfigError(f"cannot use the calibration file {path}: {error}") from error
     texts = []
     for record in records:
-        place = f"{path}, line {record.number}:"
+        place = f"{path}, line {record.number},"
         if record.problem:
-            raise ConfigError(f"{place} {record.problem}")
+            raise ConfigError(f"{place} {record.problem.removeprefix('it ')}")
         texts += _texts_in(record.value, place)
     if not (texts := [text.strip() for text in texts if text.strip()]):
         raise ConfigError(f"the calibration file {path} holds no text")
@@ -34,11 +34,11 @@ def read_texts(path: Path) -> list[str]:
 
 def _texts_in(record: Any, place: str, depth: int = 0) -> list[str]:
     if depth > _DEEPEST:
-        raise ConfigError(f"{place} it is nested more than {_DEEPEST} levels deep")
+        raise ConfigError(f"{place} is nested more than {_DEEPEST} levels deep")
     if isinstance(record, str):
         return [record.encode(errors="replace").decode()]  # JSON can spell half a character, which no tokenizer takes
     if isinstance(record, list):
         return [text for item in record for text in _texts_in(item, place, depth + 1)]
     if isinstance(record, dict) and (keys := [key for key in TEXT_KEYS if key in record]):
         return _texts_in([record[key] for key in keys if record[key] is not None], place, depth)
-    raise ConfigError(f"{place} it must hold a string, or an object with one of {', '.join(TEXT_KEYS)}")
+    raise ConfigError(f"{place} must hold a string, or an object with one of {', '.join(TEXT_KEYS)}")

@@ -52,6 +52,7 @@ class Answer(ABC):
 
     def __init__(self, service: Service, body: GenerationRequest, num_prompts: int) -> None:
         self.service = service
+        self.is_slow_to_finish = False
         self._body = body
         self._num_prompts = num_prompts
         self._latest: dict[int, RequestOutput] = {}
@@ -131,14 +132,18 @@ class Answer(ABC):
                 usage = {"usage": self._usage() if options.continuous_usage_stats else None}
                 tail = usage if options.include_usage else {}
                 events = self._new_events(number, {**head, **tail})
-                is_large = self._unsent_logprobs(number) > MAX_LOGPROBS_ON_LOOP
-                yield await asyncio.to_thread(b"".join, events) if is_large else b"".join(events)
+                yield await asyncio.to_thread(b"".join, events) if self._is_slow(number) else b"".join(events)
                 number = await anext(results, None)
             if options.include_usage:
                 yield _event({**head, "choices": [], "usage": self._usage()})
         except Exception as error:
             yield _event(as_api_error(error).body())
         yield b"data: [DONE]\n\n"
+
+    def _is_slow(self, number: int) -> bool:
+        if self.is_slow_to_finish and any(output.finish_reason for output in self._latest[number].outputs):
+            return True
+        return self._unsent_logprobs(number) > MAX_LOGPROBS_ON_LOOP
 
     def _unsent_logprobs(self, number: int) -> int:
         result, count = self._latest[number], 0

@@ -8,7 +8,7 @@ from core_engine.server.conversation import native_call_format, render, text_of
 from core_engine.server.protocol import ChatRequest, Tool
 from core_engine.server.reply_parser import THINK, ReplyParser
 from core_engine.server.service import Service, requested_structure
-from core_engine.server.tools import call_grammar
+from core_engine.server.tools import StrictCalls, call_grammar
 
 
 class ChatAnswer(Answer):
@@ -22,6 +22,7 @@ class ChatAnswer(Answer):
         self.body = body
         self._call_format: CallFormat | None = None
         self._thinking: bool | None = None
+        self._strict: StrictCalls | None = None
         self._parsers: dict[int, ReplyParser] = {}
 
     def prepare(self) -> tuple[list[list[int]], SamplingParams]:
@@ -29,6 +30,8 @@ class ChatAnswer(Answer):
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true")
         self._call_format, structure = self._constraints()
+        if self._call_format and not structure and any(tool.function.strict for tool in body.tools):
+            self._strict, self.is_slow_to_finish = StrictCalls([tool.function for tool in body.tools]), True
         prompt = render(self.service, body)
         if structure:
             self._thinking = False  # a grammar rules from the first token
@@ -84,7 +87,12 @@ class ChatAnswer(Answer):
             message["content"] = delta.content
         if delta.reasoning and body.include_reasoning:
             message["reasoning"] = message["reasoning_content"] = delta.reasoning  # clients know one or the other
-        if calls := [call for call in delta.tool_calls if body.parallel_tool_calls or call["index"] == 0]:
+        calls = [call for call in delta.tool_calls if body.parallel_tool_calls or call["index"] == 0]
+        if self._strict:
+            self._strict.add(piece.index, calls)
+            if piece.finish_reason == "stop":
+                self._strict.check(piece.index)
+        if calls:
             message["tool_calls"] = calls
             if not body.stream:
                 message["content"] = delta.content or None

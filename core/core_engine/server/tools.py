@@ -1,10 +1,13 @@
-"""The grammar that makes any model write a tool call."""
+"""Holds tool calls to their schemas: by a grammar where a call is forced, and else by a check."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from core_engine.engine.structured.schema import COMPOSING, prepared_schema
+from core_engine.contracts.errors import RequestError
+from core_engine.engine.structured.schema import COMPOSING, plain_schema, prepared_schema
+from core_engine.engine.structured.schema_check import SchemaCheck
 from core_engine.server.protocol import Function
 
 
@@ -22,6 +25,31 @@ def call_grammar(
         # Each schema is compiled apart, so that its references resolve against its own root.
         rules.append(f'call{number}: {head} %json {prepared_schema(_arguments_schema(function.parameters))} "}}"')
     return "\n".join(rules)
+
+
+class StrictCalls:
+    """Checks the calls that a model chose to make to `strict` functions."""
+
+    def __init__(self, functions: Sequence[Function]) -> None:
+        try:
+            schemas = {one.name: plain_schema(_arguments_schema(one.parameters)) for one in functions if one.strict}
+            self._checks = {name: SchemaCheck(schema) for name, schema in schemas.items()}
+        except ValueError as error:
+            raise RequestError(f"the parameters of a strict function cannot be enforced: {error}") from error
+        self._calls: dict[int, dict[int, list[str]]] = defaultdict(dict)
+
+    def add(self, choice: int, deltas: Sequence[Mapping[str, Any]]) -> None:
+        for delta in deltas:
+            function = delta["function"]
+            self._calls[choice].setdefault(delta["index"], [function.get("name")]).append(function["arguments"])
+
+    def check(self, choice: int) -> None:
+        for name, *pieces in self._calls.pop(choice, {}).values():
+            if name in self._checks and (miss := self._checks[name].miss("".join(pieces).encode())):
+                raise RequestError(
+                    f"the model called the strict function {name!r} with arguments that do not fit: {miss}; "
+                    "sample again, or set tool_choice to 'required'"
+                )
 
 
 def _arguments_schema(parameters: dict[str, Any]) -> dict[str, Any]:
