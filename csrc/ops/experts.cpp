@@ -1,5 +1,6 @@
 #include "ops/experts.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
@@ -30,6 +31,8 @@ void route(const float* logits, int32_t count, std::span<Choice> choices, bool r
         total = 0;
         for (int32_t expert = 0; expert < count; expert++) total += std::exp(logits[expert] - peak);
     }
+    // NaN loses every comparison, so its expert would be passed over as if the router were sound.
+    if (std::any_of(logits, logits + count, [](float logit) { return std::isnan(logit); })) total = NAN;
     for (Choice& choice : choices) choice.share /= total;
 }
 
