@@ -153,7 +153,8 @@ class ModelRunner:
         drawn, size = [], self._logits.shape[0]
         for start in range(0, len(step.draws), size):
             draws = step.draws[start : start + size]
-            drawn.append(self._sampler.draw(self._logits_of([draw.row for draw in draws]), draws))
+            logits = self._logits_of([draw.row for draw in draws], check=not self._transfers.on_host)
+            drawn.append(self._sampler.draw(logits, draws))
         scored = [self._score(scoring) for scoring in step.scorings]
         self._latest_tokens = [piece.token_ids for piece in drawn]
         self._in_flight.append(_InFlight(self._transfers.fence(), drawn, scored, self._finite.end_step()))
@@ -167,7 +168,7 @@ class ModelRunner:
             logprobs={i: outcome.scores for i, outcome in enumerate(outcomes) if outcome.scores is not None},
             candidates={i: outcome.candidates for i, outcome in enumerate(outcomes) if outcome.candidates is not None},
             scored=[[scores for read in pieces for scores in read()] for pieces in scored],
-            not_finite=not_finite(),
+            not_finite=not_finite() + [row for piece in drawn for row in piece.not_finite],
         )
 
     def close(self) -> None:
@@ -184,7 +185,7 @@ class ModelRunner:
             pieces.append(self._sampler.score(logits, targets, scoring.num_logprobs))
         return pieces
 
-    def _logits_of(self, rows: list[int]) -> Tensor:
+    def _logits_of(self, rows: list[int], *, check: bool = True) -> Tensor:
         first, count = rows[0], len(rows)
         if rows == list(range(first, first + count)):
             hidden = self._model.hidden[first : first + count]
@@ -192,5 +193,6 @@ class ModelRunner:
             hidden = self._model.hidden.index_select(0, self._transfers.upload(np.array(rows)))
         logits = self._logits[:count]
         self._model.logits(hidden, logits)
-        self._finite.logits(logits, rows)
+        if check:
+            self._finite.logits(logits, rows)
         return logits

@@ -18,6 +18,8 @@ class Drawn(NamedTuple):
     token_ids: Sequence[int] | Tensor
     """On the device, for the next step."""
     read: Callable[[], Sequence[Outcome]]
+    not_finite: Sequence[int] = ()
+    """The draws' rows that were not. Only the host's sampler looks: a device's logits are checked beforehand."""
 
 
 class Sampler(Protocol):

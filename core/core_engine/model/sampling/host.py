@@ -22,8 +22,16 @@ _FEW_TO_SORT = 1024
 class HostSampler:
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> Drawn:
         rows = logits.float().numpy()
-        outcomes = [_draw(rows[index], draw) for index, draw in enumerate(draws)]
-        return Drawn([outcome.token_id for outcome in outcomes], lambda: outcomes)
+        outcomes, not_finite = [], []
+        for index, draw in enumerate(draws):
+            row = rows[index]
+            likeliest = int(row.argmax())  # or the first NaN, so the check needs no pass of its own
+            if isfinite(row[likeliest]):
+                outcomes.append(_draw(row, likeliest, draw))
+            else:
+                outcomes.append(Outcome(0))
+                not_finite.append(draw.row)
+        return Drawn([outcome.token_id for outcome in outcomes], lambda: outcomes, not_finite)
 
     def score(self, logits: Tensor, targets: IntArray, num_logprobs: int) -> Callable[[], list[Scores]]:
         rows = zip(logits.float().numpy(), targets.tolist(), strict=True)
@@ -47,7 +55,7 @@ class _Distribution:
         return Scores(TokenScore(token, float(self.logprobs[token]), int(ahead) + 1), self._top)
 
 
-def _draw(logits: Row, draw: Draw) -> Outcome:
+def _draw(logits: Row, likeliest: int, draw: Draw) -> Outcome:
     settings = draw.settings
     if settings.num_candidates:
         own = _Distribution(logits, settings.num_logprobs or 0)
@@ -56,7 +64,7 @@ def _draw(logits: Row, draw: Draw) -> Outcome:
         candidates = [Candidate(float(adjusted[token]), own.scores(token)) for token in best]
         return Outcome(best[0] if best else 0, candidates=candidates)
     adjusted = _edited(logits, draw)
-    token = int(adjusted.argmax())
+    token = likeliest if adjusted is logits else int(adjusted.argmax())
     if settings.temperature and isfinite(peak := float(adjusted[token])):
         token = _sample(adjusted, peak, settings, draw.uniform)
     if settings.num_logprobs is None:
