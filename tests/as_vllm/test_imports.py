@@ -8,11 +8,12 @@ from dataclasses import fields
 from textwrap import dedent
 
 import pytest
-from core_engine import ConfigError
+from core_engine import ConfigError, RequestError
 from core_engine.config import args as core_args
 from core_engine.config.aliases import engine_args
 from core_engine_vllm import api_server
 from core_engine_vllm.arguments import EngineArgs
+from core_engine_vllm.engines import LLM
 from core_engine_vllm.old_names import current_options
 
 from tests.tiny import tiny_checkpoint
@@ -133,6 +134,15 @@ def test_both_engines_generate_and_show_what_callers_look_for_inside(tmp_path):
         print(engine.engine.model_config.hf_config.rope_scaling["factor"], engine.engine.tokenizer.eos_token)
     """
     assert printed_by(source, tiny_checkpoint(tmp_path)) == ["64 False", "True", "1 </s>"]
+
+
+def test_prompt_token_ids_are_one_prompt_or_several_and_never_beside_prompts(tmp_path):
+    with LLM(str(tiny_checkpoint(tmp_path)), max_model_len=64, worker_use_ray=False) as llm:
+        for given, meant in (([5, 6], [[5, 6]]), ([[5], [6, 7]], [[5], [6, 7]])):
+            assert [result.prompt_token_ids for result in llm.generate(prompt_token_ids=given, use_tqdm=False)] == meant
+        with pytest.raises(RequestError, match="contradicts"):
+            llm.generate("text", prompt_token_ids=[5])
+        assert llm.llm_engine.model_config.max_model_len == 64
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from core_engine import ConfigError
+from core_engine.cli.main import main
 from core_engine.config.aliases import engine_args
 
 
@@ -12,6 +13,13 @@ from core_engine.config.aliases import engine_args
 def test_an_unknown_name_that_is_near_no_other_gets_no_suggestion(name):
     with pytest.raises(ConfigError, match=f"no argument '{name}'; it takes model, "):
         engine_args(model="m", **{name: 1})
+
+
+@pytest.mark.parametrize("flag", ["--swap-space=4", "--worker-use-ray"])
+def test_the_commands_have_no_flag_that_vllm_has_dropped(flag, capsys):
+    with pytest.raises(SystemExit) as refusal:
+        main(["generate", "/no/such/model", "text", flag])
+    assert refusal.value.code == 2 and flag.partition("=")[0] in capsys.readouterr().err
 
 
 def test_a_name_of_vllms_is_warned_of_once_in_a_process():

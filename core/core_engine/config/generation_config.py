@@ -1,6 +1,7 @@
 """The sampling defaults that a checkpoint states in generation_config.json."""
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,7 +53,7 @@ class SamplingDefaults:
         """What was given, and the defaults for the rest. None counts as not given, but for `max_tokens`."""
         stated = {name: value for name, value in given.items() if value is not None}
         unset = {name: None for name in given if name not in stated}
-        values = unset | dict(self.values) | stated
+        values: dict[str, Any] = unset | {name: copy(value) for name, value in self.values.items()} | stated
         # A default gives way where it would make the request contradict itself.
         if stated.get("use_beam_search"):
             values = {name: value for name, value in values.items() if name in stated or name not in _RANDOMNESS}
@@ -84,7 +85,7 @@ def read_sampling_defaults(model: ModelDescription) -> SamplingDefaults:
     try:
         if suppressed := stored.get("suppress_tokens"):
             values["logit_bias"] = dict.fromkeys(suppressed, _SUPPRESSED)
-        checked(SamplingParams(**{"max_tokens": None} | values), model.vocab_size)
+        checked(SamplingDefaults(values).params(max_tokens=None), model.vocab_size)
     except (RequestError, TypeError) as error:
         raise ConfigError(f"cannot use {place}: {error}\n  fix: correct it, or {_REMEDY}") from error
     return SamplingDefaults(values)
