@@ -83,7 +83,7 @@ class Engine:
     def prepare(
         self, prompt: PromptInput, params: SamplingParams, request_id: str | None = None, *, stream: bool = False
     ) -> Request:
-        """Check and tokenize a request. One that passes will finish."""
+        """Check and tokenize a request. One that passes fits the cache."""
         params = checked(params, self.model.vocab_size)
         keep = params.truncate_prompt_tokens
         read = self.prompts.read(prompt, truncating=keep is not None)
