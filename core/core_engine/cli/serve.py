@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import re
 import socket
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from core_engine.contracts.errors import ConfigError
 from core_engine.server.settings import ServerSettings
 
 _KEY_VARIABLES = ("CORE_ENGINE_API_KEY", "VLLM_API_KEY")
+_IPV6_HOST = re.compile(r"\[[\da-fA-F:.]+\](:\d+)?")
 _ALWAYS_ON = (
     "enable-auto-tool-choice",
     "enable-log-requests",
@@ -33,6 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     flag("host", "The address to listen on. Default: %(default)s.", default="127.0.0.1")
     flag("port", "0 takes any free port. Default: %(default)s.", type=_integer(0, 65535), default=8000)
     flag("api-key", "Require one of these keys. Default: $CORE_ENGINE_API_KEY or $VLLM_API_KEY.", nargs="+")
+    flag("metrics-key", "The only key that opens /metrics. Needed there with several API keys.", metavar="KEY")
     flag("served-model-name", "The names that requests may use. Default: MODEL.", nargs="+", metavar="NAME")
     flag("chat-template", "A Jinja file, or the template itself, in place of the model's.", metavar="TEMPLATE")
     flag("tool-call-parser", "Default: chosen from the template.", choices=("hermes", "llama3_json", "mistral"))
@@ -67,6 +70,7 @@ def run(args: Namespace) -> int:
     settings = ServerSettings(
         model_names=tuple(args.served_model_name or [options["model"]]),
         api_keys=_api_keys(args.api_key),
+        metrics_key=_metrics_key(args.metrics_key),
         allowed_origins=_listed("--allowed-origins", args.allowed_origins),
         allowed_hosts=_listed("--allowed-hosts", args.allowed_hosts),
         chat_template=None if args.chat_template is None else _chat_template(args.chat_template),
@@ -118,9 +122,15 @@ def _api_keys(given: list[str] | None) -> tuple[str, ...]:
     return keys
 
 
+def _metrics_key(given: str | None) -> str | None:
+    if given is not None and not given.strip():
+        raise ConfigError("the metrics key is empty; give a key, or leave out --metrics-key")
+    return given and given.strip()
+
+
 def _listed(flag: str, given: Sequence[str]) -> tuple[str, ...]:
     """vLLM takes them as one JSON list. They are compared with headers, which browsers write in lower case."""
-    if len(given) == 1 and given[0].startswith("[") and not given[0].startswith("[:"):
+    if len(given) == 1 and given[0].startswith("[") and not _IPV6_HOST.fullmatch(given[0]):
         try:
             given = json.loads(given[0])
         except ValueError as error:

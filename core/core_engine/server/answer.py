@@ -39,6 +39,7 @@ class Piece:
     token_ids: Sequence[int]
     logprobs: Sequence[Position]
     finish_reason: str | None
+    stop_reason: int | str | None
 
 
 class Answer(ABC):
@@ -165,7 +166,7 @@ class Answer(ABC):
         result = self._latest[number]
         for output in result.outputs:
             if piece := self._next_piece(number, result, output):
-                choice = {"index": piece.index, **self.choice(piece), "stop_reason": output.stop_reason}
+                choice = {"index": piece.index, **self.choice(piece), "stop_reason": piece.stop_reason}
                 if self._body.return_token_ids:
                     choice["token_ids"] = piece.token_ids
                 if piece.first and self.prompt_in_choices:
@@ -193,7 +194,7 @@ class Answer(ABC):
             output.token_ids[sent[1] :],
             (output.logprobs or [])[sent[1] :],
         )
-        return Piece(index, number, result, first, text, token_ids, logprobs, output.finish_reason)
+        return Piece(index, number, result, first, text, token_ids, logprobs, output.finish_reason, output.stop_reason)
 
     def _usage(self) -> Json:
         results = self._latest.values()

@@ -55,12 +55,12 @@ class ChatAnswer(Answer):
         functions, several = [tool.function for tool in body.tools], body.parallel_tool_calls
         if body.tool_choice == "none" or (body.tool_choice == "auto" and not functions):
             return None, structure
+        if structure and structure.json is None and not structure.json_object:
+            raise RequestError("tool calls can be combined only with JSON output; set tool_choice to 'none'")
         if body.tool_choice == "auto":
             if structure is None:
                 return native_call_format(self.service, body), None
             schema = {"type": "object"} if structure.json_object else structure.json
-            if schema is None:
-                raise RequestError("tool_choice 'auto' can be combined only with JSON output; set it to 'none'")
             return BARE_JSON, StructuredOutputs(grammar=call_grammar(functions, several=several, or_answer=schema))
         if isinstance(body.tool_choice, Tool):
             name = body.tool_choice.function.name
@@ -79,6 +79,8 @@ class ChatAnswer(Answer):
             self._parsers[piece.index] = parser
         parser = self._parsers[piece.index]
         delta = parser.feed(piece.text, last=piece.finish_reason is not None)
+        if parser.in_arguments and piece.stop_reason is not None:
+            raise RequestError(f"the stop {piece.stop_reason!r:.60} cut the JSON of a tool call short; leave it out")
 
         message: Json = {"role": "assistant", "content": ""} if piece.first else {}
         if piece.first and body.echo and body.messages[-1].role == "assistant":

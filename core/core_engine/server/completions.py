@@ -1,5 +1,7 @@
 """/v1/completions"""
 
+from bisect import bisect_right
+from dataclasses import dataclass, field
 from typing import cast
 
 from core_engine.config.sampling import SamplingParams
@@ -11,6 +13,31 @@ from core_engine.server.service import Service, requested_structure
 from core_engine.server.settings import MAX_REPEATED_LOGPROBS
 from core_engine.server.vocabulary import Position
 
+USUAL_MAX_TOKENS = 16
+"""OpenAI's, for when neither the request nor the checkpoint sets a limit."""
+
+
+@dataclass
+class _Progress:
+    """One choice's logprobs. A token past the text sent so far waits, because a stop may yet cut its place away."""
+
+    offsets: Offsets
+    text_length: int
+    waiting: list[tuple[int, Position, int]] = field(default_factory=list)
+
+    def settled_by(self, piece: Piece) -> tuple[list[int], list[Position | None], list[int]]:
+        """Their ids, logprobs and offsets."""
+        self.text_length += len(piece.text)
+        self.waiting += zip(piece.token_ids, piece.logprobs, self.offsets.of(piece.token_ids), strict=True)
+        starts = [start for _, _, start in self.waiting]
+        count = len(starts) if piece.finish_reason else bisect_right(starts, self.text_length)
+        settled, self.waiting = self.waiting[:count], self.waiting[count:]
+        return (
+            [token_id for token_id, _, _ in settled],
+            [position for _, position, _ in settled],
+            [min(start, self.text_length) for start in starts[:count]],
+        )
+
 
 class CompletionAnswer(Answer):
     id_prefix = "cmpl"
@@ -21,14 +48,15 @@ class CompletionAnswer(Answer):
         is_batch = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
         self._prompts = cast(list[str | list[int]], body.prompt if is_batch else [body.prompt])
         self._skips_special = True
-        self._progress: dict[int, tuple[Offsets, int]] = {}
-        """By choice, with the length of its text so far."""
+        self._progress: dict[int, _Progress] = {}
         self.body = body
         super().__init__(service, body, len(self._prompts))
 
     def prepare(self) -> tuple[list[list[int]], SamplingParams]:
         body = self.body
         prompt_logprobs, max_tokens = body.prompt_logprobs, body.token_limit
+        if max_tokens is None and body.n_predict is None and "max_tokens" not in self.service.defaults.values:
+            max_tokens = USUAL_MAX_TOKENS
         if prompt_logprobs is None and body.echo:
             # The engine takes a request for no tokens only if it has the prompt to score.
             prompt_logprobs = 0 if body.logprobs is None and max_tokens == 0 else body.logprobs
@@ -63,14 +91,8 @@ class CompletionAnswer(Answer):
         body, vocabulary, prompt_ids = self.body, self.service.vocabulary, piece.result.prompt_token_ids
         if piece.first:
             offsets = Offsets(vocabulary, skip_special=self._skips_special, after=prompt_ids, start=len(echo))
-            self._progress[piece.index] = offsets, len(echo)
-        offsets, length = self._progress[piece.index]
-        length += len(piece.text)
-        self._progress[piece.index] = offsets, length
-
-        token_ids = piece.token_ids
-        positions: list[Position | None] = list(piece.logprobs)
-        starts = offsets.of(token_ids, text_length=length if piece.finish_reason else None)
+            self._progress[piece.index] = _Progress(offsets, len(echo))
+        token_ids, positions, starts = self._progress[piece.index].settled_by(piece)
         if body.echo and piece.first:
             token_ids = [*prompt_ids, *token_ids]
             positions[:0] = piece.result.prompt_logprobs or ()

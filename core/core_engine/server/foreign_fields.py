@@ -51,6 +51,7 @@ UNSUPPORTED: Mapping[str, Unsupported] = {
     "dynatemp_range": Unsupported(_OTHER_SAMPLER, (0,)),
     "grammar_lazy": Unsupported("a grammar rules from the first token", (False,)),
     "grammar_triggers": Unsupported("a grammar rules from the first token"),
+    "image_data": Unsupported("this server reads only text"),
     "lora": Unsupported("merge the adapter into the checkpoint"),
     "min_keep": Unsupported(_OTHER_SAMPLER, (0, 1)),
     "mirostat": Unsupported(_OTHER_SAMPLER, (0,)),
@@ -97,6 +98,13 @@ UNSUPPORTED_IN_MESSAGES: Mapping[str, Unsupported] = {
     "prefix": Unsupported("use continue_final_message", (False,)),
 }
 
+UNSUPPORTED_IN_TOOLS: Mapping[str, Unsupported] = {
+    "parameters": Unsupported("put it inside function"),
+    "strict": Unsupported("put it inside function", (False,)),
+}
+
+UNSUPPORTED_IN_FUNCTIONS: Mapping[str, Unsupported] = {"input_schema": Unsupported("use parameters")}
+
 HARMLESS = frozenset(
     [
         # Bookkeeping, scheduling, caching and transport.
@@ -121,3 +129,15 @@ def refuse_unsupported(given: Mapping[str, Any], table: Mapping[str, Unsupported
     for name, value in given.items():
         if (field := table.get(name)) and value is not None and value not in field.neutral:
             raise ValueError(f"{name} is not supported: {field.remedy}")
+
+
+def implied_settings(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A neutral value turns something off, which the checkpoint's `defaults` may have turned on."""
+    implied: dict[str, Any] = {}
+    if "repeat_penalty" in given:
+        implied["repetition_penalty"] = 1.0
+    if "min_new_tokens" in given:
+        implied["min_tokens"] = 0
+    if "do_sample" in given and defaults.get("temperature") == 0:
+        implied["temperature"] = 1.0
+    return implied

@@ -55,7 +55,7 @@ class Gate:
                 if scope["path"] == "/health":  # open to anyone, so its body is never read into memory
                     await self._app(scope, receive, send_and_record)
                 else:
-                    exchange.key = self._access.identify(Headers(scope=scope))
+                    exchange.key = self._access.identify(scope["path"], Headers(scope=scope))
                     body = await _read_body(Request(scope, receive))
                     await self._answer_until_disconnect(scope, body, receive, send_and_record)
         except ClientDisconnect:

@@ -1,5 +1,6 @@
 """Where each token begins in a completion's text. A token that has no text there points at what follows it."""
 
+import codecs
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -16,19 +17,24 @@ class Offsets:
         self._stream = TextStream(vocabulary.detokenizer, skip_special)
         self._stream.follow(after)
         self._start = self._last = start
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def of(self, token_ids: Sequence[int], *, text_length: int | None = None) -> list[int]:
-        """`text_length` is known at the end, where a stop may have cut the text short."""
+    def of(self, token_ids: Sequence[int]) -> list[int]:
         offsets = []
         for token_id in token_ids:
             pending = self._stream.pending_text()
-            if self._vocabulary.continues_a_character(token_id):
+            if self._continues_a_character(self._vocabulary.token_bytes(token_id)):
                 pending = pending.rstrip(INCOMPLETE)
-            offset = self._start + len(self._stream.text) + len(pending)
-            self._last = max(self._last, offset if text_length is None else min(offset, text_length))
+            self._last = max(self._last, self._start + len(self._stream.text) + len(pending))
             offsets.append(self._last)
             self._stream.add(token_id)
         return offsets
+
+    def _continues_a_character(self, spelling: bytes) -> bool:
+        """Reads the bytes. One that fits no begun character becomes a replacement character of its own."""
+        begun, _ = self._utf8.getstate()
+        self._utf8.decode(spelling)
+        return bool(begun and spelling) and len((begun + spelling[:1]).decode(errors="replace")) == 1
 
 
 def offsets_in_decoded(vocabulary: Vocabulary, token_ids: list[int], text: str) -> list[int]:
@@ -36,7 +42,7 @@ def offsets_in_decoded(vocabulary: Vocabulary, token_ids: list[int], text: str) 
     pieces = [vocabulary.detokenizer.token_text(token_id) for token_id in token_ids]
     if "".join(pieces) == text:  # as most are, and far quicker for the long prompts of an evaluation
         return list(accumulate(map(len, pieces[:-1]), initial=0))
-    return Offsets(vocabulary, skip_special=False, after=[]).of(token_ids, text_length=len(text))
+    return [min(offset, len(text)) for offset in Offsets(vocabulary, skip_special=False, after=[]).of(token_ids)]
 
 
 def offsets_in_source(tokenizer: Any, text: str, *, add_special_tokens: bool) -> list[int]:

@@ -1,6 +1,6 @@
 """Request bodies: OpenAI's fields and vLLM's additions. Ranges that the engine checks are not repeated here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -16,7 +16,14 @@ from pydantic import (
 
 from core_engine.chat.messages import plain_role
 from core_engine.server import settings as limits
-from core_engine.server.foreign_fields import HARMLESS, UNSUPPORTED, UNSUPPORTED_IN_MESSAGES, refuse_unsupported
+from core_engine.server.foreign_fields import (
+    HARMLESS,
+    UNSUPPORTED,
+    UNSUPPORTED_IN_FUNCTIONS,
+    UNSUPPORTED_IN_MESSAGES,
+    UNSUPPORTED_IN_TOOLS,
+    refuse_unsupported,
+)
 from core_engine.spelling import misspelt
 
 T = TypeVar("T")
@@ -39,6 +46,14 @@ def _one_complaint(field: str, message: str) -> Any:
     return field_validator(field, mode="wrap")(validate)
 
 
+def _refuse_near_misses(unknown: Collection[str], known: Collection[str]) -> None:
+    if len(unknown) > limits.MAX_UNKNOWN_FIELDS:
+        raise ValueError(f"there are {len(unknown)} unknown fields; the limit is {limits.MAX_UNKNOWN_FIELDS}")
+    for name in unknown:
+        if meant := misspelt(name, known):
+            raise ValueError(f"there is no field {name[:100]!r}; did you mean {meant!r}?")
+
+
 class Body(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -53,9 +68,14 @@ class ModelRequest(Body):
 
     model: str | None = None
 
+    @property
+    def unknown_fields(self) -> list[str]:
+        return [name for name in self.model_extra or () if name not in HARMLESS and name not in UNSUPPORTED]
+
     @model_validator(mode="after")
     def _refuse_what_would_change_the_answer(self) -> Self:
         refuse_unsupported(self.model_extra or {}, UNSUPPORTED)
+        _refuse_near_misses(self.unknown_fields, type(self).model_fields)
         return self
 
 
@@ -169,26 +189,19 @@ class GenerationRequest(ModelRequest, SamplingFields):
 
     @property
     def token_limit(self) -> int | None:
-        if self.n_predict is not None:  # llama.cpp's name, where -1 is no limit
-            return None if self.n_predict == -1 else self.n_predict
-        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        """The lowest that the request states. In llama.cpp's n_predict, -1 sets none."""
+        stated = (self.max_tokens, self.max_completion_tokens, None if self.n_predict == -1 else self.n_predict)
+        return min((limit for limit in stated if limit is not None), default=None)
 
     @model_validator(mode="after")
     def _refuse_what_was_meant_as_a_field(self) -> Self:
         extra = self.model_extra or {}
-        if (
-            len(unknown := [name for name in extra if name not in HARMLESS and name not in UNSUPPORTED])
-            > limits.MAX_UNKNOWN_FIELDS
-        ):
-            raise ValueError(f"there are {len(unknown)} unknown fields; the limit is {limits.MAX_UNKNOWN_FIELDS}")
-        for name in unknown:
+        for name in self.unknown_fields:
             for route, other in (("completions", CompletionRequest), ("chat/completions", ChatRequest)):
                 if (field := other.model_fields.get(name)) and extra[name] != field.default:
                     raise ValueError(f"{name} is not supported on this route; it is a field of /v1/{route}")
-            if name in ("reasoning", "thinking") and isinstance(extra[name], dict | bool):
+            if name in ("reasoning", "think", "thinking") and isinstance(extra[name], dict | bool):
                 raise ValueError(f"{name} is not supported: use reasoning_effort or chat_template_kwargs")
-            if meant := misspelt(name, type(self).model_fields):
-                raise ValueError(f"there is no field {name[:100]!r}; did you mean {meant!r}?")
         return self
 
 
@@ -199,7 +212,6 @@ class CompletionRequest(GenerationRequest):
         | Annotated[Items[str], Field(max_length=limits.MAX_PROMPTS)]
         | Annotated[Items[Items[StrictInt]], Field(max_length=limits.MAX_PROMPTS)]
     )
-    max_tokens: int | None = 16
     logprobs: LogprobCount | None = None
     add_special_tokens: bool = True
 
@@ -247,11 +259,27 @@ class Function(Body):
     strict: bool = False
     defer_loading: Literal[False] = Field(False, exclude=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _keeps_its_schema(cls, data: Any) -> Any:
+        """Under another name it would be dropped, and the function would take no arguments."""
+        if isinstance(data, dict) and data.get("parameters") is None:
+            refuse_unsupported(data, UNSUPPORTED_IN_FUNCTIONS)
+            _refuse_near_misses([name for name in data if name not in cls.model_fields], ["parameters"])
+        return data
+
 
 class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
     defer_loading: Literal[False] = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_nothing_misplaced(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            refuse_unsupported(data, UNSUPPORTED_IN_TOOLS)
+        return data
 
 
 class Conversation(ModelRequest):
@@ -270,6 +298,10 @@ class ChatRequest(Conversation, GenerationRequest):
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
     add_special_tokens: bool = False
+
+    _explain = _one_complaint(
+        "tool_choice", "give none, auto, required, or one function; to allow some, send only those"
+    )
 
 
 class TokenizeRequest(Conversation):

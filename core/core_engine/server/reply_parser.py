@@ -33,6 +33,7 @@ class ReplyParser:
     ) -> None:
         """`thinking`: whether the reply begins inside a think block, or None if it may open one itself."""
         self.num_calls = 0
+        self.in_arguments = False
         self._tool_names = tool_names
         self._unread = ""
         self._ended = False
@@ -111,6 +112,7 @@ class ReplyParser:
             text = self._take(brackets.scan(self._unread))
             if are_arguments and text:
                 self._add_arguments(text)
+                self.in_arguments = not brackets.closed
             if brackets.closed or self._ended:
                 return
             yield

@@ -13,7 +13,7 @@ from core_engine.contracts.errors import RequestError
 from core_engine.engine.async_llm import AsyncLLM
 from core_engine.engine.prompts import MAX_CHARACTERS_PER_TOKEN, text_of
 from core_engine.server.errors import ApiError
-from core_engine.server.foreign_fields import HARMLESS, UNSUPPORTED
+from core_engine.server.foreign_fields import implied_settings
 from core_engine.server.metrics import Metrics
 from core_engine.server.protocol import GenerationRequest, ModelRequest, SamplingFields
 from core_engine.server.settings import LONG_TEXT_CHARACTERS, MAX_SEQUENCES, ServerSettings
@@ -28,6 +28,7 @@ class Service:
     def __init__(self, llm: AsyncLLM, settings: ServerSettings) -> None:
         self.llm = llm
         self.engine = llm.engine
+        self.defaults = llm.engine.sampling_defaults
         self.settings = settings
         self.name = settings.model_names[0]
         self.created = int(time.time())
@@ -43,7 +44,7 @@ class Service:
 
     def check(self, body: ModelRequest) -> None:
         self.check_model(body.model)
-        for name in (body.model_extra or {}).keys() - HARMLESS - UNSUPPORTED.keys():
+        for name in body.unknown_fields:
             if len(self._unknown_fields) < MAX_FIELD_WARNINGS and name[:100] not in self._unknown_fields:
                 self._unknown_fields.add(name[:100])
                 logger.warning("requests have a field %r, which this server ignores", name[:100])
@@ -69,7 +70,8 @@ class Service:
 
     def sampling_params(self, body: GenerationRequest, **particular: Any) -> SamplingParams:
         given = {name: getattr(body, name) for name in SamplingFields.model_fields.keys() & body.model_fields_set}
-        return self.engine.sampling_defaults.params(**given | particular)
+        implied = implied_settings(body.model_extra or {}, self.defaults.values)
+        return self.defaults.params(**implied | given | particular)
 
     def encode(self, prompt: str | ChatPrompt, *, add_special_tokens: bool, must_fit: bool) -> list[int]:
         """Slow for long text, and takes far more memory than the text: call it off the event loop."""

@@ -24,6 +24,7 @@ class ServerSettings:
     model_names: tuple[str, ...]
     """Requests may name any of these. Answers and metrics carry the first."""
     api_keys: tuple[str, ...] = ()
+    metrics_key: str | None = None
     allowed_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] = ()
     loopback_host: str | None = "127.0.0.1"

@@ -59,9 +59,8 @@ class Vocabulary:
         ]
         return {"content": content}
 
-    def continues_a_character(self, token_id: int) -> bool:
-        text = self.detokenizer.token_text(token_id)
-        return text.startswith(INCOMPLETE) and self._bytes(token_id, text)[0] & 0xC0 == 0x80
+    def token_bytes(self, token_id: int) -> bytes:
+        return bytes(self._bytes(token_id, self.detokenizer.token_text(token_id)))
 
     def _text(self, token_id: int, position: Position | None, as_ids: bool) -> str:
         if as_ids:
