@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from core_engine import AsyncLLM
 
@@ -21,3 +23,18 @@ def llm(tiny_folder):
 def client(llm):
     with server_thread(llm) as client:
         yield client
+
+
+@pytest.fixture
+def model_says(monkeypatch):
+    """Stands in for a model trained to think and call tools: a grammar that the API cannot see dictates the reply."""
+
+    def dictate(text=None, grammar=None):
+        real, reply = AsyncLLM.prepare, {"grammar": grammar} if grammar else {"choice": [text]}
+
+        def prepare(self, prompts, params, **options):
+            return real(self, prompts, replace(params, structured_outputs=reply), **options)
+
+        monkeypatch.setattr(AsyncLLM, "prepare", prepare)
+
+    return dictate

@@ -1,5 +1,6 @@
 """Real servers on loopback: in a thread for tiny models, or as `core-engine serve` in a process."""
 
+import argparse
 import json
 import re
 import subprocess
@@ -9,6 +10,7 @@ import time
 from contextlib import contextmanager
 
 import httpx
+import openai
 from core_engine.cli.serve import claim_port
 from core_engine.server.lifecycle import Server
 from core_engine.server.settings import ServerSettings
@@ -16,6 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 SERVE = [sys.executable, "-c", "import sys; from core_engine.cli.main import main; sys.exit(main())", "serve"]
 PATIENCE = 300
+TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+INPUT = {TEXT: {"prompt": "Hello"}, CHAT: {"messages": [{"role": "user", "content": "Hello"}]}}
 
 
 def wait_until(condition):
@@ -67,6 +71,24 @@ def post(client, path, **body):
     response = client.post(path, json=body)
     assert response.status_code == 200, response.text
     return response.json()
+
+
+def error_of(response, status):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    return error
+
+
+def sdk_for(client, key="unused"):
+    return openai.OpenAI(base_url=str(client.base_url.join("/v1")), api_key=key, max_retries=0, timeout=PATIENCE)
+
+
+def run_command(command, *arguments, **defaults):
+    parser = argparse.ArgumentParser()
+    parser.set_defaults(**defaults)
+    command.add_arguments(parser)
+    return command.run(parser.parse_args(map(str, arguments)))
 
 
 def events(text):

@@ -1,10 +1,8 @@
 import json
-from dataclasses import replace
 
 import pytest
 from core_engine import AsyncLLM
 from core_engine.engine.grammar import GrammarCompiler
-from core_engine.server.service import Service
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.server.serving import post, server_thread, stream, streamed_texts
@@ -52,19 +50,6 @@ def message_both_ways(client, **body):
             calls[call.index][1] += call.function.arguments
     assert (reasoning, content, calls, choice.finish_reason) == whole
     return whole
-
-
-@pytest.fixture
-def model_says(monkeypatch):
-    """Stands in for a model trained to think and call tools: a grammar that the API cannot see dictates the reply."""
-
-    def dictate(text=None, grammar=None):
-        real, reply = Service.sampling_params, {"grammar": grammar} if grammar else {"choice": [text]}
-        monkeypatch.setattr(
-            Service, "sampling_params", lambda *a, **k: replace(real(*a, **k), structured_outputs=reply)
-        )
-
-    return dictate
 
 
 def test_a_stream_opens_each_choice_with_its_role_and_ends_with_usage(client):
@@ -177,11 +162,12 @@ def test_auto_reads_the_format_that_the_template_teaches(llm, model_says, templa
 def test_a_template_gets_plain_content_parsed_arguments_and_its_variables(llm):
     template = (
         "{{ mood }}|{{ messages[0].role }}|{{ messages[0].content }}|"
-        "{{ messages[1].tool_calls[0].function.arguments.unit }}|{{ messages[2].tool_call_id }}|{{ tools | length }}"
+        "{{ messages[1].tool_calls[0].function.arguments.unit }}|{{ messages[2].tool_call_id }}|"
+        "{{ messages[2].content }}|{{ tools | length }}"
     )
     with server_thread(llm, chat_template=template) as client:
         body = {"messages": HISTORY, "tools": TOOLS, "chat_template_kwargs": {"mood": "{{ 1 + 1 }}"}}
-        assert rendered(client, **body) == "{{ 1 + 1 }}|system|Be\nbrief|C|1|2"
+        assert rendered(client, **body) == "{{ 1 + 1 }}|system|Be\nbrief|C|1|12|2"
         assert "--tool-call-parser" in client.post(PATH, json=body).json()["error"]["message"]
 
 
@@ -204,10 +190,11 @@ def test_spelled_out_results_keep_the_roles_alternating(llm, mention):
 
 def test_a_llama_3_template_gets_one_call_in_each_message(llm):
     template = (
-        '{# <|start_header_id|> "parameters" #}{% for m in messages if tools %}{{ m.tool_calls | length }}{% endfor %}'
+        '{# <|start_header_id|> "parameters" #}'
+        "{% for m in messages if tools %}{{ m.content or m.tool_calls | length }} {% endfor %}"
     )
     with server_thread(llm, chat_template=template) as client:
-        assert rendered(client, messages=TWO_CALLS, tools=TOOLS) == "011000"
+        assert rendered(client, messages=TWO_CALLS, tools=TOOLS) == "Hello 1 1 12 12 Hello "
 
 
 def test_earlier_reasoning_and_refusals_reach_the_template(llm):

@@ -1,4 +1,3 @@
-import argparse
 import asyncio
 import json
 import logging
@@ -22,6 +21,7 @@ from tests.server.serving import (
     events,
     metrics,
     post,
+    run_command,
     server_process,
     server_thread,
     stream,
@@ -59,13 +59,6 @@ def server_log():
     finally:
         logger.removeHandler(handler)
         logger.setLevel(logging.NOTSET)
-
-
-def run_command(command, *arguments, **defaults):
-    parser = argparse.ArgumentParser()
-    parser.set_defaults(**defaults)
-    command.add_arguments(parser)
-    return command.run(parser.parse_args(map(str, arguments)))
 
 
 @pytest.mark.parametrize("body", [{"stream": True}, {"stream": False}, {"prompt": ["a", "b"], "n": 2, "stream": True}])

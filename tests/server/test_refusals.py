@@ -5,9 +5,8 @@ import socket
 import pytest
 from core_engine.server import settings as limits
 
-from tests.server.serving import PATIENCE, metrics, post, server_thread, wait_until_idle
+from tests.server.serving import CHAT, PATIENCE, TEXT, error_of, metrics, post, server_thread, wait_until_idle
 
-TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 GOOD = {
     TEXT: {"prompt": "Hello", "max_tokens": 1},
     CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
@@ -17,10 +16,7 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 
 
 def message_of(response, status):
-    assert response.status_code == status, response.text
-    error = response.json()["error"]
-    assert error.keys() == {"message", "type", "param", "code"}
-    return error["message"]
+    return error_of(response, status)["message"]
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -66,6 +62,8 @@ def message_of(response, status):
         (CHAT, {"tool_choice": TOOL}, "not among the tools"),
         (CHAT, {"tools": [{"function": {"name": 'f" | "g'}}]}, "tools.0.function.name"),
         (CHAT, {"tools": [TOOL], "guided_regex": "a"}, "only with JSON"),
+        (CHAT, {"tools": [TOOL], "tool_choice": "required", "guided_regex": "a"}, "only with JSON"),
+        (CHAT, {"tools": [TOOL], "tool_choice": {"type": "allowed_tools"}}, "send only those"),
     ],
 )
 def test_a_bad_request_is_refused_by_name_and_the_next_is_served(client, path, change, cause, streamed):
