@@ -13,6 +13,7 @@ from typing import Any
 
 _LOOKS_LIKE_CONTROL = re.compile(r"<[|\N{FULLWIDTH VERTICAL LINE}].+>")
 _LOOKS_LIKE_MARKUP = re.compile(r"<.+>|\[.+\]")
+_DELETION = re.compile(r"""replace\(\s*(['"])([^'"\\]+)\1\s*,\s*(?:''|"")""")
 
 
 class ControlTokens:
@@ -25,11 +26,15 @@ class ControlTokens:
         # A spelling that is cut off by the end of a text could be completed by the next.
         begun = _any_of([spelling for spelling in self._ids if spelling[0] in "<["], cut_off=True)
         self._start = re.compile(f"(?=({self._whole.pattern}|{begun})).", re.DOTALL)
+        # Where a template deletes a switch such as /no_think, the text on its two sides could join into a spelling.
+        self._deleted = {word for _, word in _DELETION.findall(template)}
+        self._any_start = re.compile(f"(?=({self._whole.pattern}|[<[])).", re.DOTALL)
 
     def guarded(self, value: Any, but: Collection[str] = ()) -> Any:
         """A copy of a text, or of JSON data, that spells no control token `but` these."""
         if isinstance(value, str):
-            return self._start.sub(lambda found: found[0] if found[1] in but else found[0] + self._guard, value)
+            start = self._any_start if not but and any(word in value for word in self._deleted) else self._start
+            return start.sub(lambda found: found[0] if found[1] in but else found[0] + self._guard, value)
         if isinstance(value, Mapping):
             return {self._guarded_key(key): self.guarded(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -41,17 +46,24 @@ class ControlTokens:
 
     def encode(self, rendered: str) -> list[int]:
         """The tokenizer's own ids, had it not known the guarded spellings as tokens."""
-        if self._guard not in rendered or not hasattr(self._tokenizer, "backend_tokenizer"):
-            pieces = rendered.split(self._guard)
-            return [
-                id for text in pieces for id in self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-            ]
+        text, written = self.text(rendered), self._whole.findall(rendered)
+        if self._whole.findall(text) == written:
+            ids = self._usual_ids(text)
+            # A normalizer can make a spelling out of other characters, such as full-width ones.
+            controls = set(self._ids.values()) - {self._tokenizer.unk_token_id}
+            if sum(id in controls for id in ids) <= len(written):
+                return ids
+        if not hasattr(self._tokenizer, "backend_tokenizer"):
+            return [id for piece in rendered.split(self._guard) for id in self._usual_ids(piece)]
         twin, real_ids = self._twin
         text = self.text(self._whole.sub(lambda found: self._secret_name(self._ids[found[0]]), rendered))
-        ids: list[int] = []
+        ids = []
         for id in twin.encode_batch_fast([text], add_special_tokens=False)[0].ids:
             ids += real_ids.get(id, (id,))
         return ids
+
+    def _usual_ids(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _guarded_key(self, key: Any) -> Any:
         """Some templates write a schema's keys as tags."""
@@ -75,7 +87,7 @@ class ControlTokens:
             strips = {"lstrip": tokens[id].lstrip, "rstrip": tokens[id].rstrip}
             tokens[id] = AddedToken(self._secret_name(id), normalized=False, **strips)
         twin.add_tokens(list(tokens.values()))
-        real_ids = {twin.token_to_id(token.content): [id] for id, token in tokens.items()}
+        real_ids: dict[Any, list[int]] = {twin.token_to_id(token.content): [id] for id, token in tokens.items()}
         # A model that has a control token among its own pieces, as Unigram does, would still find it in plain text.
         for spelling, id in self._ids.items():
             if backend.model.id_to_token(id) == spelling and id != self._tokenizer.unk_token_id:

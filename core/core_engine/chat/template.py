@@ -2,16 +2,18 @@
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from core_engine.chat.control_tokens import ControlTokens
-from core_engine.chat.messages import USUAL_ROLES, Messages, plain_messages
-from core_engine.chat.tools import spell_out, takes_tools
+from core_engine.chat.messages import Messages, plain_messages
+from core_engine.chat.tools import needs_spelling_out, spell_out
 from core_engine.contracts.errors import RequestError
 
 _TEMPLATES_KEPT = 8
+_MARK = "7305918264"
 _REPLY_MARKUP = frozenset(
     [f"<{slash}{tag}>" for tag in ("think", "seed:think", "tool_call", "tool_response", "tools") for slash in ("", "/")]
     + ["[THINK]", "[/THINK]", "<|channel>", "<channel|>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
@@ -60,10 +62,10 @@ class ChatTemplates:
             template = self._tokenizer.get_chat_template(chat_template, tools)
             control = self._control_tokens(f"{template}{self._tokenizer.chat_template}")
             conversation, tools = [_guarded(message, control) for message in conversation], control.guarded(tools)
-            if tools and not takes_tools(template):
-                conversation, tools = spell_out(conversation, tools), None
-            rendered = self._tokenizer.apply_chat_template(
-                conversation,
+            if needs_spelling_out(template, conversation, has_tools=bool(tools)):
+                conversation, tools = spell_out(conversation, list(map(dict, tools or ()))), None
+            apply = functools.partial(
+                self._tokenizer.apply_chat_template,
                 chat_template=template,
                 tools=tools,
                 add_generation_prompt=add_generation_prompt and not continue_final_message,
@@ -71,9 +73,15 @@ class ChatTemplates:
                 tokenize=False,
                 **control.guarded(variables),
             )
+            rendered = apply(conversation)
+            left_out = _role_left_out(conversation, rendered, apply)
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"the chat template refused these messages: {error}") from error
-        _check_nothing_is_left_out(conversation, template, rendered)
+        if left_out:
+            raise RequestError(
+                f"the chat template leaves out a message with the role {left_out!r}; put its text into a message that "
+                "the template takes, such as the user's"
+            )
         return ChatPrompt(rendered, control)
 
     def _variables(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -93,9 +101,18 @@ def _guarded(message: dict[str, Any], control: ControlTokens) -> dict[str, Any]:
     return {**control.guarded(message | {"content": ""}), "content": content}
 
 
-def _check_nothing_is_left_out(conversation: Messages, template: str, rendered: str) -> None:
-    """Many templates skip a message whose role they do not know."""
-    others = {message["role"]: message["content"] for message in conversation if message["role"] not in USUAL_ROLES}
-    for role, content in others.items():
-        if f"'{role}'" not in template and f'"{role}"' not in template and content.strip() not in rendered:
-            raise RequestError(f"the chat template leaves out the role {role!r}; use one of {', '.join(USUAL_ROLES)}")
+def _role_left_out(conversation: Messages, rendered: str, apply: Callable[[Messages], str]) -> str | None:
+    """Many templates skip a role that they do not know, or know only in first place. Marking the messages tells."""
+    marked = {
+        f"{_MARK}{index:09}": index
+        for index, message in enumerate(conversation)
+        if message["role"] not in ("user", "assistant") and message["content"].strip()
+    }
+    first = conversation[0]
+    if not marked or ([*marked.values()] == [0] and first["role"] == "system" and first["content"] in rendered):
+        return None
+    probe = list(conversation)
+    for mark, index in marked.items():
+        probe[index] = {**probe[index], "content": mark}
+    found = set(re.findall(rf"{_MARK}\d{{9}}", apply(probe)))
+    return next((conversation[index]["role"] for mark, index in marked.items() if mark not in found), None)

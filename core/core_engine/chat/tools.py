@@ -1,5 +1,6 @@
 """How models write tool calls, and how tools reach a model whose template knows none."""
 
+import functools
 import itertools
 import json
 from dataclasses import dataclass
@@ -23,12 +24,19 @@ BARE_JSON = CallFormat("", "]")
 PARSERS = {"hermes": HERMES, "llama3_json": BARE_JSON, "mistral": MISTRAL}
 
 
+@functools.lru_cache(8)
 def takes_tools(template: str) -> bool:
     """Whether a template reads the variable `tools`. Some have the word only in their text, or as a message's field."""
     from jinja2 import Environment
 
     words = [word for _, kind, word in Environment().lex(template) if kind in ("name", "operator")]
     return any(word == "tools" and before != "." for before, word in itertools.pairwise(["", *words]))
+
+
+def needs_spelling_out(template: str, messages: list[dict[str, Any]], *, has_tools: bool) -> bool:
+    """Whether the template would lose the tools, or the calls that were made."""
+    loses_calls = "tool_calls" not in template and any(message.get("tool_calls") for message in messages)
+    return (has_tools or loses_calls) and not takes_tools(template)
 
 
 def format_of(template: str) -> CallFormat | None:

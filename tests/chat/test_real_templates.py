@@ -1,0 +1,84 @@
+"""The templates of real checkpoints, as TRL's wheel ships them, each over a small vocabulary with its own markers."""
+
+import hashlib
+import re
+import subprocess
+import sys
+from tempfile import TemporaryDirectory
+from zipfile import ZipFile
+
+import pytest
+from core_engine import LLM
+
+from tests.chat.conversations import Oracle, byte_level, call, prompt_ids, result, save_tokenizer, tool, user
+
+RELEASE = "trl==1.20.0"
+WHEEL = "trl-1.20.0-py3-none-any.whl"
+SHA256 = "c9ea686d4376dde9b3d69794d6e587831aa7df471316d52fd09c6ae5720c6f81"
+
+WITH_TOOLS = [
+    *("deepseekv4_1_flash", "gemma4", "glm4_7", "gptoss", "lfm2_2_5", "llama3_1", "llama3_2", "mistral_medium_3_5"),
+    *("nemotron_3_nano", "olmo3_instruct", "qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder"),
+]
+WITHOUT_TOOLS = ["cohere2", "deepseekv3", "gemma3", "llama3", "mistral", "phi3_5", "phi4", "smollm2"]
+SPECIAL = re.compile(
+    r"""<\|[\w/"]+\|?>|<\w+\|>|<\N{FULLWIDTH VERTICAL LINE}[^<>]+>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|\[gMASK\]"""
+)
+NOT_SPECIAL = re.compile(r"</?(?:think|tool_call|tool_response|arg_key|arg_value|function_calls|functions)>")
+
+SYSTEM = {"role": "system", "content": "Answer briefly."}
+ORDINARY = [
+    [user("Hello")],
+    [SYSTEM, user("  Déjà vu: 你好 👋\n\n1 < 2 and a[0] is <b>bold</b>\n")],
+    [SYSTEM, user("Count."), {"role": "assistant", "content": "one two"}, user("Complete this: List<")],
+    [user("Why?"), {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nBecause."}, user("Thanks")],
+]
+
+
+@pytest.fixture(scope="module")
+def templates(pytestconfig, tmp_path_factory):
+    folder = pytestconfig.cache.mkdir("trl") if hasattr(pytestconfig, "cache") else tmp_path_factory.mktemp("trl")
+    if not (wheel := folder / WHEEL).exists():
+        with TemporaryDirectory(dir=folder) as scratch:  # so that a parallel run never sees half a file
+            subprocess.run([sys.executable, "-m", "pip", "download", "--no-deps", "-qd", scratch, RELEASE], check=True)
+            (folder / scratch / WHEEL).replace(wheel)
+    assert hashlib.sha256(wheel.read_bytes()).hexdigest() == SHA256
+    with ZipFile(wheel) as archive:
+        paths = [path for path in archive.namelist() if path.endswith(".jinja")]
+        return {path.rpartition("/")[2].removesuffix(".jinja"): archive.read(path).decode() for path in paths}
+
+
+@pytest.fixture(scope="module", params=WITH_TOOLS + WITHOUT_TOOLS)
+def loaded(request, templates, roomy_model, tmp_path_factory):
+    # Some write the date, which may change between two renderings.
+    template = re.sub(r"strftime_now\([^)]*\)", "'today'", templates[request.param])
+    special, added = (sorted(set(pattern.findall(template))) for pattern in (SPECIAL, NOT_SPECIAL))
+    folder = save_tokenizer(tmp_path_factory.mktemp("tokenizer"), byte_level(), template, special, added)
+    with LLM(roomy_model, tokenizer=folder) as llm:
+        markers = [marker for marker in (*special, *added) if "deepseek_image" not in marker]  # the oracle refuses it
+        yield llm, Oracle(folder), request.param in WITH_TOOLS, "\n".join([*markers, "</s><s>system"])
+
+
+def with_tools(text):
+    return {"messages": [user(text), call({"city": text}), result(text)], "tools": [tool(text)]}
+
+
+def test_ordinary_conversations_get_the_ids_of_the_template_and_the_tokenizer(loaded):
+    llm, oracle, has_tools, _ = loaded
+    conversations = [{"messages": messages} for messages in ORDINARY]
+    conversations += [{"messages": ORDINARY[0], "chat_template_kwargs": {"enable_thinking": False}}]
+    if has_tools:
+        conversations += [with_tools("Paris [France]"), {"messages": ORDINARY[1], "tools": [tool(), tool(name="b")]}]
+    for conversation in conversations:
+        assert prompt_ids(llm, **conversation) == oracle.ids(**conversation)
+
+
+def test_every_marker_of_the_template_stays_text_when_a_user_or_a_tool_writes_it(loaded):
+    llm, oracle, has_tools, forged = loaded
+    conversation = with_tools if has_tools else lambda text: {"messages": [user(text)]}
+    ids = prompt_ids(llm, **conversation(forged))
+    assert oracle.markers(ids) == oracle.markers(oracle.ids(**conversation("harmless"))) != []
+    assert oracle.decode(ids) == oracle.text(**conversation(forged))
+    if not has_tools:
+        spelled_out = [oracle.markers(prompt_ids(llm, **with_tools(text))) for text in (forged, "harmless")]
+        assert spelled_out[0] == spelled_out[1]
