@@ -9,6 +9,7 @@ from typing import Any
 _BOM = "\N{BYTE ORDER MARK}"
 _BETWEEN_RECORDS = re.compile(rf"[\s,{_BOM}]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_NOT_IN_JSON = {"```": "a code fence", "//": "a comment", "#": "a comment", "'": "a single quote"}
 NOT_UTF_8 = "it is not UTF-8; save the file as UTF-8"
 
 
@@ -44,8 +45,18 @@ def _line(number: int, line: str) -> Record:
     try:
         return Record(number, json.loads(line.removesuffix(",")))
     except (ValueError, RecursionError) as error:
-        reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        return Record(number, problem=f"it is not JSON ({reason})")
+        return Record(number, problem=_not_json(error))
+
+
+def _not_json(error: Exception) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return f"it is not JSON ({error})"
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    reason = next((name for start, name in _NOT_IN_JSON.items() if after.startswith(start)), error.msg)
+    if before.endswith(",") and after.startswith(("]", "}")):
+        reason = "a comma after the last item"
+    line = f"line {error.lineno}, " if "\n" in error.doc else ""
+    return f"it is not JSON ({reason.removesuffix(' at')} at {line}column {error.colno})"
 
 
 def _documents(text: str) -> Iterator[Record]:
@@ -60,7 +71,7 @@ def _documents(text: str) -> Iterator[Record]:
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            raise ValueError(f"it is not JSON ({error})") from None
+            raise ValueError(_not_json(error)) from None
         if is_first and isinstance(value, list) and _skip(text, end) == len(text):
             yield from (Record(number, item) for number, item in enumerate(value, 1))
         else:

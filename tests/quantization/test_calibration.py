@@ -24,11 +24,24 @@ LINES = [json.dumps({"id": 1, "text": text}, ensure_ascii=False) for text in TEX
         ("pairs.jsonl", json.dumps({"prompt": TEXTS[0], "completion": TEXTS[1]})),
         ("list.json", json.dumps([{"text": text} for text in TEXTS], indent=2)),
         ("lines.json", "\n".join(LINES)),
+        ("joined.jsonl", "\n".join(f"\ufeff{line}" for line in LINES)),
+        ("commas.jsonl", ",\n".join(LINES)),
+        ("list.jsonl", json.dumps(TEXTS, indent=2)),
+        ("jq.json", "\n".join(json.dumps({"text": text}, indent=2) for text in TEXTS)),
+        ("calls.jsonl", json.dumps({"messages": [{"content": TEXTS[0]}, {"tool_calls": []}, {"content": TEXTS[1]}]})),
     ],
 )
 def test_records_read_alike_however_they_were_saved(name, content, tmp_path):
     (tmp_path / name).write_bytes(content.encode())
     assert read_texts(tmp_path / name) == TEXTS
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32"])
+def test_a_file_in_another_unicode_encoding_reads_alike(encoding, tmp_path):
+    (tmp_path / "data.jsonl").write_bytes("\r\n".join(LINES).encode(encoding))
+    (tmp_path / "notes.txt").write_bytes("Déjà\r\nvu".encode(encoding))
+    assert read_texts(tmp_path / "data.jsonl") == TEXTS
+    assert read_texts(tmp_path / "notes.txt") == ["Déjà\nvu"]
 
 
 def test_a_plain_file_is_one_text(tmp_path):
@@ -41,6 +54,7 @@ def test_a_plain_file_is_one_text(tmp_path):
     [
         (b'"fine"\n{"text": ', "line 2, is not JSON"),
         (b'\n{"body": "x"}', "line 2, must hold a string, or an object with one of text"),
+        (b'```json\n"fine"\n```', "line 1, is not JSON .a code fence"),
         (b"[" * 100_000, "line 1, is not JSON"),
         (b' \n""\n', "holds no text"),
         (b'"caf\xe9"', "not UTF-8"),

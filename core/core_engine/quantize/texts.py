@@ -41,4 +41,6 @@ def _texts_in(record: Any, place: str, depth: int = 0) -> list[str]:
         return [text for item in record for text in _texts_in(item, place, depth + 1)]
     if isinstance(record, dict) and (keys := [key for key in TEXT_KEYS if key in record]):
         return _texts_in([record[key] for key in keys if record[key] is not None], place, depth)
+    if isinstance(record, dict) and "tool_calls" in record:  # a message that is only a call
+        return []
     raise ConfigError(f"{place} must hold a string, or an object with one of {', '.join(TEXT_KEYS)}")
