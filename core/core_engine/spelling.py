@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 _CHANCE_LENGTH = 6
+_LONGEST_SLIP = 2
 
 
 def nearest(name: str, known: Iterable[str], likeness: float = 0.85) -> str | None:
@@ -19,9 +20,11 @@ def nearest(name: str, known: Iterable[str], likeness: float = 0.85) -> str | No
 def misspelt(name: str, known: Iterable[str]) -> str | None:
     """As `nearest`, where an unknown name may be meant: short words, such as `speed` and `seed`, are near by chance."""
     found = nearest(name, known, likeness=0.88)
-    if found and len(_letters(found)) <= _CHANCE_LENGTH and sorted(_letters(found)) != sorted(_letters(name)):
+    ours, theirs = _letters(found or ""), _letters(name)
+    if len(ours) <= _CHANCE_LENGTH and sorted(ours) != sorted(theirs):
         return None
-    return found
+    # A word more or less makes another name, as `completion_tokens` is beside `max_completion_tokens`.
+    return found if abs(len(ours) - len(theirs)) <= _LONGEST_SLIP else None
 
 
 def _letters(name: str) -> str:

@@ -14,14 +14,14 @@ from core_engine.engine.progress import Progress
 def add_arguments(parser: ArgumentParser) -> None:
     add_engine_arguments(parser)
     parser.add_argument("--system", metavar="TEXT", help="a system message")
-    add_sampling_arguments(parser, max_tokens=None)
+    add_sampling_arguments(parser)
 
 
 def run(args: Namespace) -> int:
     sampling = sampling_options(args)
     opening = [{"role": "system", "content": args.system}] if args.system else []
     with LLM(**engine_options(args)) as llm:
-        params = llm.engine.sampling_defaults.params(**sampling)
+        params = llm.engine.sampling_defaults.params(**{"max_tokens": None} | sampling)
         # A missing template or a bad flag is reported before the user has typed anything.
         llm.engine.prepare(llm.engine.prompts.from_chat([*opening, {"role": "user", "content": "."}]), params)
         print("Ctrl-C stops an answer, /clear forgets the conversation, and /exit or Ctrl-D leaves.", file=sys.stderr)

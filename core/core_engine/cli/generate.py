@@ -29,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--output", metavar="FILE.jsonl", help="write the results of --input here; a second run does only the rest"
     )
-    add_sampling_arguments(parser, max_tokens=_DEFAULT_MAX_TOKENS)
+    add_sampling_arguments(parser)
 
 
 def run(args: Namespace) -> int:
@@ -46,10 +46,19 @@ def run(args: Namespace) -> int:
     return _complete_prompts(args.prompts, options, sampling)
 
 
+def _with_a_limit(sampling: dict[str, Any], llm: LLM | AsyncLLM) -> dict[str, Any]:
+    return {"max_tokens": llm.engine.sampling_defaults.values.get("max_tokens", _DEFAULT_MAX_TOKENS)} | sampling
+
+
 def _complete_prompts(prompts: list[str], options: dict[str, Any], sampling: dict[str, Any]) -> int:
-    failed = []
+    failed: list[int] = []
+    turn = 0
 
     def write(index: int, outcome: RequestOutput | EngineError) -> None:
+        nonlocal turn
+        for skipped in range(turn, index):  # or the texts after Ctrl-C would be taken for those of other prompts
+            progress.print(f"prompt {skipped + 1}: it was interrupted", file=sys.stderr)
+        turn = index + 1
         if isinstance(outcome, EngineError):
             failed.append(index)
             progress.print(f"prompt {index + 1}: {outcome}", file=sys.stderr)
@@ -57,7 +66,7 @@ def _complete_prompts(prompts: list[str], options: dict[str, Any], sampling: dic
             progress.print(outcome.outputs[0].text)
 
     with LLM(**options) as llm:
-        params = llm.engine.sampling_defaults.params(**sampling)
+        params = llm.engine.sampling_defaults.params(**_with_a_limit(sampling, llm))
         requests = [llm.engine.prepare(prompt, params) for prompt in prompts]
         with closing(Progress(len(requests), show=len(requests) > 1)) as progress:
             run_all(llm.engine, requests, write, progress, in_order=True)
@@ -69,7 +78,8 @@ def _complete_lines(name: str, output: str | None, options: dict[str, Any], samp
     """One line out for each line in. A bad line gets an error in its place, and the others still run."""
     from core_engine.cli.batch.lines import LineReader, read_input, result_line  # pydantic is slow to import
 
-    records, failed = read_input(name), []
+    records = read_input(name)
+    failed: list[int] = []
 
     def write(index: int, outcome: RequestOutput | EngineError) -> None:
         line = result_line(left[index], outcome)
@@ -90,13 +100,12 @@ def _complete_lines(name: str, output: str | None, options: dict[str, Any], samp
         if len(left) < len(records):
             print(f"{output} has {len(records) - len(left)} of {len(records)} results already", file=sys.stderr)
         if left:
-            reader = LineReader(stack.enter_context(AsyncLLM(**options)), sampling)
+            llm = stack.enter_context(AsyncLLM(**options))
+            reader = LineReader(llm, _with_a_limit(sampling, llm))
             # Finished lines are read too, so that the others get the seeds that one whole run would give them.
             requests = {record.number: reader.request(record) for record in records}
             with closing(Progress(len(left), show=True)) as progress:
-                run_all(
-                    reader.llm.engine, [requests[record.number] for record in left], write, progress, in_order=not file
-                )
+                run_all(llm.engine, [requests[record.number] for record in left], write, progress, in_order=not file)
             print(
                 progress.summary() + (f"; {len(failed)} of {len(records)} lines failed" if failed else ""),
                 file=sys.stderr,

@@ -24,17 +24,16 @@ _FLAGS: dict[str, dict[str, Any]] = {
 }
 
 
-def add_sampling_arguments(parser: ArgumentParser, *, max_tokens: int | None) -> None:
+def add_sampling_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("sampling")
     for name, options in _FLAGS.items():
         group.add_argument(
             *spellings(name), **(options | {"metavar": "N"} if options.get("type") in (int, float) else options)
         )
-    parser.set_defaults(max_tokens=max_tokens)
 
 
 def sampling_options(args: Namespace) -> dict[str, Any]:
     given = {name: getattr(args, name) for name in _FLAGS if getattr(args, name) is not None}
-    given["max_tokens"] = args.max_tokens
-    checked(SamplingParams(**given), sys.maxsize)  # before the model loads; no flag depends on its vocabulary
+    unlimited: dict[str, Any] = {"max_tokens": None, **given}
+    checked(SamplingParams(**unlimited), sys.maxsize)  # before the model loads; no flag depends on its vocabulary
     return given

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,19 @@ _CHAT = frozenset(("tools", "chat_template_kwargs", "add_generation_prompt", "co
 _PLAIN = _SAMPLING | _CHAT | {*_SOURCES, *PROMPT_KEYS}
 _LABELS = frozenset(("model", "user", "request_id", "stream", "stream_options"))
 _SERVER = {*ChatRequest.model_fields, *CompletionRequest.model_fields, *UNSUPPORTED} - _PLAIN - _LABELS
-_ROUTES = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
+_MISTYPED = sorted(
+    {*_SAMPLING, *_CHAT, "cache_salt", "max_completion_tokens", "reasoning_effort", "response_format", "tool_choice"}
+)
+"""The parameters that a field of the user's own must not nearly spell."""
+_OTHER_SPELLINGS = {
+    "max_tokens": {"max_completion_tokens", "n_predict"},
+    "structured_outputs": {
+        *("response_format", "grammar", "json_schema"),
+        *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    },
+}
+"""The server's fields that replace a flag."""
+_ROUTES = {"/chat/completions": "messages", "/completions": "prompt"}
 _WRITTEN = ("line", "run", "error", "prompt", "text", "finish_reason", "prompt_tokens", "outputs", "prompt_logprobs")
 
 
@@ -70,8 +82,8 @@ class LineReader:
             return error
 
     def _plain_entry(self, entry: dict[str, Any]) -> Request:
-        for name in entry.keys() - _PLAIN - _SERVER:
-            if meant := misspelt(name, [*_SAMPLING, *_CHAT, "max_completion_tokens", "response_format"]):
+        for name in sorted(entry.keys() - _PLAIN - _SERVER):
+            if meant := _meant(name):
                 raise RequestError(f"there is no parameter {name!r}; did you mean {meant!r}? If it is yours, rename it")
         given = {name: value for name, value in entry.items() if value is not None and name in _PLAIN | _SERVER}
         if len(given.keys() & _SOURCES) != 1:
@@ -92,8 +104,8 @@ class LineReader:
 
     def _batch_entry(self, entry: dict[str, Any]) -> Request:
         url, body = entry.get("url"), entry["body"]
-        if url is not None and _ROUTES.get(str(url)) not in body:
-            raise RequestError(f"its url must be {' or '.join(f'{u} with {n}' for u, n in _ROUTES.items())}")
+        if url is not None and _ROUTES.get(str(url).removeprefix("/v1")) not in body:
+            raise RequestError(f"its url must be {' or '.join(f'/v1{u} with {n}' for u, n in _ROUTES.items())}")
         return self._as_the_server_would({name: value for name, value in body.items() if value is not None})
 
     def _as_the_server_would(self, body: dict[str, Any]) -> Request:
@@ -103,7 +115,11 @@ class LineReader:
 
         if body.get("echo"):
             raise RequestError("echo is not supported here: the result has the prompt, and prompt_logprobs if asked")
-        body = {**self.flags, **body, "stream": False}
+        flags = {name: value for name, value in self.flags.items() if not body.keys() & _OTHER_SPELLINGS.get(name, ())}
+        body = {**flags, **body, "stream": False}
+        is_constrained = body.keys() & {"structured_outputs", *_OTHER_SPELLINGS["structured_outputs"]}
+        if "messages" in body and body.get("tool_choice", "auto") == "auto" and not is_constrained:
+            body["tool_choice"] = "none"  # the same prompt; calls are not parsed here, so their format may be unknown
         try:
             if "messages" in body:
                 requests = ChatAnswer(self._service, ChatRequest.model_validate(body)).requests()
@@ -125,6 +141,11 @@ class LineReader:
         from core_engine.server.settings import ServerSettings
 
         return Service(self.llm, ServerSettings(model_names=(self.llm.engine.model.source,)))
+
+
+@lru_cache(1024)  # every line has the same fields
+def _meant(name: str) -> str | None:
+    return misspelt(name, _MISTYPED)
 
 
 def _is_batch_entry(entry: Mapping[str, Any]) -> bool:

@@ -62,7 +62,8 @@ class ResultFile:
 
     def _read(self, content: bytes) -> bool:
         """Take in the finished lines, and say whether the file holds anything else."""
-        lines = [line for line in content.removeprefix("\N{BYTE ORDER MARK}".encode()).splitlines() if line.strip()]
+        written = content.rstrip(b"\0") or content  # a power cut can leave zeros in place of the last writes
+        lines = [line for line in written.removeprefix("\N{BYTE ORDER MARK}".encode()).splitlines() if line.strip()]
         for line in lines:
             try:
                 result = json.loads(line)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from queue import SimpleQueue
@@ -60,7 +61,8 @@ def run_all(
 @contextmanager
 def _signals_put_off(notify: Callable[[], None]) -> Iterator[None]:
     """The first signal to stop has its usual effect only when the block ends. A second has it at once."""
-    stopping = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    gets_signals = threading.current_thread() is threading.main_thread()
+    stopping = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if gets_signals else ()
     usual = {number: handler for number in stopping if (handler := signal.getsignal(number)) != signal.SIG_IGN}
     caught: list[int] = []
 
