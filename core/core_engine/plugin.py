@@ -1,14 +1,31 @@
 """All that a plugin imports from core-engine. Importing it does not import torch."""
 
+from core_engine import usual
 from core_engine.contracts import features
+from core_engine.contracts.architecture import Architecture, ArchitectureSpec
 from core_engine.contracts.attention import NULL_BLOCK, AttentionBackend, AttentionBatch, AttentionSpec
 from core_engine.contracts.descriptor import CONTRACT_VERSION, Descriptor
-from core_engine.contracts.errors import ConfigError, EngineError, PluginError
+from core_engine.contracts.errors import ConfigError, EngineError, PluginError, Unsupported
 from core_engine.contracts.executor import Executor, ExecutorSpec, Runner, WorkerSpec
 from core_engine.contracts.hooks import hookimpl
-from core_engine.contracts.kernels import Activation, ExpertWeights, Kernels, KernelSpec, Routing
+from core_engine.contracts.kernels import (
+    Activation,
+    ClampedSwiGLU,
+    Expert,
+    ExpertActivation,
+    ExpertWeights,
+    GateFunction,
+    Kernels,
+    KernelSpec,
+    Projection,
+    Routing,
+)
 from core_engine.contracts.libraries import Broken, Library, LibraryCall
-from core_engine.contracts.local import LocalExecutor
+from core_engine.contracts.model.caches import PagedCache
+from core_engine.contracts.model.feed_forward import MLP, CustomPart, Experts, LayerEmbedding, LayerEmbeddings
+from core_engine.contracts.model.mixers import Attention, GatedDeltaNet, LatentAttention, Mamba2, Rope, ShortConvolution
+from core_engine.contracts.model.spec import Layer, ModelSpec, Sublayer, TransformersSpec
+from core_engine.contracts.model.tensors import Convolution, Linear, Norm
 from core_engine.contracts.packed import PackedWeight
 from core_engine.contracts.quantization import (
     CustomLinear,
@@ -18,51 +35,80 @@ from core_engine.contracts.quantization import (
     StoredLinear,
     WriteJob,
 )
-from core_engine.contracts.remote.executor import RemoteExecutor, RemoteWorker
-from core_engine.contracts.remote.process import WorkerProcess
 from core_engine.contracts.step import IntArray, Step, StepResult
 from core_engine.contracts.worker import Capture, DeviceSpec, Placement, Worker
+from core_engine.executors.local import LocalExecutor
+from core_engine.executors.process import WorkerProcess
+from core_engine.executors.remote import RemoteExecutor, RemoteWorker
 
 __all__ = [
     "CONTRACT_VERSION",
+    "MLP",
     "NULL_BLOCK",
     "Activation",
+    "Architecture",
+    "ArchitectureSpec",
+    "Attention",
     "AttentionBackend",
     "AttentionBatch",
     "AttentionSpec",
     "Broken",
     "Capture",
+    "ClampedSwiGLU",
     "ConfigError",
+    "Convolution",
     "CustomLinear",
+    "CustomPart",
     "Descriptor",
     "DeviceSpec",
     "EngineError",
     "Executor",
     "ExecutorSpec",
+    "Expert",
+    "ExpertActivation",
     "ExpertWeights",
+    "Experts",
+    "GateFunction",
+    "GatedDeltaNet",
     "IntArray",
     "KernelSpec",
     "Kernels",
+    "LatentAttention",
+    "Layer",
+    "LayerEmbedding",
+    "LayerEmbeddings",
     "Library",
     "LibraryCall",
+    "Linear",
     "LocalExecutor",
+    "Mamba2",
+    "ModelSpec",
+    "Norm",
     "PackedWeight",
+    "PagedCache",
     "Placement",
     "PluginError",
+    "Projection",
     "QuantizationMethod",
     "QuantizationSpec",
     "QuantizedSample",
     "RemoteExecutor",
     "RemoteWorker",
+    "Rope",
     "Routing",
     "Runner",
+    "ShortConvolution",
     "Step",
     "StepResult",
     "StoredLinear",
+    "Sublayer",
+    "TransformersSpec",
+    "Unsupported",
     "Worker",
     "WorkerProcess",
     "WorkerSpec",
     "WriteJob",
     "features",
     "hookimpl",
+    "usual",
 ]

@@ -19,6 +19,7 @@ template <class T>
 using MatrixOf = nb::ndarray<const T, nb::ndim<2>, nb::device::cpu>;
 template <class T>
 using VectorOf = nb::ndarray<const T, nb::ndim<1>, nb::device::cpu>;
+using OptionalVector = std::optional<VectorOf<float>>;
 
 inline Rows rows_of(const FloatArray& array) {
     require(array.ndim() == 2 || array.ndim() == 3, "a tensor must have two or three dimensions");
@@ -40,6 +41,11 @@ std::span<const T> span_of(const VectorOf<T>& array) {
 }
 
 template <class T>
+std::span<const T> span_of(const std::optional<VectorOf<T>>& array) {
+    return array ? span_of(*array) : std::span<const T>{};
+}
+
+template <class T>
 Grid<T> grid_of(const MatrixOf<T>& array) {
     return {array.data(), Index(array.shape(0)), Index(array.shape(1)), array.stride(0), array.stride(1)};
 }
@@ -54,13 +60,20 @@ inline FloatGrid floats_of(const AnyMatrix& array) {
 }
 
 // Operations, and the arrays that must outlive them.
-struct Tape {
+struct Recording {
     template <class... Arrays>
-    explicit Tape(Operation operation, const Arrays&... held)
-        : operations{std::move(operation)}, arrays{nb::ndarray<nb::ro>(held)...} {}
+    explicit Recording(Operation operation, const Arrays&... held)
+        : operations{std::move(operation)}, arrays{hold(held)...} {}
 
     std::vector<Operation> operations;
     std::vector<nb::ndarray<nb::ro>> arrays;
+
+private:
+    static nb::ndarray<nb::ro> hold(const auto& array) { return nb::ndarray<nb::ro>(array); }
+    template <class Array>
+    static nb::ndarray<nb::ro> hold(const std::optional<Array>& array) {
+        return array ? hold(*array) : nb::ndarray<nb::ro>();
+    }
 };
 
 // Runs without the GIL, on the calling thread's team.
@@ -68,5 +81,7 @@ void execute(std::span<const Operation> operations, int threads);
 
 void bind_kernels(nb::module_& module);
 void bind_attention(nb::module_& module);
+void bind_experts(nb::module_& module);
+void bind_recurrent(nb::module_& module);
 
 }  // namespace engine

@@ -35,11 +35,15 @@ void bind_attention(nb::module_& module) {
                  self.plan(span_of(query_starts), span_of(lengths), grid_of(tables), span_of(slots));
              });
 
-    module.def("attend", [](std::shared_ptr<const Attention> attention, std::shared_ptr<KvCache> cache,
-                            FloatArray query, FloatArray key, FloatArray value, FloatArray out) {
-        return Tape(attend(attention, cache, rows_of(query), rows_of(key), rows_of(value), rows_of(out)), query, key,
-                    value, out);
-    });
+    module.def(
+        "attend",
+        [](std::shared_ptr<const Attention> attention, std::shared_ptr<KvCache> cache, FloatArray query, FloatArray key,
+           FloatArray value, FloatArray out, OptionalVector sinks) {
+            return Recording(
+                attend(attention, cache, rows_of(query), rows_of(key), rows_of(value), span_of(sinks), rows_of(out)),
+                query, key, value, out, sinks);
+        },
+        "attention"_a, "cache"_a, "query"_a, "key"_a, "value"_a, "out"_a, "sinks"_a = nb::none());
 }
 
 }  // namespace engine

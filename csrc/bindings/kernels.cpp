@@ -1,7 +1,7 @@
 #include <mutex>
 
 #include "bindings/arrays.h"
-#include "ops/experts.h"
+#include "ops/linear.h"
 #include "ops/packed_matrix.h"
 #include "ops/rowwise.h"
 
@@ -42,7 +42,6 @@ void bind_weights(nb::module_& module) {
     nb::class_<Layer>(module, "Layer")
         .def(nb::init<std::shared_ptr<const Matrix>, std::shared_ptr<const Matrix>>(), "weight"_a,
              "gate"_a = nb::none());
-    nb::class_<Experts>(module, "Experts").def(nb::init<std::vector<Layer>, std::vector<Layer>>());
 
     nb::class_<Packer>(module, "Packer")
         .def(nb::init<const Isa&, bool>())
@@ -71,33 +70,37 @@ void bind_weights(nb::module_& module) {
 void bind_kernels(nb::module_& module) {
     bind_weights(module);
     module.def("linear", [](std::shared_ptr<const Layer> layer, Activation activation, FloatArray x, FloatArray out) {
-        return Tape(linear(layer, activation, rows_of(x), rows_of(out)), x, out);
-    });
-    module.def("experts", [](std::shared_ptr<const Experts> experts, Index top_k, bool renormalize,
-                             Activation activation, FloatArray x, FloatArray logits, FloatArray out) {
-        return Tape(mix(experts, top_k, renormalize, activation, rows_of(x), rows_of(logits), rows_of(out)), x, logits,
-                    out);
+        return Recording(linear(layer, activation, rows_of(x), rows_of(out)), x, out);
     });
     module.def("embed", [](std::shared_ptr<const DenseMatrix> table, VectorOf<int32_t> token_ids, FloatArray out) {
-        return Tape(embed(table, span_of(token_ids), rows_of(out)), token_ids, out);
+        return Recording(embed(table, span_of(token_ids), rows_of(out)), token_ids, out);
     });
     module.def("rms_norm", [](const Isa& isa, FloatArray x, VectorOf<float> weight, float eps, FloatArray out) {
-        return Tape(rms_norm(isa, rows_of(x), {}, span_of(weight), eps, rows_of(out)), x, weight, out);
+        return Recording(rms_norm(isa, rows_of(x), {}, span_of(weight), eps, rows_of(out)), x, weight, out);
     });
     module.def("add_rms_norm", [](const Isa& isa, FloatArray x, FloatArray residual, VectorOf<float> weight, float eps,
                                   FloatArray out) {
-        return Tape(rms_norm(isa, rows_of(x), rows_of(residual), span_of(weight), eps, rows_of(out)), x, residual,
-                    weight, out);
+        return Recording(rms_norm(isa, rows_of(x), rows_of(residual), span_of(weight), eps, rows_of(out)), x, residual,
+                         weight, out);
     });
     module.def("rotary",
                [](const Isa& isa, FloatArray query, FloatArray key, VectorOf<int32_t> positions, FloatArray cos_sin) {
-                   return Tape(rotary(isa, rows_of(query), rows_of(key), span_of(positions), rows_of(cos_sin)), query,
-                               key, positions, cos_sin);
+                   return Recording(rotary(isa, rows_of(query), rows_of(key), span_of(positions), rows_of(cos_sin)),
+                                    query, key, positions, cos_sin);
                });
+    module.def("gated_activation", [](const Isa& isa, FloatArray gate, FloatArray up, Activation activation,
+                                      FloatArray out) {
+        return Recording(gated_activation(isa, rows_of(gate), rows_of(up), activation, rows_of(out)), gate, up, out);
+    });
     module.def(
-        "gated_activation", [](const Isa& isa, FloatArray gate, FloatArray up, Activation activation, FloatArray out) {
-            return Tape(gated_activation(isa, rows_of(gate), rows_of(up), activation, rows_of(out)), gate, up, out);
-        });
+        "scale_add",
+        [](const Isa& isa, FloatArray x, float factor, std::optional<FloatArray> addend, FloatArray out) {
+            const auto added = addend ? std::optional(rows_of(*addend)) : std::nullopt;
+            return Recording(scale_add(isa, rows_of(x), factor, added, rows_of(out)), x, addend, out);
+        },
+        "isa"_a, "x"_a, "factor"_a, "addend"_a.none(), "out"_a);
+    module.def("soft_cap",
+               [](const Isa& isa, FloatArray x, float cap) { return Recording(soft_cap(isa, rows_of(x), cap), x); });
 }
 
 }  // namespace engine

@@ -17,7 +17,10 @@ NB_MODULE(_native, module) {
     nb::enum_<Activation>(module, "Activation")
         .value("silu", Activation::silu)
         .value("gelu", Activation::gelu)
-        .value("gelu_tanh", Activation::gelu_tanh);
+        .value("gelu_tanh", Activation::gelu_tanh)
+        .value("identity", Activation::identity)
+        .value("sigmoid", Activation::sigmoid)
+        .value("relu", Activation::relu);
 
     nb::class_<Isa>(module, "Isa").def_ro("name", &Isa::name);
     module.def("supported_isas", [] {
@@ -26,17 +29,19 @@ NB_MODULE(_native, module) {
         return isas;
     });
 
-    nb::class_<Tape>(module, "Tape")
+    nb::class_<Recording>(module, "Recording")
         .def("extend",
-             [](Tape& self, Tape more) {
+             [](Recording& self, Recording more) {
                  std::ranges::move(more.operations, std::back_inserter(self.operations));
                  std::ranges::move(more.arrays, std::back_inserter(self.arrays));
              })
-        .def("run", [](const Tape& self, int threads) { execute(self.operations, threads); });
+        .def("run", [](const Recording& self, int threads) { execute(self.operations, threads); });
     module.def("release_threads", [] { omp_pause_resource_all(omp_pause_soft); });
 
     bind_kernels(module);
     bind_attention(module);
+    bind_experts(module);
+    bind_recurrent(module);
 }
 
 }  // namespace engine

@@ -5,6 +5,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <numbers>
 
 namespace engine {
 namespace {
@@ -15,25 +16,27 @@ constexpr Index MAX_STRIPS = SPAN_PAGES * MAX_HEAD_DIM / STRIP;
 Index first_span(const QueryTile& tile) { return tile.begin / SPAN; }
 Index end_span(const QueryTile& tile) { return ceil_div(tile.end, SPAN); }
 
-// What a tile's queries have gathered from some keys: weighted sums of values, not yet divided by their mass.
+// What a tile's queries have gathered from some keys: weighted sums of values, not yet divided by their normalizer.
 struct Partial {
-    Mass* masses;
+    Normalizer* normalizers;
     float* sums;  // [rows][width]
     Index width;
 
-    static constexpr Index MASS_BYTES = round_up(MAX_TILE_ROWS * sizeof(Mass), LINE);
-    static Index bytes(Index width) { return MASS_BYTES + MAX_TILE_ROWS * width * sizeof(float); }
+    static constexpr Index NORMALIZER_BYTES = round_up(MAX_TILE_ROWS * sizeof(Normalizer), LINE);
+    static Index bytes(Index width) { return NORMALIZER_BYTES + MAX_TILE_ROWS * width * sizeof(float); }
     Partial(byte* memory, Index width)
-        : masses(reinterpret_cast<Mass*>(memory)), sums(reinterpret_cast<float*>(memory + MASS_BYTES)), width(width) {}
+        : normalizers(reinterpret_cast<Normalizer*>(memory)),
+          sums(reinterpret_cast<float*>(memory + NORMALIZER_BYTES)),
+          width(width) {}
 
-    // A span that a query does not see has no mass, and changes nothing.
+    // A span that a query does not see has no normalizer, and changes nothing.
     void absorb(const Isa& isa, const Partial& other, Index rows) const {
         for (Index row = 0; row < rows; row++) {
-            const Mass mine = masses[row], theirs = other.masses[row];
+            const Normalizer mine = normalizers[row], theirs = other.normalizers[row];
             const bool rises = theirs.max > mine.max;
             const float factor = std::exp2(-std::abs(mine.max - theirs.max)), keep = rises ? factor : 1,
                         add = rises ? 1 : factor;
-            masses[row] = {rises ? theirs.max : mine.max, mine.sum * keep + theirs.sum * add};
+            normalizers[row] = {rises ? theirs.max : mine.max, mine.sum * keep + theirs.sum * add};
             isa.blend(sums + row * width, keep, other.sums + row * width, add, width, sums + row * width);
         }
     }
@@ -41,8 +44,8 @@ struct Partial {
 
 class Run {
 public:
-    Run(const Attention& attention, const AttentionPlan& plan, const KvCache& cache, Rows query, Rows out,
-        std::optional<Handover> handover)
+    Run(const Attention& attention, const AttentionPlan& plan, const KvCache& cache, Rows query,
+        std::span<const float> sinks, Rows out, std::optional<FusedInput> fused)
         : isa(attention.isa),
           shape(attention.shape),
           kernel(attention.kernel),
@@ -50,7 +53,8 @@ public:
           cache(cache),
           query(query),
           out(out),
-          handover(handover) {}
+          sinks(sinks),
+          fused(fused) {}
 
     void whole_tiles(Team& team) const {
         team.parallel(plan.tiles.size(), scratch_bytes() + 2 * Partial::bytes(width), [&](Index index, byte* scratch) {
@@ -123,8 +127,11 @@ private:
     void write(const QueryTile& tile, const Partial& total) const {
         each_query(tile, [&](int row, Index token, Index head) {
             float *sums = total.sums + row * width, *to = writes_out ? out.at(tile.first_token + token, head) : sums;
-            isa.scale(sums, 1 / total.masses[row].sum, out.width, to);
-            if (handover) handover->write({to, 1, out.width, 0}, tile.first_token + token, head * out.width / CHUNK);
+            const Normalizer normalizer = total.normalizers[row];
+            const float sunk =
+                sinks.empty() ? 0 : std::exp2(sinks[head] * std::numbers::log2e_v<float> - normalizer.max);
+            isa.scale(sums, 1 / (normalizer.sum + sunk), out.width, to);
+            if (fused) fused->write({to, 1, out.width, 0}, tile.first_token + token, head * out.width / CHUNK);
         });
     }
 
@@ -209,7 +216,8 @@ private:
             const Index end = tile.first_position + token + 1 - pages.first_position;
             seen[row] = {shape.window ? int(std::max<Index>(end - shape.window, 0)) : 0, int(end)};
         });
-        kernel.softmax({scores, SPAN, rows, pages.count * STRIP, seen, shape.scale, shape.cap, weights, result.masses});
+        kernel.softmax(
+            {scores, SPAN, rows, pages.count * STRIP, seen, shape.scale, shape.cap, weights, result.normalizers});
 
         if (!scattered) repair(tile, pages, weights + SCORE_BYTES);  // by now the values have arrived
         if (!tile.warm) {
@@ -234,8 +242,9 @@ private:
     const AttentionPlan& plan;
     const KvCache& cache;
     const Rows query, out;
-    const std::optional<Handover> handover;
-    const bool writes_out = !handover || !handover->alone;
+    const std::span<const float> sinks;
+    const std::optional<FusedInput> fused;
+    const bool writes_out = !fused || !fused->alone;
     const bool scattered = shape.block_size % STRIP != 0;
     const int group = shape.heads / shape.kv_heads;
     const Index strips = shape.layout.strips(), width = round_up(query.width, PANEL);
@@ -246,7 +255,7 @@ private:
 }  // namespace
 
 Operation attend(std::shared_ptr<const Attention> attention, std::shared_ptr<KvCache> cache, Rows query, Rows key,
-                 Rows value, Rows out) {
+                 Rows value, std::span<const float> sinks, Rows out) {
     const AttentionShape& shape = attention->shape;
     const Index tokens = query.rows, head_dim = shape.layout.head_dim;
     require(query.has_shape(tokens, shape.heads, head_dim) && out.shaped_like(query),
@@ -255,6 +264,7 @@ Operation attend(std::shared_ptr<const Attention> attention, std::shared_ptr<KvC
             "key and value must be [tokens, kv_heads, head_dim]");
     require(cache->layout == shape.layout && cache->heads == shape.kv_heads && cache->block_size == shape.block_size,
             "the cache was made for another shape of attention");
+    require(sinks.empty() || std::ssize(sinks) == shape.heads, "sinks need one value for each head");
 
     const auto run = [=](Context& context) {
         Team& team = context.team;
@@ -264,7 +274,7 @@ Operation attend(std::shared_ptr<const Attention> attention, std::shared_ptr<KvC
         cache->reach(team, plan->highest_block);
         cache->write(team, attention->isa, plan->slots, key, value);
 
-        const Run pass(*attention, *plan, *cache, query, out, context.hand_on());
+        const Run pass(*attention, *plan, *cache, query, sinks, out, context.fuse_input());
         const auto is_long = [](const QueryTile& tile) { return end_span(tile) - first_span(tile) > 1; };
         if (std::ssize(plan->tiles) < 8 * (team.threads() - 1) && std::ranges::any_of(plan->tiles, is_long))
             pass.single_spans(team, context.results);

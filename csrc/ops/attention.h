@@ -52,6 +52,6 @@ private:
 };
 
 Operation attend(std::shared_ptr<const Attention> attention, std::shared_ptr<KvCache> cache, Rows query, Rows key,
-                 Rows value, Rows out);
+                 Rows value, std::span<const float> sinks, Rows out);
 
 }  // namespace engine

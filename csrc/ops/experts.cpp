@@ -1,40 +1,9 @@
 #include "ops/experts.h"
 
-#include <algorithm>
-#include <cmath>
 #include <numeric>
 
 namespace engine {
 namespace {
-
-struct Choice {
-    int32_t expert;
-    float share;
-    Index row = 0;  // among all the choices, sorted by expert
-};
-
-// Best first; of equals, the lower index.
-void route(const float* logits, int32_t count, std::span<Choice> choices, bool renormalize) {
-    Index filled = 0;
-    for (int32_t expert = 0; expert < count; expert++) {
-        Index place = filled;
-        while (place > 0 && logits[expert] > logits[choices[place - 1].expert]) place--;
-        if (place == std::ssize(choices)) continue;
-        filled = std::min(filled + 1, std::ssize(choices));
-        std::shift_right(choices.begin() + place, choices.begin() + filled, 1);
-        choices[place].expert = expert;
-    }
-    const float peak = logits[choices[0].expert];
-    float total = 0;
-    for (Choice& choice : choices) total += choice.share = std::exp(logits[choice.expert] - peak);
-    if (!renormalize) {
-        total = 0;
-        for (int32_t expert = 0; expert < count; expert++) total += std::exp(logits[expert] - peak);
-    }
-    // NaN loses every comparison, so its expert would be passed over as if the router were sound.
-    if (std::any_of(logits, logits + count, [](float logit) { return std::isnan(logit); })) total = NAN;
-    for (Choice& choice : choices) choice.share /= total;
-}
 
 Rows slice(float* data, Index width, Index first, Index end) {
     return {data + first * width, end - first, 1, width, width, 0};
@@ -42,60 +11,72 @@ Rows slice(float* data, Index width, Index first, Index end) {
 
 }  // namespace
 
-Experts::Experts(std::vector<Layer> gated_, std::vector<Layer> down_)
-    : gated(std::move(gated_)), down(std::move(down_)) {
-    require(!gated.empty() && gated.size() == down.size(), "each expert needs a gated and a down projection");
-    const Index width = gated[0].weight->inputs, inner = gated[0].weight->outputs;
-    for (size_t i = 0; i < gated.size(); i++) {
-        const Matrix &first = *gated[i].weight, &second = *down[i].weight;
-        require(first.inputs == width && first.outputs == inner && second.inputs == inner && second.outputs == width,
-                "experts must have one shape, and give as many outputs as they take inputs");
-    }
+Experts::Experts(std::vector<Layer> gates_, std::vector<Layer> ups_, std::vector<Layer> downs_, Activation activation,
+                 std::optional<Clamp> clamp)
+    : gates(std::move(gates_)), ups(std::move(ups_)), downs(std::move(downs_)), activation(activation), clamp(clamp) {
+    require(!ups.empty() && ups.size() == downs.size() && (gates.empty() || gates.size() == ups.size()),
+            "each expert needs an up and a down projection");
+    const Index width = ups[0].weight->inputs, inner = ups[0].weight->outputs;
+    const auto all_are = [](const std::vector<Layer>& layers, Index outputs, Index inputs) {
+        return std::ranges::all_of(
+            layers, [&](const Layer& one) { return one.weight->outputs == outputs && one.weight->inputs == inputs; });
+    };
+    require(all_are(gates, inner, width) && all_are(ups, inner, width) && all_are(downs, width, inner),
+            "experts must have one shape, and give as many outputs as they take inputs");
 }
 
-Operation mix(std::shared_ptr<const Experts> experts, Index top_k, bool renormalize, Activation activation, Rows x,
-              Rows router_logits, Rows out) {
-    const Index count = experts->gated.size(), tokens = x.rows;
-    const Index width = experts->gated[0].weight->inputs, inner = experts->gated[0].weight->outputs;
+Operation mix(std::shared_ptr<const Experts> experts, Rows x, Choices choices, Rows out) {
+    const Index count = experts->ups.size(), tokens = x.rows, top_k = choices.shares.width, pairs = tokens * top_k;
+    const Matrix& sample = *experts->ups[0].weight;
+    const Index width = sample.inputs, inner = sample.outputs;
     require(x.has_shape(tokens, 1, width) && out.shaped_like(x), "x and out must be [tokens, the experts' width]");
-    require(router_logits.has_shape(tokens, 1, count), "router_logits must be [tokens, experts]");
-    require(1 <= top_k && top_k <= count, "top_k must be between 1 and the number of experts");
+    require(choices.shares.has_shape(tokens, 1, top_k), "the choices must be [tokens, top_k]");
 
-    const auto run = [=](Context& context) {
-        Team& team = context.team;
-        std::vector<Choice> choices(tokens * top_k);
-        team.each_row(tokens, 16 * count, [&](Index token) {
-            route(router_logits.at(token), count, std::span(choices).subspan(token * top_k, top_k), renormalize);
-        });
-
-        std::vector<Index> starts(count + 1);
-        for (Choice& choice : choices) choice.row = starts[choice.expert + 1]++;
+    const auto run = [=, &isa = sample.isa](Context& context) {
+        // Each of a token's choices gets a row, and the rows are sorted by expert.
+        std::vector<Index> starts(count + 1), rows(pairs);
+        const auto expert_of = [&](Index pair) { return choices.of(pair / top_k)[pair % top_k]; };
+        for (Index pair = 0; pair < pairs; pair++) {
+            require(0 <= expert_of(pair) && expert_of(pair) < count, "a chosen expert does not exist");
+            rows[pair] = starts[expert_of(pair) + 1]++;
+        }
         std::partial_sum(starts.begin(), starts.end(), starts.begin());
-        std::vector<int32_t> row_tokens(choices.size());
-        for (size_t i = 0; i < choices.size(); i++) row_tokens[choices[i].row += starts[choices[i].expert]] = i / top_k;
+        std::vector<int32_t> row_tokens(pairs);
+        for (Index pair = 0; pair < pairs; pair++) row_tokens[rows[pair] += starts[expert_of(pair)]] = pair / top_k;
 
-        float* hidden =
-            reinterpret_cast<float*>(context.results.reserve(choices.size() * (inner + width) * sizeof(float)));
-        float* results = hidden + choices.size() * inner;
+        const Index gate_values = experts->gates.empty() ? 0 : pairs * inner;
+        float* gates =
+            reinterpret_cast<float*>(context.results.reserve((gate_values + pairs * (inner + width)) * sizeof(float)));
+        float *hidden = gates + gate_values, *results = hidden + pairs * inner;
         std::vector<Product> up, down;
+        const Activation activation = experts->activation;
         for (Index expert = 0; expert < count; expert++) {
             const Index first = starts[expert], end = starts[expert + 1];
             if (first == end) continue;
-            up.push_back(
-                {&experts->gated[expert], activation, x, slice(hidden, inner, first, end), &row_tokens[first]});
-            down.push_back({&experts->down[expert], activation, up.back().out, slice(results, width, first, end)});
+            const int32_t* from = &row_tokens[first];
+            if (gate_values)
+                up.push_back({&experts->gates[expert], activation, x, slice(gates, inner, first, end), from});
+            up.push_back({&experts->ups[expert], activation, x, slice(hidden, inner, first, end), from});
+            down.push_back({&experts->downs[expert], activation, up.back().out, slice(results, width, first, end)});
         }
         multiply(context, up);
+        context.team.each_row(experts->ups[0].gate ? 0 : pairs, inner, [&](Index row) {
+            float *gate = gates + row * inner, *values = hidden + row * inner;
+            if (const auto& clamp = experts->clamp)
+                isa.clamped_swiglu(gate, values, clamp->limit, clamp->alpha, inner, values);
+            else
+                isa.gate(gate, values, activation, inner, values);
+        });
         multiply(context, down);
 
-        team.each_row(tokens, top_k * width, [&](Index token) {
+        context.team.each_row(tokens, top_k * width, [&](Index token) {
             float* sum = out.at(token);
             std::fill_n(sum, width, 0.f);
-            for (const Choice choice : std::span(choices).subspan(token * top_k, top_k))
-                for (Index i = 0; i < width; i++) sum[i] += choice.share * results[choice.row * width + i];
+            for (Index i = 0; i < top_k; i++)
+                isa.blend(sum, 1, results + rows[token * top_k + i] * width, choices.shares.at(token)[i], width, sum);
         });
     };
-    return {run, {x, router_logits}, out};
+    return {run, {x, choices.shares}, out};
 }
 
 }  // namespace engine

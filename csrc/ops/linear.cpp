@@ -73,7 +73,7 @@ struct Job : Product {
                                  rows,
                                  sums + at,
                                  finishes && last ? &finish : nullptr,
-                                 handover,
+                                 fused,
                                  scratch,
                                  &later});
             }
@@ -144,10 +144,10 @@ Operation linear(std::shared_ptr<const Layer> layer, Activation activation, Rows
     require(x.has_shape(x.rows, 1, layer->weight->inputs), "x must be [tokens, the weight's inputs]");
     require(out.has_shape(x.rows, 1, layer->weight->outputs), "out must be [tokens, the weight's outputs]");
     const auto run = [=](Context& context) {
-        const std::optional<Handover> handover = context.hand_on();
+        const std::optional<FusedInput> fused = context.fuse_input();
         const Lookahead ahead = x.rows > MAX_TILE_ROWS ? context.look_ahead() : Lookahead{};
-        const Product product{
-            layer.get(), activation, x, out, nullptr, context.received(), handover ? &*handover : nullptr, &ahead};
+        const Product product{layer.get(), activation, x, out, nullptr, context.received(), fused ? &*fused : nullptr,
+                              &ahead};
         multiply(context, {&product, 1});
     };
     // With more rows arithmetic is what limits, and threads share the rows and not the weight.

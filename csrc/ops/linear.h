@@ -19,7 +19,7 @@ struct Product {
     Rows x, out;
     const int32_t* x_rows = nullptr;  // which row of x gives each row of out, if not the same
     byte* prepared = nullptr;         // x as the weight takes it, if that is at hand
-    const Handover* handover = nullptr;
+    const FusedInput* fused = nullptr;
     const Lookahead* lookahead = nullptr;
 };
 

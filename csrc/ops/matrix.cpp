@@ -39,8 +39,8 @@ void Matrix::multiply_plain(const Pass& pass, const DenseKernel& kernel, const b
 }
 
 void Matrix::prefetch_outputs(const Pass& pass, int first, int rows) const {
-    if (pass.handover) pass.handover->prefetch(pass.first_row + first, rows, pass.slab.panel);
-    if (pass.handover && pass.handover->alone) return;
+    if (pass.fused) pass.fused->prefetch(pass.first_row + first, rows, pass.slab.panel);
+    if (pass.fused && pass.fused->alone) return;
     for (int row = first; row < first + rows; row++)
         for (int i = 0; i < PANEL; i += STRIP)
             __builtin_prefetch(pass.finish->out + row * pass.finish->stride + i, 1, 2);
@@ -50,12 +50,11 @@ void Matrix::finish_tile(const Pass& pass, int first, int rows) const {
     Finish tile = *pass.finish;
     tile.sums += first * PANEL;
     tile.rows = rows;
-    tile.out = pass.handover && pass.handover->alone ? nullptr : tile.out + first * tile.stride;
+    tile.out = pass.fused && pass.fused->alone ? nullptr : tile.out + first * tile.stride;
     if (tile.gate) tile.gate += first * PANEL;
     isa.finish(tile);
     static_assert(PANEL == CHUNK);
-    if (pass.handover)
-        pass.handover->write({tile.sums, rows, tile.columns, PANEL}, pass.first_row + first, pass.slab.panel);
+    if (pass.fused) pass.fused->write({tile.sums, rows, tile.columns, PANEL}, pass.first_row + first, pass.slab.panel);
 }
 
 }  // namespace engine

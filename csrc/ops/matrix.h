@@ -16,7 +16,7 @@ struct Slab {
     int chunks;
 };
 
-struct Handover;
+struct FusedInput;
 
 // One slab times some prepared rows.
 struct Pass {
@@ -25,11 +25,11 @@ struct Pass {
     const byte* x;
     Index first_row;
     int rows;
-    float* sums;               // [rows][PANEL]
-    const Finish* finish;      // for all the rows, if this is the panel's last slab
-    const Handover* handover;  // or null
-    byte* scratch;             // SLAB_SCRATCH bytes
-    Pieces* later;             // what the task has yet to prefetch for another operation
+    float* sums;              // [rows][PANEL]
+    const Finish* finish;     // for all the rows, if this is the panel's last slab
+    const FusedInput* fused;  // or null
+    byte* scratch;            // SLAB_SCRATCH bytes
+    Pieces* later;            // what the task has yet to prefetch for another operation
 
     // A tile's share of `later`. The first has none, as it is the one that may wait for its weights.
     Pieces take_later(int tile) const {
@@ -103,7 +103,7 @@ protected:
     void each_tile(const Pass& pass, bool dense, Multiply multiply) const {
         const Finish* finish = pass.finish;
         const bool direct =
-            dense && finish && !finish->gate && !finish->bias && !pass.handover && finish->columns == PANEL;
+            dense && finish && !finish->gate && !finish->bias && !pass.fused && finish->columns == PANEL;
         for (int first = 0, index = 0; first < pass.rows; first += tile_rows, index++) {
             const int rows = std::min(tile_rows, pass.rows - first);
             float* sums = pass.sums + first * PANEL;
@@ -147,7 +147,7 @@ struct PreparedRows {
 };
 
 // Where an operation's outputs go for the product that follows it.
-struct Handover : PreparedRows {
+struct FusedInput : PreparedRows {
     bool alone;  // nothing reads the outputs' own array before it is overwritten, so it may be left as it is
 };
 

@@ -14,14 +14,14 @@ constexpr Index MOST_PIECES = (8 << 20) / Pieces::BYTES, WEIGHT_BYTES_FOR_A_PIEC
 
 void Context::run(std::span<const Operation> operations, int threads) {
     team.run(threads, operations.size() > 1, [&] {
-        handed_on_ = nullptr;
+        fused_ = nullptr;
         for (const Operation& operation : operations) {
             rest_ = operations.subspan(&operation - operations.data());
             const auto later = coming();
             const auto product =
                 std::ranges::find_if(later, [](const Operation& next) { return !next.weights[0].empty(); });
             team.expect(product == later.end() ? nullptr : &product->weights);
-            received_ = std::exchange(handed_on_, nullptr);
+            received_ = std::exchange(fused_, nullptr);
             operation.run(*this);
         }
     });
@@ -29,15 +29,15 @@ void Context::run(std::span<const Operation> operations, int threads) {
 
 std::span<const Operation> Context::coming() const { return rest_.subspan(1, std::min(rest_.size() - 1, LOOK_AHEAD)); }
 
-std::optional<Handover> Context::hand_on() {
+std::optional<FusedInput> Context::fuse_input() {
     const Matrix* reader = rest_.size() > 1 ? rest_[1].reader : nullptr;
     if (!reader || !reader->takes_parts()) return {};
     const Rows& output = rest_[0].output;
     if (!output.same_values(rest_[1].inputs[0]) || (output.heads > 1 && output.width % CHUNK != 0)) return {};
     if (output.rows > 1 && output.stride < output.heads * output.width) return {};  // its rows share memory
-    handed_on_ = handed_[turn_ ^= 1].reserve(output.rows * reader->row_bytes());
+    fused_ = fused_inputs_[turn_ ^= 1].reserve(output.rows * reader->row_bytes());
     // A few rows cost less to write than this costs to find out.
-    return Handover{{reader, handed_on_, output.rows}, output.rows > MAX_TILE_ROWS && !output_is_read_later()};
+    return FusedInput{{reader, fused_, output.rows}, output.rows > MAX_TILE_ROWS && !output_is_read_later()};
 }
 
 // The last products before the operation do the fetching, since weights that stream by would evict what came sooner.

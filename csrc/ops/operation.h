@@ -38,8 +38,8 @@ public:
 
     // If the next operation multiplies the running one's output, all of that must be written here, while it is in the
     // cache. That saves a pass over memory and a wait for every thread.
-    std::optional<Handover> hand_on();
-    // What the operation before handed on, or null.
+    std::optional<FusedInput> fuse_input();
+    // What the operation before wrote as this one's fused input, or null.
     byte* received() const { return received_; }
 
     // What the running product should fetch for a later operation.
@@ -53,8 +53,8 @@ private:
     bool output_is_read_later() const;
 
     std::span<const Operation> rest_;  // from the running one on
-    byte *received_ = nullptr, *handed_on_ = nullptr;
-    Scratch handed_[2];
+    byte *received_ = nullptr, *fused_ = nullptr;
+    Scratch fused_inputs_[2];
     int turn_ = 0;
 };
 

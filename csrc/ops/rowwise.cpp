@@ -24,9 +24,9 @@ Operation rms_norm(const Isa& isa, Rows x, std::optional<Rows> residual, std::sp
     require(out.shaped_like(x) && (!residual || residual->shaped_like(x)), "x, residual and out must have one shape");
     require(std::ssize(weight) == x.width, "the norm's weight must be as wide as x");
     const auto run = [=, &isa](Context& context) {
-        const std::optional<Handover> handover = x.heads == 1 ? context.hand_on() : std::nullopt;
-        const bool alone = handover && handover->alone;
-        // Rows are handed on side by side, so one thread takes a few.
+        const std::optional<FusedInput> fused = x.heads == 1 ? context.fuse_input() : std::nullopt;
+        const bool alone = fused && fused->alone;
+        // A fused input has its rows side by side, so one thread takes a few.
         constexpr Index GROUP = MAX_TILE_ROWS;
         context.team.parallel(
             ceil_div(x.rows, GROUP), alone ? GROUP * x.width * sizeof(float) : 0, [&](Index group, byte* scratch) {
@@ -39,7 +39,7 @@ Operation rms_norm(const Isa& isa, Rows x, std::optional<Rows> residual, std::sp
                         isa.rms_norm(x.at(first + row, head), sum, weight.data(), eps, x.width, to.at(row, head));
                     }
                 }
-                if (handover) handover->write({to.data, count, to.width, to.stride}, first);
+                if (fused) fused->write({to.data, count, to.width, to.stride}, first);
             });
     };
     const Rows weight_row{const_cast<float*>(weight.data()), 1, 1, x.width, 0, 0};
@@ -62,14 +62,42 @@ Operation rotary(const Isa& isa, Rows query, Rows key, std::span<const int32_t> 
 }
 
 Operation gated_activation(const Isa& isa, Rows gate, Rows up, Activation activation, Rows out) {
-    require(gate.heads == 1 && up.shaped_like(gate) && out.shaped_like(gate),
+    require(up.heads == 1 && out.shaped_like(up) && (gate.shaped_like(up) || gate.has_shape(up.rows, 1, 1)),
             "gate, up and out must be matrices of one shape");
     const auto run = [=, &isa](Context& context) {
         context.team.each_row(out.rows, out.width, [&](Index row) {
-            isa.gate(gate.at(row), up.at(row), activation, out.width, out.at(row));
+            if (gate.width == out.width) return isa.gate(gate.at(row), up.at(row), activation, out.width, out.at(row));
+            float factor;
+            isa.gate(gate.at(row), nullptr, activation, 1, &factor);
+            isa.scale(up.at(row), factor, out.width, out.at(row));
         });
     };
     return {run, {gate, up}, out};
+}
+
+Operation scale_add(const Isa& isa, Rows x, float factor, std::optional<Rows> addend, Rows out) {
+    require(x.heads == 1 && out.shaped_like(x) && (!addend || addend->shaped_like(x)),
+            "x, addend and out must be matrices of one shape");
+    const auto run = [=, &isa](Context& context) {
+        context.team.each_row(out.rows, out.width, [&](Index row) {
+            if (!addend) return isa.scale(x.at(row), factor, out.width, out.at(row));
+            isa.blend(x.at(row), factor, addend->at(row), 1, out.width, out.at(row));
+        });
+    };
+    return {run, {x, addend.value_or(x)}, out};
+}
+
+Operation soft_cap(const Isa& isa, Rows x, float cap) {
+    constexpr Index PART = 8192;  // a lone row of logits is worth sharing
+    require(x.heads == 1 && cap > 0, "x must be a matrix, and the cap positive");
+    const auto run = [=, &isa](Context& context) {
+        const Index parts = ceil_div(x.width, PART);
+        context.team.each_row(x.rows * parts, std::min(PART, x.width), [&](Index task) {
+            const Index first = task % parts * PART;
+            isa.soft_cap(x.at(task / parts) + first, cap, std::min(PART, x.width - first));
+        });
+    };
+    return {run, {x}};
 }
 
 }  // namespace engine

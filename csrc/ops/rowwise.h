@@ -11,5 +11,7 @@ Operation rms_norm(const Isa& isa, Rows x, std::optional<Rows> residual, std::sp
                    Rows out);
 Operation rotary(const Isa& isa, Rows query, Rows key, std::span<const int32_t> positions, Rows cos_sin);
 Operation gated_activation(const Isa& isa, Rows gate, Rows up, Activation activation, Rows out);
+Operation scale_add(const Isa& isa, Rows x, float factor, std::optional<Rows> addend, Rows out);
+Operation soft_cap(const Isa& isa, Rows x, float cap);
 
 }  // namespace engine

@@ -41,7 +41,9 @@ INLINE Floats normal_cdf(Floats x) {
 INLINE Floats activate(Floats x, Activation activation) {
     if (activation == Activation::silu) return x / (1 + decay(x));
     if (activation == Activation::gelu) return x * normal_cdf(x);
-    return x * sigmoid(1.59576912f * fma(0.044715f * x * x, x, x));
+    if (activation == Activation::gelu_tanh) return x * sigmoid(1.59576912f * fma(0.044715f * x * x, x, x));
+    if (activation == Activation::sigmoid) return sigmoid(x);
+    return activation == Activation::relu ? larger(Floats{}, x) : x;
 }
 
 }  // namespace

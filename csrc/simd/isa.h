@@ -11,7 +11,7 @@ using std::byte;
 using Index = std::ptrdiff_t;
 
 enum Type { F32, F16, BF16 };
-enum class Activation { silu, gelu, gelu_tanh };
+enum class Activation { silu, gelu, gelu_tanh, identity, sigmoid, relu };
 
 constexpr int LINE = 64;          // bytes in a cache line
 constexpr int STRIP = 16;         // a strip holds 16 inputs of 16 columns
@@ -101,7 +101,7 @@ struct Seen {
 };
 
 // Part of a softmax: its weights are 2 ** (exponent - max), and `sum` is their total.
-struct Mass {
+struct Normalizer {
     float max, sum;
 };
 
@@ -112,7 +112,7 @@ struct Softmax {
     const Seen* seen;
     float scale, cap;  // a cap of 0 is none
     byte* weights;     // written as a tile's x
-    Mass* masses;
+    Normalizer* normalizers;
 };
 
 struct DenseKernel {
@@ -213,6 +213,21 @@ struct Finish {
     Index stride;
 };
 
+// One token's turn at some columns of a state S[depth][columns]: S = decay * S + key * written, and out = S.T query.
+struct Recurrence {
+    static constexpr int COLUMNS = 32;  // the most
+
+    float* state;
+    Index depth, columns;
+    const float *query, *key, *value;
+    float decay, strength;
+    // The delta rule normalizes the query and the key, and writes strength * (value - decay * S.T key). Otherwise
+    // strength * value is written, and skip * value is added to the result.
+    bool delta;
+    float skip;
+    float* out;
+};
+
 struct Isa {
     const char* name;
     DenseKernel exact[3], fast[3];             // by the weights' type; `fast` may round its inputs
@@ -232,11 +247,19 @@ struct Isa {
     // With a residual, adds x to it and normalizes that.
     void (*rms_norm)(const float* x, float* residual, const float* weight, float eps, Index width, float* out);
     void (*rotate)(float* heads, Index count, Index stride, const float* cos_sin, Index half);
+    // Without `up`, the activation alone.
     void (*gate)(const float* gate, const float* up, Activation, Index width, float* out);
     void (*scale)(const float* x, float factor, Index width, float* out);
     // out = first * first_share + second * second_share
     void (*blend)(const float* first, float first_share, const float* second, float second_share, Index width,
                   float* out);
+    void (*clamped_swiglu)(const float* gate, const float* up, float limit, float alpha, Index width, float* out);
+    void (*soft_cap)(float* x, float cap, Index width);
+
+    // out = activation(bias + the sum of inputs[i] * weights[i * stride]). The bias may be null.
+    void (*convolve)(const float* const* inputs, Index size, const float* weights, Index stride, const float* bias,
+                     Activation, Index width, float* out);
+    void (*recur)(const Recurrence&);
 };
 
 Isa portable_isa();

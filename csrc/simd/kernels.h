@@ -3,6 +3,7 @@
 
 #include "simd/dense.h"
 #include "simd/packed.h"
+#include "simd/recurrent.h"
 #include "simd/rowwise.h"
 
 namespace engine {
@@ -26,6 +27,10 @@ Isa make_isa(const char* name) {
     isa.gate = gate;
     isa.scale = scale;
     isa.blend = blend;
+    isa.clamped_swiglu = clamped_swiglu;
+    isa.soft_cap = soft_cap;
+    isa.convolve = convolve;
+    isa.recur = recur;
     return isa;
 }
 

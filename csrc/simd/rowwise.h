@@ -9,8 +9,23 @@ namespace {
 inline void gate(const float* gate, const float* up, Activation activation, Index width, float* out) {
     for (Index i = 0; i < width; i += LANES) {
         const Index left = width - i;
-        store_some(out + i, activate(load_some(gate + i, left), activation) * load_some(up + i, left), left);
+        const Floats activated = activate(load_some(gate + i, left), activation);
+        store_some(out + i, up ? activated * load_some(up + i, left) : activated, left);
     }
+}
+
+inline void clamped_swiglu(const float* gate, const float* up, float limit, float alpha, Index width, float* out) {
+    for (Index i = 0; i < width; i += LANES) {
+        const Index left = width - i;
+        const Floats g = smaller(splat(limit), load_some(gate + i, left));
+        const Floats u = larger(splat(-limit), smaller(splat(limit), load_some(up + i, left)));
+        store_some(out + i, g * sigmoid(alpha * g) * (u + 1), left);
+    }
+}
+
+inline void soft_cap(float* x, float cap, Index width) {
+    for (Index i = 0; i < width; i += LANES)
+        store_some(x + i, cap * tanh(load_some(x + i, width - i) / cap), width - i);
 }
 
 inline void finish(const Finish& shared_tile) {

@@ -49,7 +49,7 @@ void softmax(const Softmax& shared_tile) {
                 store(run + v * BYTES, convert(weights));
             }
         }
-        tile.masses[row] = {std::max(peaks[row] * factor, -__FLT_MAX__), reduce_sum(sums)};
+        tile.normalizers[row] = {std::max(peaks[row] * factor, -__FLT_MAX__), reduce_sum(sums)};
     }
 }
 

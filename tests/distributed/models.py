@@ -6,7 +6,7 @@ import os
 import psutil
 import pytest
 from core_engine import LLM, SamplingParams
-from core_engine.contracts.remote.process import PROGRAM
+from core_engine.executors.process import PROGRAM
 
 from tests.quantization.fixtures import copy_of
 from tests.tiny import tiny_checkpoint

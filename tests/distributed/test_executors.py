@@ -10,7 +10,7 @@ from operator import attrgetter, methodcaller
 
 import pytest
 from core_engine import ConfigError, EngineError
-from core_engine.contracts.remote.executor import SETTLE_SECONDS
+from core_engine.executors.remote import SETTLE_SECONDS
 
 from tests.distributed.hosts import ROOT, is_gone, wait_for
 from tests.distributed.stand_in import PID, running

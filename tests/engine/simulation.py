@@ -7,11 +7,11 @@ from core_engine import SamplingParams
 from core_engine.config.sampling import checked
 from core_engine.contracts.attention import NULL_BLOCK
 from core_engine.contracts.step import Candidate, Scores, StepResult, TokenScore
-from core_engine.engine.batcher import Batcher
-from core_engine.engine.kv_cache import KVCache
+from core_engine.engine.cache.manager import CacheManager
+from core_engine.engine.output.text import Detokenizer
 from core_engine.engine.request import Request
-from core_engine.engine.scheduler import Scheduler
-from core_engine.engine.text import Detokenizer
+from core_engine.engine.scheduling.batcher import Batcher
+from core_engine.engine.scheduling.scheduler import Scheduler
 
 VOCABULARY = 6
 EOS = 0
@@ -50,7 +50,7 @@ def ranking(prefix):
 class Simulation:
     def __init__(self, layout, num_blocks, *, prefix_caching=True, run_ahead=False, **limits):
         self.layout, self.limits, self.run_ahead = layout, limits, run_ahead
-        self.cache = KVCache(layout, num_blocks, prefix_caching=prefix_caching)
+        self.cache = CacheManager(layout, num_blocks, prefix_caching=prefix_caching)
         self.scheduler = Scheduler(self.cache, **limits)
         self.batcher = Batcher(self.scheduler, Detokenizer(LetterTokenizer()), "float32")
         self.slots = {}

@@ -7,7 +7,7 @@ POOL = {"num_gpu_blocks_override": 62, "block_size": 16}
 
 
 def test_a_length_that_cannot_fit_is_refused_with_both_numbers_before_weights_are_read(llama, monkeypatch):
-    monkeypatch.setattr("core_engine.model.runner.ModelRunner.load", None)
+    monkeypatch.setattr("core_engine.runner.runner.ModelRunner.load", None)
     with pytest.raises(ConfigError, match=r"(?s)992 tokens.*4096.*max_model_len.*kv_cache_memory_bytes"):
         LLM(llama, max_model_len=4096, **POOL)
 

@@ -3,7 +3,7 @@ import re
 
 import pytest
 from core_engine.contracts.errors import RequestError
-from core_engine.engine.grammar import MAX_GRAMMAR_CHARACTERS
+from core_engine.engine.structured.grammar import MAX_GRAMMAR_CHARACTERS
 
 from tests.engine.walks import can_write, random_texts
 

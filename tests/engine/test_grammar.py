@@ -6,7 +6,7 @@ import llguidance
 import pytest
 from core_engine.config.sampling import StructuredOutputs
 from core_engine.contracts.errors import RequestError
-from core_engine.engine.grammar import MAX_GRAMMAR_CHARACTERS, GrammarCompiler
+from core_engine.engine.structured.grammar import MAX_GRAMMAR_CHARACTERS, GrammarCompiler
 from tokenizers import normalizers
 from transformers import AutoTokenizer
 

@@ -185,7 +185,7 @@ def test_ctrl_c_leaves_nothing_queued(llm, monkeypatch):
 
 def test_a_failed_step_fails_its_requests_instead_of_hanging(llama, monkeypatch):
     with LLM(llama) as llm:
-        monkeypatch.setattr("core_engine.model.runner.ModelRunner.launch", lambda *_, **__: 1 / 0)
+        monkeypatch.setattr("core_engine.runner.runner.ModelRunner.launch", lambda *_, **__: 1 / 0)
         for _ in range(2):
             with pytest.raises(EngineError, match="ZeroDivisionError"):
                 llm.generate(PROMPT)

@@ -234,7 +234,7 @@ def test_a_guessed_token_that_gives_nan_does_not_fail_a_sound_request(one_bad_to
         guesses.append(limit)
         return [BAD] * limit
 
-    monkeypatch.setattr("core_engine.engine.prompt_lookup.guess", guess)
+    monkeypatch.setattr("core_engine.engine.scheduling.prompt_lookup.guess", guess)
     with LLM(one_bad_token, prompt_lookup_tokens=3, **SMALL) as llm:
         [found] = generate(llm, SOUND, logprobs=1)
     assert guesses and bits(found) == bits(*generate(healthy, SOUND, logprobs=1))

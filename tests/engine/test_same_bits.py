@@ -78,7 +78,7 @@ def test_smollm2_gives_the_same_bits_batched_chunked_preempted_and_on_any_thread
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 0.3, "seed": 1, "presence_penalty": 0.1}])
 def test_prompt_lookup_changes_no_bit_and_saves_steps(sampling, monkeypatch):
-    from core_engine.engine.batcher import Batcher
+    from core_engine.engine.scheduling.batcher import Batcher
 
     steps, build = [], Batcher.build_step
     monkeypatch.setattr(Batcher, "build_step", lambda self, plan: steps.append(plan) or build(self, plan))

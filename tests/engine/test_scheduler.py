@@ -2,10 +2,10 @@ import random
 from itertools import pairwise
 
 import pytest
-from core_engine.engine.beam_search import worst_case_blocks
-from core_engine.engine.block_pool import BlockPool
-from core_engine.engine.capacity import CacheLayout
-from core_engine.engine.sequence import Sequence
+from core_engine.engine.cache.block_pool import BlockPool
+from core_engine.engine.cache.layout import CacheLayout
+from core_engine.engine.cache.sequence import Sequence
+from core_engine.engine.scheduling.beam_search import worst_case_blocks
 
 from tests.engine.simulation import VOCABULARY, Simulation, make_request
 

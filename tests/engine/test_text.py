@@ -1,8 +1,8 @@
 import random
 
 import pytest
-from core_engine.engine.completion import Completion
-from core_engine.engine.text import Detokenizer, TextStream
+from core_engine.engine.output.completion import Completion
+from core_engine.engine.output.text import Detokenizer, TextStream
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 

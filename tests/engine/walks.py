@@ -6,7 +6,7 @@ import random
 import numpy as np
 from core_engine.config.sampling import StructuredOutputs
 from core_engine.contracts.errors import RequestError
-from core_engine.engine.grammar import GrammarCompiler
+from core_engine.engine.structured.grammar import GrammarCompiler
 from llguidance.hf import from_tokenizer
 
 from tests.tiny import EOS, VOCAB_SIZE, tiny_tokenizer

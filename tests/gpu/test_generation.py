@@ -2,8 +2,8 @@ import pytest
 import torch
 from core_engine import LLM, ConfigError, SamplingParams
 from core_engine.config.args import EngineArgs
-from core_engine.config.model import describe_model
 from core_engine.registry import choose_backends, discover
+from core_engine.registry.description import describe_model
 from core_engine.registry.report import status_of
 
 from tests.quantization import fixtures

@@ -7,11 +7,11 @@ from itertools import pairwise
 import numpy as np
 import torch
 from core_engine.config.args import EngineArgs
-from core_engine.config.model import describe_model
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.step import Draw, DrawSettings, Scoring, Step
 from core_engine.contracts.worker import DeviceSpec, Worker
-from core_engine.model.runner import ModelRunner
+from core_engine.registry.description import describe_model
+from core_engine.runner.runner import ModelRunner
 from core_engine_builtin.reference.attention import ReferenceAttention
 from core_engine_builtin.reference.kernels import ReferenceKernels
 from safetensors.torch import load_file, save_file
@@ -56,7 +56,7 @@ class Driver:
         )
         self.runner.self_test(reference=ReferenceAttention)
         self.runner.load(show_progress=False)
-        self.runner.allocate(num_blocks=NUM_BLOCKS)
+        self.runner.allocate(num_blocks=[NUM_BLOCKS] * len(self.runner.bytes_per_block()))
 
     def step(self, *chunks):
         """Each chunk is (sequence number, first position, tokens), and draws greedily from its last row."""
@@ -69,6 +69,7 @@ class Driver:
             query_starts=starts,
             sequence_lengths=np.array([at + len(tokens) for _, at, tokens in chunks], dtype=np.int32),
             block_tables=tuple(blocks[[chunk[0] * groups + group for chunk in chunks]] for group in range(groups)),
+            state_slots=np.array([1 + chunk[0] for chunk in chunks], np.int32) if self.setup.model.has_state else None,
             draws=[Draw(row=int(end) - 1, settings=DrawSettings(num_logprobs=2)) for end in starts[1:]],
         )
 

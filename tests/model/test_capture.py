@@ -106,7 +106,7 @@ def test_the_worst_case_records_the_start_up_sizes_and_serving_records_them_anew
     assert driver.runner.cache_budget() == 1 << 20
     assert max(len(batch.slots) for batch in worker.batches) == driver.setup.max_tokens
     assert max(batch.sequence_lengths.max() for batch in worker.batches) == driver.setup.max_model_len
-    driver.runner.allocate(num_blocks=NUM_BLOCKS)
+    driver.runner.allocate(num_blocks=[NUM_BLOCKS])
     assert worker.recorded_sizes == [8, 4, 2, 1] * 2
     assert_close(driver.logprobs(), expected_logprobs(llama))
 

@@ -4,7 +4,7 @@ import pickle
 import pytest
 from core_engine import ConfigError
 from core_engine.config.args import EngineArgs
-from core_engine.config.model import describe_model, group_layers
+from core_engine.registry.description import describe_model, group_layers
 from transformers import AutoConfig
 
 from tests.model.harness import edit_json

@@ -11,9 +11,9 @@ import huggingface_hub
 import pytest
 from core_engine import ConfigError
 from core_engine.config.args import EngineArgs
-from core_engine.config.model import describe_model
 from core_engine.engine.tokenizer import load_tokenizer
 from core_engine.model.checkpoint import Checkpoint
+from core_engine.registry.description import describe_model
 from huggingface_hub import constants
 from transformers import AutoModelForCausalLM, AutoTokenizer
 

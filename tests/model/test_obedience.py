@@ -6,7 +6,7 @@ import pytest
 import torch
 from core_engine import ConfigError
 from core_engine.config.args import EngineArgs
-from core_engine.config.model import describe_model
+from core_engine.registry.description import describe_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 from core_engine import ConfigError, PluginError
-from core_engine.contracts.step import Draw, DrawSettings, Scoring
-from core_engine.model import runner
+from core_engine.contracts.step import BlockCopy, Draw, DrawSettings, Scoring
 from core_engine.plugin import DeviceSpec
+from core_engine.runner import runner
 from core_engine_builtin.reference.attention import ReferenceAttention
 from core_engine_builtin.reference.kernels import ReferenceKernels
 
@@ -50,7 +50,7 @@ def test_a_copied_block_stands_for_its_source_in_every_layer(llama):
     driver.run(driver.step((0, 0, TOKENS[:6])))
     original, fork = driver.step((0, 6, [5])), driver.step((1, 6, [5]))
     copies = tuple(zip(*(step.block_tables[0][0, :2].tolist() for step in (original, fork)), strict=True))
-    assert driver.run(replace(fork, block_copies=copies)) == driver.run(original)
+    assert driver.run(replace(fork, block_copies=[BlockCopy(0, *pair) for pair in copies])) == driver.run(original)
 
 
 def test_logits_exist_only_for_rows_that_need_them_and_a_few_at_a_time(llama, worker, monkeypatch):
@@ -84,7 +84,7 @@ def test_the_worst_case_runs_under_any_limits(llama, worker, limits):
 def test_groups_share_caches(tmp_path):
     driver = Driver(tiny_checkpoint(tmp_path, "gemma2", num_hidden_layers=4, sliding_window=6))
     one_layer = ReferenceAttention(spec=driver.setup.attention_specs("cpu")[0]).bytes_per_block()
-    assert driver.runner.bytes_per_block() == 2 * one_layer
+    assert driver.runner.bytes_per_block() == (2 * one_layer,)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])

@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 from core_engine.contracts.step import Draw, DrawSettings
-from core_engine.model.sampling.device import DeviceSampler
-from core_engine.model.sampling.host import HostSampler
-from core_engine.model.transfers import Transfers
+from core_engine.runner.sampling.device import DeviceSampler
+from core_engine.runner.sampling.host import HostSampler
+from core_engine.runner.transfers import Transfers
 
 VOCAB_SIZE = 1003
 LAST_UNIFORM = 1 - 2**-53

@@ -4,7 +4,9 @@ import importlib
 from textwrap import dedent
 
 from core_engine.config.args import EngineArgs
-from core_engine.config.model import CacheGroup, ModelDescription
+from core_engine.config.model import ModelDescription
+from core_engine.config.model_files import ModelFiles
+from core_engine.plugin import PagedCache, TransformersSpec
 from core_engine.registry import choose_backends, discover
 
 BASES = {
@@ -73,20 +75,14 @@ def messages(report, level):
 
 
 def choose(*, window=None, quantization=None, on_load=False, **options):
+    cache = PagedCache(heads=4, kv_heads=2, head_dim=16, scale=0.25, window=window)
     model = ModelDescription(
-        source="nowhere",
-        revision=None,
-        architecture="LlamaForCausalLM",
+        files=ModelFiles("nowhere"),
+        model_type="llama",
+        architecture="transformers",
+        spec=TransformersSpec(vocab_size=320, max_positions=512, caches=(cache, cache)),
         dtype="float32",
-        vocab_size=320,
-        max_positions=512,
         eos_token_ids=frozenset(),
-        num_heads=4,
-        num_kv_heads=2,
-        head_dim=16,
-        attention_scale=0.25,
-        soft_cap=None,
-        cache_groups=(CacheGroup(window=window, layers=(0, 1)),),
         quantization=quantization,
         quantization_settings={},
         quantize_on_load=on_load,

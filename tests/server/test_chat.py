@@ -2,7 +2,7 @@ import json
 
 import pytest
 from core_engine import AsyncLLM
-from core_engine.engine.grammar import GrammarCompiler
+from core_engine.engine.structured.grammar import GrammarCompiler
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.server.serving import post, server_thread, stream, streamed_texts

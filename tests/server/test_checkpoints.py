@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import openai
 import pytest
 from core_engine import AsyncLLM
-from core_engine.engine.grammar import Grammar
+from core_engine.engine.structured.grammar import Grammar
 from safetensors.torch import load_file, save_file
 
 from tests.server.serving import CHAT, INPUT, PATIENCE, TEXT, error_of, events, post, sdk_for, server_thread

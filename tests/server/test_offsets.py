@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from core_engine.engine.grammar import Grammar
+from core_engine.engine.structured.grammar import Grammar
 
 from tests.server.serving import TEXT, post, stream, streamed_texts
 from tests.tiny import BOS

@@ -11,8 +11,8 @@ import pytest
 from core_engine import LLM, PluginError, SamplingParams
 from core_engine.cli.main import main
 from core_engine.config.args import EngineArgs
-from core_engine.config.model import describe_model
 from core_engine.registry import choose_backends, discover
+from core_engine.registry.description import describe_model
 from core_engine.testing import assert_conforms, check
 
 from tests.testing.authoring import edited, on_path, pip_install

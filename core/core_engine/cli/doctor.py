@@ -108,16 +108,14 @@ def _plugin(found: diagnosis.Diagnosis) -> Json:
 
 
 def _model(registry: Registry, options: Json, timeout: float) -> Json:
-    from core_engine.config.model import describe_model
-
     try:
         args = engine_args(**options)
-        choices = diagnosis.choose_in_isolation(registry, args, describe_model(args), timeout=timeout)
+        choices = diagnosis.choose_in_isolation(registry, args, timeout=timeout)
     except EngineError as error:
         return {"name": options["model"], "error": str(error)}
     return {
         "name": args.model,
-        "architecture": choices.setup.model.architecture,
+        "architecture": choices.setup.model.model_type,
         "dtype": choices.setup.model.dtype,
         "block_size": choices.setup.block_size,
         "chosen": choices.names,

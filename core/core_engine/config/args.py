@@ -31,7 +31,10 @@ class EngineArgs:
     )
     quantize_head: int | None = option(None, "Quantize a dense output head to this many bits.", choices=(4, 8))
     load_format: str = option(
-        "auto", "Which weight files to read.", choices=("auto", "safetensors", "pt", "bitsandbytes")
+        "auto", "Which weight files to read: safetensors or pt. A method's name sets quantization."
+    )
+    model_impl: str = option(
+        "auto", "The architecture plugin. transformers runs the model through that library's modules."
     )
     max_model_len: int | None = option(
         None, "The most tokens in a prompt and its output. Default: the model's limit, or what fits.", minimum=2

@@ -22,24 +22,24 @@ class ModelSetup:
 
     def attention_specs(self, device: str) -> list[AttentionSpec]:
         """One for each cache group."""
-        model = self.model
         return [
             AttentionSpec(
                 device=device,
-                dtype=model.dtype,
+                dtype=self.model.dtype,
                 activation_dtype=self.activation_dtype,
-                num_heads=model.num_heads // self.world_size,
-                num_kv_heads=max(1, model.num_kv_heads // self.world_size),
-                head_dim=model.head_dim,
-                scale=model.attention_scale,
+                num_heads=group.cache.heads // self.world_size,
+                num_kv_heads=max(1, group.cache.kv_heads // self.world_size),
+                head_dim=group.cache.head_dim,
+                scale=group.cache.scale,
                 block_size=self.block_size,
                 max_sequences=self.max_sequences,
                 max_tokens=self.max_tokens,
                 max_sequence_length=self.max_model_len,
-                sliding_window=group.window,
-                soft_cap=model.soft_cap,
+                sliding_window=group.cache.window,
+                soft_cap=group.cache.soft_cap,
+                sinks=group.cache.sinks,
             )
-            for group in model.cache_groups
+            for group in self.model.cache_groups
         ]
 
     def kernel_spec(self, device: str) -> KernelSpec:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from core_engine.contracts.features import SLIDING_WINDOW, SOFT_CAP
+from core_engine.contracts.features import SINKS, SLIDING_WINDOW, SOFT_CAP
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,10 +39,12 @@ class AttentionSpec:
     """The query at position p sees the keys at p - sliding_window < position <= p."""
     soft_cap: float | None = None
     """Scaled scores become soft_cap * tanh(score / soft_cap)."""
+    sinks: bool = False
+    """`run` is given `sinks`."""
 
     @property
     def features(self) -> frozenset[str]:
-        needs = {SLIDING_WINDOW: self.sliding_window, SOFT_CAP: self.soft_cap}
+        needs = {SLIDING_WINDOW: self.sliding_window, SOFT_CAP: self.soft_cap, SINKS: self.sinks or None}
         return frozenset(feature for feature, value in needs.items() if value is not None)
 
 
@@ -105,4 +107,7 @@ class AttentionBackend(ABC):
         `query` and `out` are [tokens, heads, head_dim]; `key` and `value` are [tokens, kv_heads, head_dim]. Rows may
         be strided. A slot that a query may not see must not affect its result. Past a sequence's end and in the null
         block it can hold anything, NaN included; behind the window in a block that is still live, it is finite.
+
+        With the SINKS feature it also takes `sinks`, float32 [heads]: for each head one more score in the softmax,
+        which is neither scaled nor capped and has no value.
         """

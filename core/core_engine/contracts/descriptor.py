@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from core_engine.contracts.libraries import Library
 
-CONTRACT_VERSION = "1.0"
+CONTRACT_VERSION = "1.1"
 """The minor number grows with optional additions. A plugin fits a core of its major and no lower minor."""
 
 
@@ -22,5 +22,13 @@ class Descriptor:
     features: frozenset[str] = frozenset()
     """What it supports. A feature not named here counts as unsupported."""
     libraries: tuple[Library, ...] = ()
+    model_types: tuple[str, ...] = ()
+    """For an architecture: the `model_type`s that it describes, of text models and of checkpoints that wrap one."""
+    side_files: tuple[str, ...] = ()
+    """For a quantization method: files that hold its settings where config.json has none."""
+    settings_keys: tuple[str, ...] = ()
+    """For a quantization method: settings that show a checkpoint to be its own, whatever `quant_method` says."""
+    aliases: tuple[str, ...] = ()
+    """For a quantization method: other names that `--quantization` takes for it."""
     note: str = ""
     """What `doctor` says beside it, such as the hardware that it has and has not run on."""

@@ -18,6 +18,14 @@ class ConfigError(EngineError, ValueError):
     """An engine argument or a checkpoint cannot be used."""
 
 
+class Unsupported(ConfigError):
+    """An architecture plugin cannot describe this model. The message is what the model needs: "ALiBi"."""
+
+
+def lacking(model_type: str, need: str) -> ConfigError:
+    return ConfigError(f"the architecture '{model_type}' needs {need}, which core-engine does not implement")
+
+
 class PluginError(EngineError):
     """A plugin does not fit the core, its library or the model."""
 

@@ -3,6 +3,7 @@
 # attention
 SLIDING_WINDOW = "sliding_window"
 SOFT_CAP = "soft_cap"
+SINKS = "sinks"
 
 # kernels
 PACKED_WEIGHTS = "packed_weights"

@@ -1,6 +1,6 @@
 """How a contract grows without breaking the plugins that were written before.
 
-A new argument is keyword-only, has a default and bears the name of a new feature. A new method has a body. The core
+A new argument is keyword-only and bears the name of a new feature. A new method has a body. The core
 uses either only where a spec needs the feature, and selection refuses a backend that does not name it. So only the
 plugins that claim a feature are held to the arguments and methods that come with it.
 """
@@ -15,3 +15,6 @@ FEATURE_METHODS: Mapping[tuple[str, str], tuple[str, ...]] = {
     ("worker", features.TENSOR_PARALLEL): ("all_reduce", "all_gather"),
 }
 """By kind and feature: the methods that a plugin must write itself if it claims the feature."""
+
+FEATURE_ARGUMENTS: Mapping[tuple[str, str], tuple[str, ...]] = {("attention", "run"): (features.SINKS,)}
+"""By kind and method: the features whose plugins must take an argument of the feature's name."""

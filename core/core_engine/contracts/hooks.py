@@ -5,6 +5,7 @@ from typing import Literal
 
 import pluggy
 
+from core_engine.contracts.architecture import Architecture
 from core_engine.contracts.attention import AttentionBackend
 from core_engine.contracts.descriptor import Descriptor
 from core_engine.contracts.executor import Executor
@@ -18,15 +19,22 @@ ENTRY_POINT_GROUP = "core_engine.plugins"
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
 
-Kind = Literal["attention", "kernels", "quantization", "worker", "executor"]
+Kind = Literal["architecture", "attention", "kernels", "quantization", "worker", "executor"]
 
 CONTRACTS: dict[Kind, type] = {
+    "architecture": Architecture,
     "attention": AttentionBackend,
     "kernels": Kernels,
     "quantization": QuantizationMethod,
     "worker": Worker,
     "executor": Executor,
 }
+
+
+@hookspec
+def core_engine_architecture() -> Iterable[Descriptor]:
+    """Describe implementations of `Architecture`, each with its `model_types`."""
+    return ()
 
 
 @hookspec

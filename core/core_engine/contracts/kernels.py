@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from core_engine.contracts import plain
 from core_engine.contracts.features import PACKED_WEIGHTS
 from core_engine.contracts.packed import PackedWeight
 
@@ -14,6 +15,19 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
+GateFunction = Literal["identity", "sigmoid", "relu"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClampedSwiGLU:
+    """g * sigmoid(alpha * g) * (u + 1), where g is the gate up to `limit`, and u is `up` within plus and minus it."""
+
+    limit: float
+    alpha: float
+
+
+ExpertActivation = Activation | Literal["relu2"] | ClampedSwiGLU
+"""Experts have no gate if it is "relu2", the square of ReLU."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,13 +52,32 @@ class ExpertWeights:
     down: Tensor | PackedWeight
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Projection:
+    """The arguments of `prepare_linear`."""
+
+    weight: Tensor | PackedWeight
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Expert:
+    gate: Projection | None
+    up: Projection
+    down: Projection
+
+
 @dataclass(frozen=True, kw_only=True)
 class Routing:
-    """Each token goes to the `top_k` experts of highest softmax probability and is weighted by it."""
+    """Each token goes to the `top_k` experts of highest score and is weighted by it. Of equals the first is taken."""
 
     top_k: int
     renormalize: bool
-    """Whether the chosen probabilities are scaled to sum to one."""
+    """Whether the chosen scores are scaled to sum to one."""
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    groups: int = 1
+    top_groups: int = 1
+    """Experts are chosen only from this many of the equal `groups`: those with the best two scores in sum."""
 
 
 class Kernels(ABC):
@@ -116,8 +149,47 @@ class Kernels(ABC):
         self.linear(x=x, weight=up_weight, out=up)
         self.gated_activation(gate=out, up=up, activation=activation, out=out)
 
+    def scale_add(self, *, x: Tensor, factor: float, addend: Tensor | None, out: Tensor) -> None:
+        """out = factor * x + addend, for matrices. `out` may be either."""
+        out.copy_(x.float() * factor if addend is None else x.float() * factor + addend)
+
+    def gate(self, *, gate: Tensor, up: Tensor, function: GateFunction, out: Tensor) -> None:
+        """out = function(gate) * up, for matrices. `gate` may have one column. `out` may be either."""
+        out.copy_(plain.GATE_FUNCTIONS[function](gate.float()) * up)
+
+    def soft_cap(self, *, x: Tensor, cap: float) -> None:
+        """x = cap * tanh(x / cap), for a matrix."""
+        x.copy_((x.float() / cap).tanh() * cap)
+
+    # Experts
+
+    def route(
+        self,
+        *,
+        router_logits: Tensor,
+        routing: Routing,
+        bias: Tensor | None,
+        scales: Tensor | None,
+        chosen: Tensor,
+        shares: Tensor,
+    ) -> None:
+        """Fill int32 `chosen` and float32 `shares`, both [tokens, top_k], best first, from [tokens, experts].
+
+        `bias` is added to the scores for the choice alone, and `scales` multiplies the shares last. Both are float32
+        [experts]. A row that holds NaN must still choose experts that exist.
+        """
+        plain.route(router_logits, routing, bias, scales, chosen, shares)
+
+    def prepare_mixture(self, *, experts: Sequence[Expert], activation: ExpertActivation) -> Any:
+        """One layer's experts, all of one shape. Their formats may differ, and any projection may have a bias."""
+        return [plain.prepare_expert(self, expert, activation) for expert in experts]
+
+    def mixture(self, *, x: Tensor, chosen: Tensor, shares: Tensor, weights: Any, out: Tensor) -> None:
+        """The sum of each token's chosen experts, weighted by their shares. `out` is not `x`."""
+        plain.mixture(x, chosen, shares, weights, out)
+
     def prepare_experts(self, *, experts: Sequence[ExpertWeights]) -> Any:
-        """One layer's experts, all of one shape. Their formats may differ."""
+        """As `prepare_mixture`, for gated experts without biases."""
         return [
             (e.gate.shape[0], self.prepare_gated(gate=e.gate, up=e.up), self.prepare_linear(weight=e.down, bias=None))
             for e in experts
@@ -126,15 +198,70 @@ class Kernels(ABC):
     def experts(
         self, *, x: Tensor, router_logits: Tensor, weights: Any, routing: Routing, activation: Activation, out: Tensor
     ) -> None:
-        """The weighted sum of each token's experts. `router_logits` is [tokens, experts]; `out` is not `x`."""
-        shares, chosen = router_logits.float().softmax(-1).topk(routing.top_k)
-        if routing.renormalize:
-            shares = shares / shares.sum(-1, keepdim=True)
-        out.zero_()
-        for index in chosen.unique().tolist():
-            width, gated, down = weights[index]
-            rows, choices = (chosen == index).nonzero(as_tuple=True)
-            inner, result = x.new_empty(len(rows), width), x.new_empty(len(rows), out.shape[1])
-            self.gated_linear(x=x[rows], weight=gated, activation=activation, out=inner)
-            self.linear(x=inner, weight=down, out=result)
-            out.index_add_(0, rows, (result * shares[rows, choices, None]).to(out.dtype))
+        """`route` and `mixture` fused, for a softmax with no groups, bias or scales. Used only if it is overridden."""
+        chosen, shares = plain.choose(router_logits, routing)
+        plain.mixture(
+            x,
+            chosen,
+            shares,
+            [plain.gated_expert(self, width, gated, down, activation) for width, gated, down in weights],
+            out,
+        )
+
+    # State layers. `state` is float32 [slots, ...]: the order of a slot's elements is the kernels' own, and a slot of
+    # zeros is the empty state. `rows` is int32 [tokens, 3], with any strides: each token's slot, its position, and a
+    # second slot that gets a copy of the state after it, or 0. A sequence's tokens follow each other, and its slot is
+    # cleared at position 0. `out` is none of the inputs.
+
+    def convolve(
+        self, *, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor, rows: Tensor, out: Tensor
+    ) -> None:
+        """A causal convolution of [tokens, channels], then SiLU if asked. `state` is [slots, size - 1, channels].
+
+        `weight` is float32 [size, channels], whose last row multiplies the token itself. `bias` is float32.
+        """
+        plain.convolve(x, weight, bias, silu, state, rows, out)
+
+    def gated_delta_rule(
+        self,
+        *,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        beta: Tensor,
+        dt: Tensor,
+        dt_bias: Tensor,
+        rates: Tensor,
+        state: Tensor,
+        rows: Tensor,
+        out: Tensor,
+    ) -> None:
+        """Gated DeltaNet: S *= exp(-rate * softplus(dt + dt_bias)), then S += k (sigmoid(beta) * (v - S.T k)).T.
+
+        The result is S.T q / sqrt(key_dim).
+        `query` and `key` are [tokens, groups, key_dim], and are first divided by sqrt(their sum of squares + 1e-6).
+        `value` and `out` are [tokens, heads, value_dim], `beta` and `dt` [tokens, heads], `dt_bias` and `rates` float32
+        [heads], and `state` [slots, heads, key_dim, value_dim]. Neighbouring heads share a group.
+        """
+        plain.gated_delta_rule(query, key, value, beta, dt, dt_bias, rates, state, rows, out)
+
+    def selective_scan(
+        self,
+        *,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        dt: Tensor,
+        dt_bias: Tensor,
+        dt_limits: tuple[float, float],
+        rates: Tensor,
+        skip: Tensor,
+        state: Tensor,
+        rows: Tensor,
+        out: Tensor,
+    ) -> None:
+        """Mamba 2, whose C, B, x and D are `query`, `key`, `value` and `skip`. Shapes are as in `gated_delta_rule`.
+
+        With d = softplus(dt + dt_bias) within its limits: S = exp(-rate * d) * S + d * k v.T; out = S.T q + skip * v.
+        """
+        plain.selective_scan(query, key, value, dt, dt_bias, dt_limits, rates, skip, state, rows, out)

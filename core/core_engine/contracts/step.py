@@ -65,6 +65,14 @@ class Scoring:
     num_logprobs: int
 
 
+class BlockCopy(NamedTuple):
+    """In every cache of one pool."""
+
+    pool: int
+    source: int
+    target: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Step:
     token_ids: IntArray
@@ -73,9 +81,15 @@ class Step:
     query_starts: IntArray
     sequence_lengths: IntArray
     block_tables: tuple[IntArray, ...]
-    """One [sequences, width] table for each cache group. See `AttentionBatch`."""
-    block_copies: tuple[tuple[int, int], ...] = ()
-    """(source, target) pairs, copied in every layer's cache before anything else. No target is also a source."""
+    """One [sequences, width] table for each group of paged caches. See `AttentionBatch`."""
+    block_copies: tuple[BlockCopy, ...] = ()
+    """Made before anything else, in order. In a paged pool no target is also a source."""
+    state_slots: IntArray | None = None
+    """[sequences], for a model with state layers: where each one's state lives. At position 0 it starts from zero."""
+    snapshots: tuple[tuple[int, int], ...] = ()
+    """(row, slot) pairs: the state after that row is also written to that slot."""
+    long_rope: IntArray | None = None
+    """[sequences], for a model whose rope has a switch: 1 for those that are past it."""
     draws: Sequence[Draw] = ()
     scorings: Sequence[Scoring] = ()
 

@@ -16,9 +16,9 @@ from core_engine.engine.outputs import RequestOutput, is_last
 from core_engine.engine.prompts import PromptInput
 
 if TYPE_CHECKING:
-    from core_engine.engine.batcher import Delivery
     from core_engine.engine.engine import Engine
     from core_engine.engine.request import Request
+    from core_engine.engine.scheduling.batcher import Delivery
 
 
 class ResultStream:

@@ -10,9 +10,9 @@ from core_engine.contracts.errors import EngineError
 from core_engine.engine.outputs import RequestOutput, is_last
 
 if TYPE_CHECKING:
-    from core_engine.engine.batcher import Delivery
     from core_engine.engine.engine import Engine
     from core_engine.engine.request import Request
+    from core_engine.engine.scheduling.batcher import Delivery
 
 
 def outcomes(

@@ -12,18 +12,18 @@ from dataclasses import dataclass, fields, replace
 from core_engine.config.args import EngineArgs
 from core_engine.config.sampling import NO_SEED, SamplingParams, checked
 from core_engine.contracts.errors import EngineError, RequestError
-from core_engine.engine.batcher import Batcher, Delivery
-from core_engine.engine.beam_search import worst_case_blocks
-from core_engine.engine.grammar import GrammarCompiler
-from core_engine.engine.kv_cache import KVCache
+from core_engine.engine.cache.manager import CacheManager
+from core_engine.engine.output.text import Detokenizer
 from core_engine.engine.outputs import EngineStats, is_last
 from core_engine.engine.prompts import PromptInput, Prompts
 from core_engine.engine.replica import Replica
 from core_engine.engine.request import Request
 from core_engine.engine.router import Router
-from core_engine.engine.scheduler import Scheduler
+from core_engine.engine.scheduling.batcher import Batcher, Delivery
+from core_engine.engine.scheduling.beam_search import worst_case_blocks
+from core_engine.engine.scheduling.scheduler import Scheduler
 from core_engine.engine.startup import start
-from core_engine.engine.text import Detokenizer
+from core_engine.engine.structured.grammar import GrammarCompiler
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Engine:
         self._replicas: list[Replica] = []
         for executor in started.executors:
             scheduler = Scheduler(
-                KVCache(started.layout, started.num_blocks, prefix_caching=args.enable_prefix_caching),
+                CacheManager(started.layout, started.num_blocks, prefix_caching=args.enable_prefix_caching),
                 max_sequences=started.setup.max_sequences,
                 max_tokens=started.setup.max_tokens,
                 max_drafts=args.prompt_lookup_tokens,
@@ -164,11 +164,12 @@ class Engine:
                 f"{request.width} beams must run together, and max_num_seqs is {self._max_sequences}; "
                 "use fewer beams or raise max_num_seqs"
             )
-        if (needed := worst_case_blocks(request, self._layout)) > self._num_blocks:
-            raise RequestError(
-                f"{request.width} beams of up to {request.max_tokens} tokens may need {needed} cache blocks, and there "
-                f"are {self._num_blocks}; use fewer beams, a lower max_tokens or a larger cache"
-            )
+        for needed, size in zip(worst_case_blocks(request, self._layout), self._num_blocks, strict=True):
+            if needed > size:
+                raise RequestError(
+                    f"{request.width} beams of up to {request.max_tokens} tokens may need {needed} cache blocks, and "
+                    f"there are {size}; use fewer beams, a lower max_tokens or a larger cache"
+                )
 
     def _route(self, requests: Sequence[Request]) -> None:
         by_replica = defaultdict(list)

@@ -13,12 +13,12 @@ from queue import Empty, SimpleQueue
 from core_engine.config.sampling import StructuredOutputs
 from core_engine.contracts.errors import EngineError
 from core_engine.contracts.executor import Executor
-from core_engine.engine.batcher import Batcher, Delivery, grammar_error
-from core_engine.engine.grammar import GrammarCompiler
-from core_engine.engine.job import Plan
-from core_engine.engine.masks import MaskStream, MaskWorkers
 from core_engine.engine.outputs import EngineStats
 from core_engine.engine.request import Request
+from core_engine.engine.scheduling.batcher import Batcher, Delivery, grammar_error
+from core_engine.engine.scheduling.job import Plan
+from core_engine.engine.structured.grammar import GrammarCompiler
+from core_engine.engine.structured.masks import MaskStream, MaskWorkers
 
 logger = logging.getLogger(__name__)
 

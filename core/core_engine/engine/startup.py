@@ -12,21 +12,22 @@ from typing import Any, TypeVar
 from core_engine.collector import importing_libraries
 from core_engine.config.args import EngineArgs
 from core_engine.config.generation_config import SamplingDefaults, read_sampling_defaults
-from core_engine.config.model import describe_model
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.errors import ConfigError, PluginError
 from core_engine.contracts.executor import Executor, WorkerSpec
-from core_engine.engine.capacity import CacheLayout
+from core_engine.engine.cache import sizing
+from core_engine.engine.cache.layout import CacheLayout, Group
 from core_engine.engine.tokenizer import load_tokenizer
-from core_engine.engine.worker_host import Handshake, HostSetup, WorkerHost
 from core_engine.registry import choose_backends, discover
+from core_engine.registry.description import describe_model
+from core_engine.runner.host import Handshake, HostSetup, WorkerHost
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_MAX_SLOTS = 2**31 - 1
-_FEWEST_SEQUENCES_CACHED = 16
+Blocks = tuple[int, ...]
+"""A number for each pool."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,20 +37,20 @@ class Started:
     sampling_defaults: SamplingDefaults
     executors: list[Executor]
     layout: CacheLayout
-    num_blocks: int
+    num_blocks: Blocks
     max_model_len: int
     asynchronous: bool
 
 
 def start(args: EngineArgs) -> Started:
     with importing_libraries():  # collections would take a seventh of the time that torch and transformers do
-        model = describe_model(args)
-        defaults = read_sampling_defaults(model) if args.generation_config == "auto" else SamplingDefaults()
         registry = discover()
+        model = describe_model(args, registry)
+        defaults = read_sampling_defaults(model) if args.generation_config == "auto" else SamplingDefaults()
         choices = choose_backends(registry, args, model)
         tokenizer = load_tokenizer(model, args.tokenizer)
     setup = choices.setup
-    layout = CacheLayout(block_size=setup.block_size, windows=tuple(group.window for group in model.cache_groups))
+    layout = _layout_of(setup)
     worker = WorkerSpec(device=choices.device, setup=HostSetup(model=setup, backends=choices.names, registry=registry))
 
     with ExitStack() as on_failure:
@@ -63,13 +64,13 @@ def start(args: EngineArgs) -> Started:
         for handshake in _on_every_worker(executors, WorkerHost.handshake):
             _compare_versions(registry.versions(choices.names), handshake)
         device = _on_every_worker(executors, WorkerHost.open_device)[0]
-        requested = _requested_blocks(args, device.bytes_per_block)
+        requested = _requested_blocks(args, setup, layout, device.bytes_per_block)
         if requested is not None:
             _fit_length(args, setup, layout, requested)
 
         _on_every_worker(executors, partial(WorkerHost.load, show_progress=logger.isEnabledFor(logging.INFO)))
-        affordable = min(_on_every_worker(executors, WorkerHost.cache_budget)) // device.bytes_per_block - 1
-        num_blocks = _pool_size(requested, affordable, setup, layout)
+        budget = min(_on_every_worker(executors, WorkerHost.cache_budget))
+        num_blocks = _pool_sizes(requested, budget, setup, layout, device.bytes_per_block)
         max_model_len = _fit_length(args, setup, layout, num_blocks)
         _on_every_worker(executors, partial(WorkerHost.allocate, num_blocks=num_blocks))
         on_failure.pop_all()
@@ -77,14 +78,13 @@ def start(args: EngineArgs) -> Started:
     if max_model_len < setup.max_model_len:
         logger.warning("max_model_len is lowered from %d to %d to fit the cache", setup.max_model_len, max_model_len)
     logger.info(
-        "%s in %s | %s | cache: %s tokens (%s blocks of %d, %.2f GiB) | max_model_len: %d",
-        model.architecture,
+        "%s in %s | %s | cache: %s tokens (%s, %.2f GiB) | max_model_len: %d",
+        model.model_type,
         model.dtype,
         ", ".join(f"{kind}: {name}" for kind, name in choices.names.items()),
-        f"{num_blocks * layout.block_size // len(layout.windows):,}",
-        f"{num_blocks:,}",
-        layout.block_size,
-        num_blocks * device.bytes_per_block / 2**30,
+        f"{_tokens_held(layout, num_blocks, max_model_len):,}",
+        _counted(layout, num_blocks),
+        sizing.total_bytes(num_blocks, device.bytes_per_block) / 2**30,
         max_model_len,
     )
     if defaults.values:
@@ -126,29 +126,54 @@ def _compare_versions(ours: Mapping[str, str], worker: Handshake) -> None:
         )
 
 
-def _requested_blocks(args: EngineArgs, bytes_per_block: int) -> int | None:
-    if args.num_gpu_blocks_override is None and args.kv_cache_memory_bytes is not None:
-        return args.kv_cache_memory_bytes // bytes_per_block
-    return args.num_gpu_blocks_override
+def _layout_of(setup: ModelSetup) -> CacheLayout:
+    model = setup.model
+    return CacheLayout(
+        block_size=setup.block_size,
+        groups=tuple(Group(group.cache.window, group.pool) for group in model.cache_groups),
+        has_state=model.has_state,
+        rope_switch=model.spec.rope_switch,
+    )
 
 
-def _pool_size(requested: int | None, affordable: int, setup: ModelSetup, layout: CacheLayout) -> int:
+def _requested_blocks(args: EngineArgs, setup: ModelSetup, layout: CacheLayout, sizes: Blocks) -> Blocks | None:
+    if args.num_gpu_blocks_override is not None:
+        return sizing.blocks_as_stated(args.num_gpu_blocks_override, sizes, layout)
+    if args.kv_cache_memory_bytes is not None:
+        return sizing.blocks_within(args.kv_cache_memory_bytes, sizes, layout, length=setup.max_model_len)
+    return None
+
+
+def _pool_sizes(requested: Blocks | None, budget: int, setup: ModelSetup, layout: CacheLayout, sizes: Blocks) -> Blocks:
+    budget -= sum(sizes)  # for the null blocks
     if requested is None:
-        longest = layout.blocks(setup.max_model_len) * len(layout.windows)
-        requested = max(0, min(affordable, longest * max(setup.max_sequences, _FEWEST_SEQUENCES_CACHED)))
-    elif requested > affordable:
-        logger.warning("a cache of %d blocks was asked for, and free memory allows about %d", requested, affordable)
-    return min(requested, _MAX_SLOTS // layout.block_size - 1)
+        return sizing.blocks_within(budget, sizes, layout, length=setup.max_model_len, sequences=setup.max_sequences)
+    if (wanted := sizing.total_bytes(requested, sizes)) > budget:
+        logger.warning("a cache of %d bytes was asked for, and free memory allows about %d", wanted, budget)
+    return requested
 
 
-def _fit_length(args: EngineArgs, setup: ModelSetup, layout: CacheLayout, num_blocks: int) -> int:
+def _fit_length(args: EngineArgs, setup: ModelSetup, layout: CacheLayout, num_blocks: Blocks) -> int:
     fits = layout.longest_sequence(num_blocks, setup.max_model_len)
     if fits >= (args.max_model_len or 2):
         return fits
     shorten = f"set max_model_len to {fits} or less, or " if fits >= 2 else ""
     raise ConfigError(
-        f"the cache holds a sequence of {fits} tokens ({num_blocks} blocks of {layout.block_size}), and "
+        f"the cache holds a sequence of {fits} tokens ({_counted(layout, num_blocks)}), and "
         f"max_model_len is {setup.max_model_len}\n  fix: {shorten}make room for "
-        f"{layout.blocks_needed(setup.max_model_len)} blocks with gpu_memory_utilization, kv_cache_memory_bytes or "
-        "num_gpu_blocks_override"
+        f"{_counted(layout, layout.blocks_needed(setup.max_model_len))} with gpu_memory_utilization, "
+        "kv_cache_memory_bytes or num_gpu_blocks_override"
     )
+
+
+def _counted(layout: CacheLayout, num_blocks: Blocks) -> str:
+    paged = " + ".join(f"{count:,}" for count in num_blocks[: len(layout.groups_by_pool)])
+    parts = [f"{paged} blocks of {layout.block_size}"] * bool(paged) + [f"{num_blocks[-1]:,} states"] * layout.has_state
+    return " and ".join(parts)
+
+
+def _tokens_held(layout: CacheLayout, num_blocks: Blocks, max_model_len: int) -> int:
+    """By the pools that grow with a sequence, if there are any."""
+    growing = {group.pool for group in layout.groups if group.window is None} or range(len(layout.groups_by_pool))
+    held = (num_blocks[pool] * layout.block_size // layout.groups_by_pool[pool] for pool in growing)
+    return min(held, default=num_blocks[-1] * max_model_len)

@@ -122,6 +122,13 @@ class Checkpoint:
         self._homes = {renamed(name): home for name, home in self._homes.items()}
         self._names = sorted(self._homes)
 
+    def share(self, first: str, second: str) -> None:
+        """The two names are of one tensor, which may be stored under either."""
+        if home := self._homes.get(first) or self._homes.get(second):
+            self._homes = {first: home, second: home} | self._homes
+            self._names = sorted(self._homes)
+            self.accounted |= {first, second}
+
     def under(self, module: str) -> list[str]:
         """The rest of the name of each tensor in `module`."""
         start, stop = bisect_left(self._names, module + "."), bisect_left(self._names, module + "/")  # "/" follows "."

@@ -30,6 +30,19 @@ class Matrix:
         bias = None if self.bias is None else self.bias[rows].clone()
         return Matrix(self.name, (len(span), self.shape[1]), _copied(share), bias)
 
+    def select(self, rows: list[int]) -> "Matrix":
+        """These outputs, in this order."""
+        weight = self.weight
+        if isinstance(weight, CustomLinear):
+            whole = weight.forward
+            weight = CustomLinear(forward=lambda x: whole(x)[:, rows])
+        elif isinstance(weight, Tensor):
+            weight = weight[rows]
+        else:
+            zeros = None if weight.zeros is None else weight.zeros[rows]
+            weight = replace(weight, codes=weight.codes[rows], scales=weight.scales[rows], zeros=zeros)
+        return Matrix(self.name, (len(rows), self.shape[1]), weight, None if self.bias is None else self.bias[rows])
+
     def inputs(self, span: range) -> "Matrix":
         """The shares' results are to be summed, so only the first keeps the bias."""
         if len(span) == self.shape[1]:

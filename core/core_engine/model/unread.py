@@ -13,7 +13,7 @@ _HARMLESS = re.compile(
 )
 
 
-def refuse_unread(checkpoint: Checkpoint) -> None:
+def refuse_unread(checkpoint: Checkpoint, unused: tuple[str, ...] = ()) -> None:
     """Parts that lie beside the language model, such as a vision tower or a value head, may stay unread."""
     read, unread = checkpoint.accounted, checkpoint.unaccounted()
     parts = (*_TASK_HEADS, "lm_head.", *{_part(name) for name in read})
@@ -21,6 +21,7 @@ def refuse_unread(checkpoint: Checkpoint) -> None:
         name
         for name in unread
         if name.startswith(parts)
+        and not name.startswith(unused)
         and not _HARMLESS.search(name)
         and not (name.endswith(".bias") and not checkpoint.read(name).any())
     ]

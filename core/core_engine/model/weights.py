@@ -1,17 +1,21 @@
 """Reads the weights that a model expects from a checkpoint, dense or quantized, and checks them."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from core_engine.contracts.errors import ConfigError
+from core_engine.contracts.model.tensors import Linear
 from core_engine.contracts.packed import PackedWeight
 from core_engine.contracts.quantization import CustomLinear, QuantizationMethod, StoredLinear
 from core_engine.model.checkpoint import Checkpoint, ModuleTensors
 from core_engine.model.matrix import Matrix
 
+_KEPT_TENSORS = 4
 _DENSE_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _SIGNS_OF_QUANTIZATION = ("qweight", "weight_packed", "weight.absmax", "SCB")
 
@@ -22,6 +26,7 @@ class Weights:
     method: QuantizationMethod | None
     dtype: torch.dtype
     activation_dtype: torch.dtype
+    _recent: dict[str, Any] = field(default_factory=dict)
 
     def tensor(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         tensor = self.checkpoint.read(name)
@@ -30,10 +35,7 @@ class Weights:
         _check_shape(name, tensor.shape, shape)
         return tensor.to(dtype)
 
-    def linear(
-        self, name: str, shape: tuple[int, int], *, bias: bool = False, transposed: bool = False, precise: bool = False
-    ) -> Matrix:
-        """`transposed` layers store a dense weight as [inputs, outputs]. `precise` ones are not quantized on load."""
+    def _stored(self, name: str, shape: tuple[int, int], *, bias: bool, transposed: bool) -> Matrix:
         tensors = ModuleTensors(self.checkpoint, name)
         weight: Tensor | PackedWeight | CustomLinear | None = None
         if self.method is not None and not self.method.spec.on_load and tensors:
@@ -43,7 +45,7 @@ class Weights:
             if sign := next((sign for sign in _SIGNS_OF_QUANTIZATION if sign in tensors), None):
                 raise self._unexplained(f"{name}.{sign}")
             dense = self.tensor(f"{name}.weight", shape[::-1] if transposed else shape, self.dtype)
-            weight = self._on_load(dense.T if transposed else dense, precise)
+            weight = dense.T if transposed else dense
         else:
             self.checkpoint.accounted.update(f"{name}.{part}" for part in tensors)
             bias = bias or "bias" in tensors  # quantizers add biases to layers that had none
@@ -52,28 +54,72 @@ class Weights:
         offsets = self.tensor(f"{name}.bias", shape[:1], self.activation_dtype) if bias else None
         return Matrix(name, shape, weight, offsets if offsets is not None and offsets.any() else None)
 
-    def experts(self, name: str, *, count: int, width: int, inner: int) -> Iterator[tuple[Matrix, Matrix, Matrix]]:
-        """Each expert's gate, up and down projections, whether they are stored one by one or stacked."""
-        if f"{name}.gate_up_proj" in self.checkpoint:
-            gates_and_ups = self.tensor(f"{name}.gate_up_proj", (count, 2 * inner, width), self.dtype)
-            downs = self.tensor(f"{name}.down_proj", (count, width, inner), self.dtype)
-            for both, down in zip(gates_and_ups, downs, strict=True):
-                yield (
-                    Matrix(name, (inner, width), self._on_load(both[:inner])),
-                    Matrix(name, (inner, width), self._on_load(both[inner:])),
-                    Matrix(name, (width, inner), self._on_load(down)),
-                )
-            return
-        numbered = self.checkpoint.under(f"{name}.0.w2") or "block_sparse_moe" in name
-        gate_name, up_name, down_name = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
-        for index in range(count):
-            yield (
-                self.linear(f"{name}.{index}.{gate_name}", (inner, width)),
-                self.linear(f"{name}.{index}.{up_name}", (inner, width)),
-                self.linear(f"{name}.{index}.{down_name}", (width, inner)),
-            )
+    def matrix(
+        self,
+        linear: Linear,
+        shape: tuple[int, int],
+        *,
+        root: str = "",
+        expert: int | None = None,
+        precise: bool = False,
+    ) -> Matrix:
+        """The first of a layer's spellings that the checkpoint has. `shape` is that of the piece, if it is one.
 
-    def _on_load(self, weight: Tensor, precise: bool = False) -> Tensor | PackedWeight:
+        `precise` ones are not quantized on load.
+        """
+        spellings = [linear]
+        while other := spellings[-1].otherwise:
+            spellings.append(other)
+        names = [root + one.name.replace("{}", str(expert)) for one in spellings]
+        linear = spellings[names.index(name := self.checkpoint.find(*names))]
+        whole = (linear.piece.total, shape[1]) if linear.piece else shape
+        if expert is not None and "{}" not in linear.name:
+            matrix = self._from_stack(name, expert, whole, linear)
+        else:
+            stored = partial(self._stored, name, whole, bias=linear.bias, transposed=linear.transposed)
+            matrix = self._recently(name, stored) if linear.piece else stored()
+        if linear.piece:
+            matrix = matrix.select(linear.piece.rows())
+            _check_shape(f"{name}, in its part {linear.piece.index},", matrix.shape, shape)
+        if isinstance(matrix.weight, Tensor):
+            return replace(matrix, weight=self._on_load(matrix.weight, precise))
+        return matrix
+
+    def _from_stack(self, name: str, expert: int, shape: tuple[int, int], linear: Linear) -> Matrix:
+        def read(name: str, dtype: torch.dtype) -> Tensor:
+            stack = self.checkpoint.read(name)
+            if stack.dtype not in _DENSE_TYPES:
+                raise self._unexplained(f"{name} of type {stack.dtype}")
+            return stack.to(dtype)
+
+        def of_expert(name: str, dtype: torch.dtype) -> Tensor:
+            stack: Tensor = self._recently(name, partial(read, name, dtype))
+            if stack.ndim < 2 or expert >= len(stack):
+                raise ConfigError(f"the tensor {name} has shape {list(stack.shape)}, and lacks expert {expert}")
+            return stack[expert]
+
+        weight = of_expert(f"{name}.weight" if f"{name}.weight" in self.checkpoint else name, self.dtype)
+        weight = weight.t() if linear.transposed and weight.ndim == 2 else weight
+        if weight.shape != shape and weight.shape == shape[::-1]:  # some families were published both ways
+            weight = weight.T
+        _check_shape(f"{name}, for each expert,", weight.shape, shape)
+        bias = of_expert(f"{name}_bias", self.activation_dtype) if linear.bias else None
+        if bias is not None:
+            _check_shape(f"{name}_bias, for each expert,", bias.shape, shape[:1])
+        return Matrix(name, shape, weight, bias)
+
+    def _recently(self, name: str, read: Callable[[], Any]) -> Any:
+        """A fused or stacked tensor is read once for all its parts, which are asked for one after another."""
+        if name not in self._recent:
+            self._recent[name] = read()
+            while len(self._recent) > _KEPT_TENSORS:
+                del self._recent[next(iter(self._recent))]
+        return self._recent[name]
+
+    def forget(self) -> None:
+        self._recent.clear()
+
+    def _on_load(self, weight: Tensor, precise: bool) -> Tensor | PackedWeight:
         if self.method is None or not self.method.spec.on_load or precise:
             return weight
         return self.method.quantize(weight=weight)
@@ -81,7 +127,8 @@ class Weights:
     def _unexplained(self, tensor: str) -> ConfigError:
         return ConfigError(
             f"'{self.checkpoint.source}' holds the quantized tensor {tensor}, but no quantization settings that "
-            "describe it; restore quantization_config in its config.json"
+            "an installed plugin reads; restore quantization_config in its config.json, or install or upgrade the "
+            "plugin for its format"
         )
 
 

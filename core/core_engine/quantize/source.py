@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from core_engine.config.args import EngineArgs
-from core_engine.config.model import describe_model
 from core_engine.config.model_files import ModelFiles
 from core_engine.config.model_rope import with_settled_rope
 from core_engine.contracts.errors import ConfigError
 from core_engine.engine.tokenizer import SETTINGS, VOCABULARIES
 from core_engine.quantize.order import Order
+from core_engine.registry.description import describe_model
 
 _SMALL_FILES = ("config.json", "generation_config.json", "*processor_config.json", *SETTINGS, *VOCABULARIES)
 

@@ -9,12 +9,12 @@ from importlib import import_module
 from packaging.utils import canonicalize_name
 
 from core_engine.config.args import EngineArgs
-from core_engine.config.model import ModelDescription
 from core_engine.contracts.errors import EngineError, PluginError
 from core_engine.contracts.hooks import CONTRACTS
 from core_engine.contracts.libraries import Library
 from core_engine.contracts.worker import DeviceSpec
 from core_engine.registry.checks import Checker
+from core_engine.registry.description import describe_model
 from core_engine.registry.discovery import broken_entry, run_hooks
 from core_engine.registry.isolation import Crash, run_isolated
 from core_engine.registry.libraries import compare_release, import_library
@@ -75,10 +75,10 @@ def diagnose(registry: Registry, *, timeout: float) -> list[Diagnosis]:
     ]
 
 
-def choose_in_isolation(registry: Registry, args: EngineArgs, model: ModelDescription, *, timeout: float) -> Choices:
+def choose_in_isolation(registry: Registry, args: EngineArgs, *, timeout: float) -> Choices:
     def choose() -> Choices | EngineError:
         try:
-            return choose_backends(registry, args, model)
+            return choose_backends(registry, args, describe_model(args, registry))
         except EngineError as error:
             return error
 

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 from packaging.version import InvalidVersion, Version
 
-from core_engine import contracts
 from core_engine.contracts.descriptor import CONTRACT_VERSION
-from core_engine.contracts.growth import FEATURE_METHODS
+from core_engine.contracts.growth import FEATURE_ARGUMENTS, FEATURE_METHODS
 from core_engine.contracts.hooks import CONTRACTS
 from core_engine.registry.parameters import Parameters
 from core_engine.registry.plugin_code import PluginCode
@@ -19,6 +18,8 @@ from core_engine.registry.report import Finding, Plugin
 from core_engine.registry.source.files import installed_path
 from core_engine.registry.source.names import Definition, Gap, Sources
 from core_engine.registry.source.signatures import parameters_of
+
+_OUR_BASES = ("core_engine.contracts.", "core_engine.executors.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +75,7 @@ def import_implementation(plugin: Plugin) -> tuple[type | None, list[Finding]]:
         return None, [_drift(plugin, _not_derived(plugin))]
 
     # A base that the core offers, such as RemoteExecutor, has methods of its own to be written.
-    contract = next(b for b in cls.__mro__ if issubclass(b, contract) and b.__module__.startswith(contracts.__name__))
+    contract = next(b for b in cls.__mro__ if issubclass(b, contract) and b.__module__.startswith(_OUR_BASES))
     methods = list(_methods(plugin, contract))
     unwritten = sorted(set(getattr(cls, "__abstractmethods__", ())) - {method.name for method in methods})
     findings = [_drift(plugin, f"{cls.__name__}.{name}() is abstract") for name in unwritten]
@@ -99,9 +100,10 @@ def _methods(plugin: Plugin, contract: type) -> Iterator[_Method]:
     for name, function in inspect.getmembers(contract, lambda m: inspect.isfunction(m) or inspect.ismethod(m)):
         if name == "__init__" or not name.startswith("_"):
             arguments = [p for p in inspect.signature(function).parameters.values() if p.kind == p.KEYWORD_ONLY]
+            added = [feature for feature in FEATURE_ARGUMENTS.get((plugin.kind, name), ()) if feature in claimed]
             yield _Method(
                 name=name,
-                keywords=tuple(p.name for p in arguments if p.default is p.empty or p.name in claimed),
+                keywords=(*(p.name for p in arguments if p.default is p.empty or p.name in claimed), *added),
                 on_class=inspect.ismethod(function),
                 must_be_written=name in promised or getattr(function, "__isabstractmethod__", False),
             )

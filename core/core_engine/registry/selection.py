@@ -20,6 +20,7 @@ from core_engine.registry.report import Finding, Plugin, problems_in, status_of
 logger = logging.getLogger(__name__)
 
 FLAGS: Mapping[Kind, str] = {
+    "architecture": "--model-impl",
     "worker": "--device",
     "attention": "--attention-backend",
     "kernels": "--kernel-backend",
@@ -102,11 +103,14 @@ def choose_backends(registry: Registry, args: EngineArgs, model: ModelDescriptio
     recordable = selector.chosen["attention"].descriptor.features & selector.chosen["kernels"].descriptor.features
     eager = args.enforce_eager or (capture is not None and capture.feature not in recordable)
     return Choices(
-        names={kind: plugin.name for kind, plugin in selector.chosen.items()},
+        names={"architecture": model.architecture, **{kind: plugin.name for kind, plugin in selector.chosen.items()}},
         setup=replace(setup, block_size=block_size(attention), enforce_eager=eager),
         device=device,
         executor=executor,
-        rejected=tuple(selector.rejected),
+        rejected=(
+            *(Rejection(kind="architecture", name=name, reasons=(why,)) for name, why in model.passed_over),
+            *selector.rejected,
+        ),
     )
 
 

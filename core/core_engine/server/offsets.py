@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from core_engine.engine.text import INCOMPLETE, TextStream
+from core_engine.engine.output.text import INCOMPLETE, TextStream
 from core_engine.server.vocabulary import Vocabulary
 
 

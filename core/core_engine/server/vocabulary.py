@@ -7,8 +7,8 @@ from typing import Any
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from core_engine.contracts.errors import RequestError
+from core_engine.engine.output.text import INCOMPLETE, Detokenizer
 from core_engine.engine.outputs import Logprob
-from core_engine.engine.text import INCOMPLETE, Detokenizer
 
 Position = Mapping[int, Logprob]
 

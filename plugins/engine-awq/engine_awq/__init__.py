@@ -9,7 +9,9 @@ def core_engine_quantization() -> list[Descriptor]:
         Descriptor(
             name="awq",
             implementation="engine_awq.method:Awq",
-            contract="1.0",
+            contract="1.1",
+            side_files=("quant_config.json",),
+            aliases=("awq_marlin",),
             features=frozenset({features.WRITE_CHECKPOINTS, features.CALIBRATION}),
             libraries=(
                 Library(

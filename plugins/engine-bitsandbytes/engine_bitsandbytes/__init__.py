@@ -10,7 +10,8 @@ def core_engine_quantization() -> list[Descriptor]:
         Descriptor(
             name="bitsandbytes",
             implementation="engine_bitsandbytes.method:BitsAndBytes",
-            contract="1.0",
+            contract="1.1",
+            settings_keys=("load_in_4bit", "load_in_8bit"),  # they are older than quant_method
             features=frozenset({features.QUANTIZE_ON_LOAD, writing}),
             libraries=(
                 Library(distribution="bitsandbytes", module="bitsandbytes", versions=">=0.49", capability=writing),

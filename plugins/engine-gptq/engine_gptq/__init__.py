@@ -37,7 +37,9 @@ def core_engine_quantization() -> list[Descriptor]:
         Descriptor(
             name="gptq",
             implementation="engine_gptq.method:Gptq",
-            contract="1.0",
+            contract="1.1",
+            side_files=("quantize_config.json",),
+            aliases=("gptq_marlin",),
             features=frozenset({features.WRITE_CHECKPOINTS, features.CALIBRATION}),
             libraries=(GPTQMODEL, AUTO_GPTQ),
         )

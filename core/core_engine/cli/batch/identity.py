@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from core_engine.config.args import EngineArgs
-from core_engine.config.model import describe_model
 from core_engine.records import Record
+from core_engine.registry.description import describe_model
 
 _SAME_BITS = frozenset(
     [

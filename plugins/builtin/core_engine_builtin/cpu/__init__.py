@@ -2,7 +2,7 @@
 
 from core_engine.plugin import Descriptor, features, hookimpl
 
-TAPE = "cpu_tape"
+RECORDING = "cpu_tape"
 """The feature of backends whose every operation is a native call that `CpuWorker` can record."""
 
 
@@ -15,7 +15,7 @@ def core_engine_attention() -> list[Descriptor]:
             contract="1.0",
             priority=10,
             devices=("cpu",),
-            features=frozenset({features.SLIDING_WINDOW, features.SOFT_CAP, TAPE}),
+            features=frozenset({features.SLIDING_WINDOW, features.SOFT_CAP, features.SINKS, RECORDING}),
         )
     ]
 
@@ -29,7 +29,7 @@ def core_engine_kernels() -> list[Descriptor]:
             contract="1.0",
             priority=10,
             devices=("cpu",),
-            features=frozenset({features.PACKED_WEIGHTS, TAPE}),
+            features=frozenset({features.PACKED_WEIGHTS, RECORDING}),
         )
     ]
 

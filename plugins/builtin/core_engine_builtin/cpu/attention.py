@@ -50,5 +50,15 @@ class CpuAttention(AttentionBackend):
         starts, lengths, slots = map(np.ascontiguousarray, (batch.query_starts, batch.sequence_lengths, batch.slots))
         self._attention.plan(starts, lengths, batch.block_tables, slots)
 
-    def run(self, *, query: Tensor, key: Tensor, value: Tensor, cache: _native.KvCache, out: Tensor) -> None:
-        submit(_native.attend(self._attention, cache, lend(query), lend(key), lend(value), lend(out)))
+    def run(
+        self,
+        *,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: _native.KvCache,
+        out: Tensor,
+        sinks: Tensor | None = None,
+    ) -> None:
+        tensors = lend(query), lend(key), lend(value), lend(out), None if sinks is None else lend(sinks)
+        submit(_native.attend(self._attention, cache, *tensors))

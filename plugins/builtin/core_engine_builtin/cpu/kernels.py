@@ -1,9 +1,20 @@
 """The `Kernels` contract on the native module. Weights are repacked at load, and the originals let go."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
-from core_engine.plugin import Activation, ExpertWeights, Kernels, KernelSpec, PackedWeight, Routing
+from core_engine.plugin import (
+    Activation,
+    ClampedSwiGLU,
+    Expert,
+    ExpertActivation,
+    GateFunction,
+    Kernels,
+    KernelSpec,
+    PackedWeight,
+    Projection,
+    Routing,
+)
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack as lend  # Several times cheaper than letting the bindings ask a tensor.
 
@@ -56,22 +67,92 @@ class CpuKernels(Kernels):
     def rotary(self, *, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
         submit(_native.rotary(self._isa, lend(query), lend(key), lend(positions), lend(cos_sin)))
 
-    def prepare_experts(self, *, experts: Sequence[ExpertWeights]) -> _native.Experts:
-        gated = [self.prepare_gated(gate=expert.gate, up=expert.up) for expert in experts]
-        return _native.Experts(gated, [self.prepare_linear(weight=expert.down, bias=None) for expert in experts])
+    def scale_add(self, *, x: Tensor, factor: float, addend: Tensor | None, out: Tensor) -> None:
+        submit(_native.scale_add(self._isa, lend(x), factor, _optional(addend), lend(out)))
 
-    def experts(
+    def gate(self, *, gate: Tensor, up: Tensor, function: GateFunction, out: Tensor) -> None:
+        submit(_native.gated_activation(self._isa, lend(gate), lend(up), _native.Activation[function], lend(out)))
+
+    def soft_cap(self, *, x: Tensor, cap: float) -> None:
+        submit(_native.soft_cap(self._isa, lend(x), cap))
+
+    def route(
         self,
         *,
-        x: Tensor,
         router_logits: Tensor,
-        weights: _native.Experts,
         routing: Routing,
-        activation: Activation,
+        bias: Tensor | None,
+        scales: Tensor | None,
+        chosen: Tensor,
+        shares: Tensor,
+    ) -> None:
+        rule = routing.renormalize, routing.score == "sigmoid", routing.groups, routing.top_groups
+        submit(
+            _native.route(
+                self._isa, lend(router_logits), lend(chosen), lend(shares), *rule, _optional(bias), _optional(scales)
+            )
+        )
+
+    def prepare_mixture(self, *, experts: Sequence[Expert], activation: ExpertActivation) -> _native.Experts:
+        def layers(projections: Iterable[Projection]) -> list[_native.Layer]:
+            return [self.prepare_linear(weight=one.weight, bias=one.bias) for one in projections]
+
+        gates, ups = [expert.gate for expert in experts if expert.gate], [expert.up for expert in experts]
+        downs = layers(expert.down for expert in experts)
+        if isinstance(activation, ClampedSwiGLU):
+            clamp = _native.Clamp(activation.limit, activation.alpha)
+            return _native.Experts(layers(gates), layers(ups), downs, _native.Activation.silu, clamp)
+        if activation == "relu2":
+            return _native.Experts([], layers(ups), downs, _native.Activation.relu)
+        if any(one.bias is not None for one in gates + ups):
+            return _native.Experts(layers(gates), layers(ups), downs, _native.Activation[activation])
+        fused = [self.prepare_gated(gate=gate.weight, up=up.weight) for gate, up in zip(gates, ups, strict=True)]
+        return _native.Experts([], fused, downs, _native.Activation[activation])
+
+    def mixture(self, *, x: Tensor, chosen: Tensor, shares: Tensor, weights: _native.Experts, out: Tensor) -> None:
+        submit(_native.mixture(weights, lend(x), lend(chosen), lend(shares), lend(out)))
+
+    def convolve(
+        self, *, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor, rows: Tensor, out: Tensor
+    ) -> None:
+        submit(
+            _native.convolve(self._isa, lend(x), lend(weight), _optional(bias), silu, *map(lend, (state, rows, out)))
+        )
+
+    def gated_delta_rule(
+        self,
+        *,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        beta: Tensor,
+        dt: Tensor,
+        dt_bias: Tensor,
+        rates: Tensor,
+        state: Tensor,
+        rows: Tensor,
         out: Tensor,
     ) -> None:
-        tensors = lend(x), lend(router_logits), lend(out)
-        submit(_native.experts(weights, routing.top_k, routing.renormalize, _native.Activation[activation], *tensors))
+        tensors = query, key, value, dt, dt_bias, rates, beta, state, rows, out
+        submit(_native.gated_delta_rule(self._isa, *map(lend, tensors)))
+
+    def selective_scan(
+        self,
+        *,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        dt: Tensor,
+        dt_bias: Tensor,
+        dt_limits: tuple[float, float],
+        rates: Tensor,
+        skip: Tensor,
+        state: Tensor,
+        rows: Tensor,
+        out: Tensor,
+    ) -> None:
+        tensors = query, key, value, dt, dt_bias, rates, skip, state, rows, out
+        submit(_native.selective_scan(self._isa, *map(lend, tensors), *dt_limits))
 
     def _pack(self, weight: Tensor | PackedWeight, bias: Tensor | None = None) -> _native.Matrix:
         threads = torch.get_num_threads()
@@ -82,11 +163,15 @@ class CpuKernels(Kernels):
             bits=weight.bits,
             scales=lend(weight.scales),
             groups=_vector(weight.groups),
-            zeros=None if weight.zeros is None else lend(weight.zeros),
+            zeros=_optional(weight.zeros),
             code_book=_vector(weight.code_book),
             bias=_vector(bias),
             threads=threads,
         )
+
+
+def _optional(tensor: Tensor | None) -> object:
+    return None if tensor is None else lend(tensor)
 
 
 def _vector(tensor: Tensor | None) -> object:

@@ -7,7 +7,7 @@ import torch
 from core_engine.plugin import Capture, DeviceSpec, Worker
 from torch import Tensor
 
-from core_engine_builtin.cpu import TAPE
+from core_engine_builtin.cpu import RECORDING
 from core_engine_builtin.cpu.collectives import GlooCollectives
 from core_engine_builtin.cpu.memory import available_memory
 from core_engine_builtin.cpu.recording import record, submit
@@ -15,7 +15,7 @@ from core_engine_builtin.cpu.recording import record, submit
 CACHE_SHARE = 0.5
 """Of the memory that is available. Unlike a GPU's, the rest has other users."""
 
-LARGEST_TAPE = 512
+LARGEST_RECORDING = 512
 """In tokens. Beside a larger step's arithmetic, its Python calls cost little."""
 
 
@@ -46,7 +46,9 @@ class CpuWorker(Worker):
 
     @classmethod
     def capture_plan(cls) -> Capture:
-        return Capture(feature=TAPE, sizes=tuple(range(1, LARGEST_TAPE + 1)), decode_only=False, at_start_up=False)
+        return Capture(
+            feature=RECORDING, sizes=tuple(range(1, LARGEST_RECORDING + 1)), decode_only=False, at_start_up=False
+        )
 
     def capture(self, *, run: Callable[[], None]) -> Callable[[], None]:
         return record(run)

@@ -17,15 +17,17 @@ class ReferenceAttention(AttentionBackend):
     def plan(self, *, batch: AttentionBatch) -> None:
         self._batch = batch
 
-    def run(self, *, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, out: Tensor) -> None:
+    def run(
+        self, *, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None = None
+    ) -> None:
         batch, by_slot = self._batch, cache.flatten(1, 2)
         by_slot[:, batch.slots.tolist()] = torch.stack([key, value]).to(cache.dtype)
         for i, length in enumerate(batch.sequence_lengths.tolist()):
             rows = slice(batch.query_starts[i], batch.query_starts[i + 1])
             table = torch.tensor(batch.block_tables[i], device=cache.device)
-            out[rows] = self._attend(query[rows].float(), by_slot, table, length)
+            out[rows] = self._attend(query[rows].float(), by_slot, table, length, sinks)
 
-    def _attend(self, query: Tensor, by_slot: Tensor, table: Tensor, length: int) -> Tensor:
+    def _attend(self, query: Tensor, by_slot: Tensor, table: Tensor, length: int, sinks: Tensor | None) -> Tensor:
         spec = self.spec
         window = spec.sliding_window or length
         first_query = length - len(query)
@@ -38,4 +40,6 @@ class ReferenceAttention(AttentionBackend):
             scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
         distance = positions[-len(query) :, None] - positions
         scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf)
-        return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], dim=-1)
+        return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(values)], values)

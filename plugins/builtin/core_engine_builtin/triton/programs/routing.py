@@ -27,7 +27,8 @@ def choose_experts(
         best_odds = tl.where(choices == choice, highest, best_odds)
         left = tl.where(experts == best, -1.0, left)
     total = tl.sum(best_odds, 0) if RENORMALIZE else tl.sum(odds, 0)
-    tl.store(shares + token * TOP_K + choices, best_odds / total, choices < TOP_K)
+    # The product passes on the NaN of an expert that was not chosen.
+    tl.store(shares + token * TOP_K + choices, best_odds / (total + 0.0 * tl.sum(odds, 0)), choices < TOP_K)
 
 
 @triton.jit(do_not_specialize=["tokens"])

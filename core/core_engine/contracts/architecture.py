@@ -1,0 +1,42 @@
+"""An architecture plugin describes a family of models: from a configuration to a `ModelSpec`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from core_engine.contracts.model.spec import ModelSpec, TransformersSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArchitectureSpec:
+    config: Any
+    """transformers' configuration of the whole checkpoint, which may have a vision tower beside its text model."""
+    remote_code: bool = False
+    """The checkpoint brings its own model code, and the user trusts it."""
+
+    @property
+    def text(self) -> Any:
+        """The configuration of the text model."""
+        return self.config.get_text_config(decoder=True)
+
+    @property
+    def features(self) -> frozenset[str]:
+        return frozenset()
+
+
+class Architecture(ABC):
+    def __init__(self, *, spec: ArchitectureSpec) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    def describe(self) -> ModelSpec | TransformersSpec:
+        """Raise `Unsupported` for a setting that it cannot express. The next architecture is then asked."""
+
+    @classmethod
+    def samples(cls) -> Iterable[Mapping[str, Any]]:
+        """Configurations for `core-engine check`, beside the default of each model type.
+
+        Each has a "model_type" and the text model's settings that switch a feature on. The kit makes the sizes tiny.
+        """
+        return ()

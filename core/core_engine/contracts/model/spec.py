@@ -1,0 +1,83 @@
+"""A whole model. Cache sizes, sharding and what is asked of backends all follow from this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+
+from core_engine.contracts.model.caches import Cache, PagedCache
+from core_engine.contracts.model.feed_forward import FeedForward, LayerEmbeddings
+from core_engine.contracts.model.mixers import Attention, LatentAttention, Mixer
+from core_engine.contracts.model.tensors import Norm
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """Adds multiplier * post_norm(part(norm(x))) to the residual stream x."""
+
+    part: Mixer | FeedForward | tuple[Sublayer, ...]
+    """Several sublayers take the same input, and their results are summed."""
+    norm: Norm | None = None
+    post_norm: Norm | None = None
+    _: KW_ONLY
+    multiplier: float = 1.0
+
+    def parts(self) -> Iterator[Mixer | FeedForward]:
+        if isinstance(self.part, tuple):
+            yield from (part for sublayer in self.part for part in sublayer.parts())
+        else:
+            yield self.part
+
+
+@dataclass(frozen=True)
+class Layer:
+    sublayers: tuple[Sublayer, ...]
+    _: KW_ONLY
+    scale: str | None = None
+    """A tensor of one number, which multiplies the residual stream after them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    vocab_size: int
+    width: int
+    max_positions: int
+    layers: tuple[Layer, ...]
+    final_norm: Norm
+    embedding: str = "embed_tokens"
+    tied: bool = False
+    """The embedding is also the output head, unless the checkpoint has an `lm_head` that differs."""
+    embedding_multiplier: float = 1.0
+    logit_multiplier: float = 1.0
+    logit_cap: float | None = None
+    layer_embeddings: LayerEmbeddings | None = None
+    roots: tuple[str, ...] = ("model.", "", "model.language_model.", "language_model.model.", "model.text_model.")
+    """What may come before the tensors' names. The first under which the final norm is stored counts."""
+    unused: tuple[str, ...] = ()
+    """Modules that checkpoints hold and the model does not use. Any other tensor in a layer must be read."""
+
+    def mixers(self) -> Iterator[tuple[int, Mixer]]:
+        """Each with the number of its layer."""
+        for number, layer in enumerate(self.layers):
+            for sublayer in layer.sublayers:
+                yield from ((number, part) for part in sublayer.parts() if isinstance(part, Mixer))
+
+    @property
+    def caches(self) -> tuple[Cache, ...]:
+        return tuple(mixer.cache for _, mixer in self.mixers())
+
+    @property
+    def rope_switch(self) -> int | None:
+        ropes = (mixer.rope for _, mixer in self.mixers() if isinstance(mixer, Attention | LatentAttention))
+        return next((rope.switch for rope in ropes if rope and rope.switch), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformersSpec:
+    """A model that runs through transformers' own modules, with our attention, linear layers and experts put in."""
+
+    vocab_size: int
+    max_positions: int
+    caches: tuple[PagedCache, ...]
+    """One for each call that a forward pass makes to transformers' attention interface."""
+    rope_switch: None = None

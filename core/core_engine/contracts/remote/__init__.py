@@ -1,1 +1,0 @@
-"""Workers in processes of their own. An executor says where they are launched; the rest is the same everywhere."""

@@ -1,0 +1,1 @@
+"""Which blocks of the workers' caches hold which tokens. No tensors."""

@@ -1,0 +1,43 @@
+"""A run of tokens and how much of it the cache holds."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    token_ids: list[int]
+    salt: str = ""
+    is_cached: bool = False
+    """Whether it holds blocks. What follows is valid only then."""
+    computed: int = 0
+    is_long: bool = False
+    """Whether it is computed with the rope of sequences past the switch."""
+    tables: "list[array[int]]" = field(default_factory=list)
+    """One for each group of paged caches, indexed by absolute position."""
+    state: int = 0
+    snapshots: dict[int, int] = field(default_factory=dict)
+    """By length, the slots that steps in flight write its state to."""
+    is_guessing: bool = False
+    worth_keeping: set[int] = field(default_factory=set)
+    """The lengths at which a snapshot outlasts the next one."""
+    latest_snapshot: bytes = b""
+    _digests: list[bytes] = field(default_factory=list)
+
+    def copy(self) -> "Sequence":
+        """The same tokens, out of the cache."""
+        return Sequence(self.token_ids.copy(), self.salt, is_long=self.is_long, _digests=self._digests.copy())
+
+    def set_long(self, is_long: bool) -> None:
+        if is_long != self.is_long:
+            self.is_long, self._digests = is_long, []
+
+    def digest(self, index: int, block_size: int) -> bytes:
+        """Names a full block together with all that precedes it. SHA-256, so that nobody can forge a collision."""
+        digests = self._digests
+        while len(digests) <= index:
+            before = digests[-1] if digests else hashlib.sha256(ascii((self.salt, self.is_long)).encode()).digest()
+            tokens = array("i", self.token_ids[len(digests) * block_size : (len(digests) + 1) * block_size])
+            digests.append(hashlib.sha256(b"block" + before + tokens.tobytes()).digest())
+        return digests[index]

@@ -1,0 +1,1 @@
+"""Which tokens each step computes, and what becomes of its results."""

@@ -1,0 +1,192 @@
+"""Turns one replica's requests into steps, and the steps' results into outputs. It has no threads and no model."""
+
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+
+from core_engine.contracts.errors import EngineError, NotFiniteError, RequestError
+from core_engine.contracts.step import Draw, Scoring, Step, StepResult
+from core_engine.engine.cache.sequence import Sequence
+from core_engine.engine.output.generation import Generation
+from core_engine.engine.output.text import Detokenizer
+from core_engine.engine.outputs import EngineStats, RequestOutput
+from core_engine.engine.request import Request
+from core_engine.engine.scheduling.beam_search import BeamJob
+from core_engine.engine.scheduling.decoding import DecodingJob
+from core_engine.engine.scheduling.job import Chunk, Plan
+from core_engine.engine.scheduling.sampling import SampleJob
+from core_engine.engine.scheduling.scheduler import Scheduler
+from core_engine.engine.structured.masks import MaskStream
+
+Delivery = tuple[Request, RequestOutput | EngineError]
+
+
+class Batcher:
+    def __init__(self, scheduler: Scheduler, detokenizer: Detokenizer, dtype: str) -> None:
+        self.scheduler = scheduler
+        self._dtype = dtype
+        self._detokenizer = detokenizer
+        self._generations: dict[Request, Generation] = {}
+        self._counters = EngineStats()
+
+    def add(self, request: Request, masks: MaskStream | None = None) -> None:
+        generation = self._generations[request] = Generation(request, self._detokenizer, masks)
+        sequence = Sequence(request.prompt_token_ids.copy(), request.cache_salt)
+        if request.params.use_beam_search:
+            self.scheduler.add(BeamJob(generation, self.scheduler, sequence))
+        else:
+            self.scheduler.add(SampleJob(generation, self.scheduler, sequence, range(request.width)))
+
+    def abort(self, request: Request) -> list[Delivery]:
+        if request not in self._generations:
+            return []
+        return [(request, self._stop(self._generations[request], "abort").output())]
+
+    def drop_failed_grammars(self) -> list[Delivery]:
+        errors = {
+            job.request: error
+            for job in cast(list[DecodingJob], self.scheduler.running)
+            if job.request.params.structured_outputs
+            for sequence in job.sequences
+            if (masks := job.completion(sequence).masks) and (error := masks.error())
+        }
+        for request in errors:
+            self.abort(request)
+        return [(request, grammar_error(error)) for request, error in errors.items()]
+
+    def build_step(self, plan: Plan) -> Step:
+        token_ids: list[int] = []
+        positions: list[int] = []
+        starts = [0]
+        draws: list[Draw] = []
+        scorings: list[Scoring] = []
+        for chunk in plan.chunks:
+            job, chunk.first_row = cast(DecodingJob, chunk.job), len(token_ids)
+            token_ids += chunk.token_ids
+            positions += range(chunk.start, chunk.stop)
+            starts.append(len(token_ids))
+            if chunk.stop >= len(chunk.sequence.token_ids):
+                first_draw = len(draws)
+                draws += job.draws(chunk)
+                chunk.draws = range(first_draw, len(draws))
+            if chunk.token_ids[0] >= 0 and (scoring := job.scoring(chunk)):
+                chunk.scoring = len(scorings)
+                scorings.append(scoring)
+        layout, sequences = self.scheduler.cache.layout, [chunk.sequence for chunk in plan.chunks]
+        return Step(
+            token_ids=np.array(token_ids, np.int32),
+            positions=np.array(positions, np.int32),
+            query_starts=np.array(starts, np.int32),
+            sequence_lengths=np.array([chunk.stop for chunk in plan.chunks], np.int32),
+            block_tables=self._block_tables(sequences) if layout.groups else (),
+            block_copies=tuple(plan.copies),
+            state_slots=np.array([one.state for one in sequences], np.int32) if layout.has_state else None,
+            snapshots=_snapshots(plan) if layout.has_state else (),
+            long_rope=np.array([one.is_long for one in sequences], np.int32) if layout.rope_switch else None,
+            draws=draws,
+            scorings=scorings,
+        )
+
+    def apply(self, plan: Plan, result: StepResult) -> list[Delivery]:
+        chunks, deliveries = self._drop_not_finite(plan.chunks, set(result.not_finite))
+        advanced: dict[Generation, None] = {}
+        for chunk in chunks:
+            job = cast(DecodingJob, chunk.job)
+            generation = job.generation
+            if job not in generation.jobs:  # it ended while the step was in flight
+                continue
+            if chunk.scoring is not None:
+                generation.add_prompt_scores(list(result.scored[chunk.scoring]))
+            if not chunk.draws:
+                self.scheduler.cache.commit(chunk.sequence, chunk.stop)
+                continue
+            if not generation.completions[0].token_ids:
+                self._count_prompt(generation)
+            if job.request.max_tokens:
+                self._counters.generation_tokens += job.advance(chunk, result)
+            else:
+                self.scheduler.cache.commit(chunk.sequence, chunk.stop)
+                self._stop(generation, "length")
+            advanced[generation] = None
+
+        for generation in advanced:
+            generation.note_token()
+            if not generation.jobs:
+                self._generations.pop(generation.request, None)
+            if generation.request.stream or not generation.jobs:
+                deliveries.append((generation.request, generation.outcome()))
+        return deliveries
+
+    def stats(self) -> EngineStats:
+        scheduler, pools = self.scheduler, self.scheduler.cache.pools
+        running = len({job.request for job in cast(list[DecodingJob], scheduler.running.copy())})
+        return replace(
+            self._counters,
+            running=running,
+            blocks_used=sum(pool.size - pool.free for pool in pools),
+            blocks_total=sum(pool.size for pool in pools),
+            preemptions=scheduler.preemptions,
+        )
+
+    def _drop_not_finite(self, chunks: list[Chunk], rows: set[int]) -> tuple[list[Chunk], list[Delivery]]:
+        """The sound chunks, and errors for the others. Those are never committed, so no prompt finds their blocks."""
+        if not rows:
+            return chunks, []
+        sound: list[Chunk] = []
+        errors: list[Delivery] = []
+        for chunk in chunks:
+            job = cast(DecodingJob, chunk.job)
+            if rows.isdisjoint(range(chunk.first_row, chunk.first_row + len(chunk.token_ids))):
+                sound.append(chunk)
+            elif chunk.stop > len(chunk.sequence.token_ids):  # a guess may be to blame, so it runs again without
+                job.may_guess = False
+                if self.scheduler.cache.layout.has_state and chunk.sequence.is_cached:
+                    self.scheduler.recompute(job)
+            elif job in job.generation.jobs:
+                self.abort(job.request)
+                errors.append((job.request, _not_finite_error(self._dtype)))
+        return sound, errors
+
+    def _count_prompt(self, generation: Generation) -> None:
+        self._counters.prompt_tokens += len(generation.request.prompt_token_ids)
+        self._counters.prefix_cache_queries += len(generation.request.prompt_token_ids)
+        self._counters.prefix_cache_hits += generation.cached_tokens or 0
+
+    def _stop(self, generation: Generation, reason: str) -> Generation:
+        for job in cast(list[DecodingJob], list(generation.jobs)):
+            job.end()
+        generation.finish(reason)
+        del self._generations[generation.request]
+        return generation
+
+    def _block_tables(self, sequences: list[Sequence]) -> tuple[np.ndarray, ...]:
+        width = max(len(sequence.tables[0]) for sequence in sequences)
+        tables = np.zeros((len(self.scheduler.cache.layout.groups), len(sequences), width), np.int32)
+        for row, sequence in enumerate(sequences):
+            for group, table in enumerate(sequence.tables):
+                tables[group, row, : len(table)] = table
+        return tuple(tables)
+
+
+def _snapshots(plan: Plan) -> tuple[tuple[int, int], ...]:
+    return tuple(
+        (chunk.first_row + length - 1 - chunk.start, slot)
+        for chunk in plan.chunks
+        for length, slot in chunk.sequence.snapshots.items()
+        if length > chunk.start
+    )
+
+
+def _not_finite_error(dtype: str) -> NotFiniteError:
+    cause = "the checkpoint's weights are probably damaged; download, train or convert it again"
+    if dtype == "float16":
+        cause = (
+            "its activations probably overflow float16; start the engine with --dtype bfloat16 "
+            '(dtype="bfloat16"), and if that fails too, check the weights'
+        )
+    return NotFiniteError(f"the model computed numbers that are not finite (NaN or infinity) for this request: {cause}")
+
+
+def grammar_error(error: BaseException) -> EngineError:
+    return error if isinstance(error, EngineError) else RequestError(f"the output's grammar failed: {error}")

@@ -1,0 +1,69 @@
+"""What the scheduler deals in."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+from core_engine.contracts.step import BlockCopy
+from core_engine.engine.cache.sequence import Sequence
+
+
+class Job(ABC):
+    """Sequences that are admitted and preempted together: one sample, or a request's beams."""
+
+    sequences: list[Sequence]
+    num_sequences: int
+    """How many of `max_num_seqs` it takes, counting sequences it is about to fork."""
+
+    @abstractmethod
+    def reusable_tokens(self) -> int:
+        """How much of the first sequence may come from the prefix cache."""
+
+    @abstractmethod
+    def blocks_to_admit(self) -> tuple[int, ...]:
+        """How many blocks of each pool must be free for it to start beside other jobs."""
+
+    @abstractmethod
+    def admitted(self, cached_tokens: int) -> None: ...
+
+    @abstractmethod
+    def ready(self, sequence: Sequence) -> bool:
+        """False while the sequence's next draw waits for a grammar."""
+
+    def drafts(self, limit: int) -> list[int]:
+        """Guesses at the tokens that come next, for the step to confirm."""
+        return []
+
+    def can_run_ahead(self) -> bool:
+        """Whether its next step can be planned before this step's token is known."""
+        return False
+
+
+@dataclass(slots=True)
+class Chunk:
+    """One sequence's rows in a step."""
+
+    job: Job
+    sequence: Sequence
+    start: int
+    token_ids: list[int]
+    first_row: int = 0
+    draws: range = range(0)
+    """Its place among the rows and draws, once the step is built."""
+    scoring: int | None = None
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+@dataclass(slots=True)
+class Plan:
+    chunks: list[Chunk] = field(default_factory=list)
+    copies: list[BlockCopy] = field(default_factory=list)
+    tokens: int = 0
+
+    def add(self, chunk: Chunk) -> None:
+        self.chunks.append(chunk)
+        self.tokens += len(chunk.token_ids)

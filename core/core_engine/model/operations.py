@@ -1,0 +1,245 @@
+"""Turns a checkpoint's weights into operations, so that models know nothing of formats, ranks or devices."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import cast, get_args
+
+import torch
+from torch import Tensor
+
+from core_engine.contracts import plain
+from core_engine.contracts.errors import ConfigError
+from core_engine.contracts.kernels import (
+    Activation,
+    Expert,
+    ExpertActivation,
+    ExpertWeights,
+    Kernels,
+    Projection,
+    Routing,
+)
+from core_engine.contracts.model.tensors import Linear
+from core_engine.contracts.quantization import CustomLinear
+from core_engine.model.matrix import Matrix, round_to_nearest, stack
+from core_engine.model.ranks import Ranks
+from core_engine.model.weights import Weights
+
+Operation = Callable[[Tensor, Tensor], None]
+"""From its first argument into its second."""
+ExpertMatrices = tuple[Matrix | None, Matrix, Matrix]
+"""The gate, up and down projections."""
+
+_PLAIN_BODIES = (
+    *(Kernels.scale_add, Kernels.gate, Kernels.route, Kernels.mixture),
+    *(Kernels.convolve, Kernels.gated_delta_rule, Kernels.selective_scan),
+)
+
+
+class Operations:
+    def __init__(self, *, weights: Weights, kernels: Kernels, ranks: Ranks, head_bits: int | None) -> None:
+        self.weights, self.kernels, self.ranks = weights, kernels, ranks
+        self._head_bits = head_bits
+        self._shared_buffers: dict[int, Tensor] = {}
+        self.recordable = ranks.size == 1 or kernels.spec.device != "cpu"
+        """Whether a worker can record every operation built so far."""
+
+    def buffer(self, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Room for the largest step."""
+        spec = self.kernels.spec
+        return torch.empty(spec.max_tokens, width, dtype=dtype or self.weights.activation_dtype, device=spec.device)
+
+    def _shared_buffer(self, width: int) -> Tensor:
+        """For values that last only as long as one operation."""
+        if width not in self._shared_buffers:
+            self._shared_buffers[width] = self.buffer(width)
+        return self._shared_buffers[width]
+
+    def note_call(self, function: Callable[..., None]) -> None:
+        """A PyTorch body that the kernels inherit may wait for the device, or be invisible to a recording."""
+        if getattr(function, "__func__", None) in _PLAIN_BODIES:
+            self.recordable = False
+
+    def linear(self, *parts: Matrix) -> Operation:
+        """The parts' outputs side by side, from one product where their formats agree."""
+        kernels, whole = self.kernels, stack(parts)
+        if whole is None:
+            return _side_by_side([self.linear(part) for part in parts], [part.shape[0] for part in parts])
+        if isinstance(whole.weight, CustomLinear):
+            self.recordable = False
+            return _custom(whole.weight, None if whole.bias is None else whole.bias.to(kernels.spec.device))
+        prepared = kernels.prepare_linear(weight=whole.weight, bias=whole.bias)
+        return lambda x, out: kernels.linear(x=x, weight=prepared, out=out)
+
+    def function(self, matrix: Matrix) -> Callable[[Tensor], Tensor]:
+        """A linear layer that returns its result."""
+        linear, outputs = self.linear(matrix), matrix.shape[0]
+
+        def run(x: Tensor) -> Tensor:
+            linear(x, out := x.new_empty(len(x), outputs))
+            return out
+
+        return run
+
+    def summed_linear(self, matrix: Matrix, inputs: range) -> Operation:
+        """From this rank's share of the inputs to all the outputs."""
+        linear, ranks = self.linear(matrix.inputs(inputs)), self.ranks
+
+        def run(x: Tensor, out: Tensor) -> None:
+            linear(x, out)
+            ranks.sum(out)
+
+        return run
+
+    def gathered_linear(self, *parts: Matrix) -> Operation:
+        """From all the inputs to the parts' outputs side by side, of which this rank computes its share."""
+        widths = [part.shape[0] for part in parts]
+        shares = [self.linear(part.outputs(self.ranks.share(part.shape[0]))) for part in parts]
+        return _side_by_side(list(map(self._gathered, shares, widths)), widths)
+
+    def _gathered(self, linear: Operation, outputs: int) -> Operation:
+        ranks, width = self.ranks, len(self.ranks.share(outputs))
+
+        def run(x: Tensor, out: Tensor) -> None:
+            part = x.new_empty(len(x), width)
+            linear(x, part)
+            ranks.gather(part, out)
+
+        return linear if ranks.size == 1 else run
+
+    def gated(self, gate: Matrix, up: Matrix, activation: Activation) -> Operation:
+        kernels = self.kernels
+        unbiased = gate.bias is None and up.bias is None
+        if unbiased and not isinstance(gate.weight, CustomLinear) and not isinstance(up.weight, CustomLinear):
+            prepared = kernels.prepare_gated(gate=gate.weight, up=up.weight)
+            return lambda x, out: kernels.gated_linear(x=x, weight=prepared, activation=activation, out=out)
+        project, scratch = self.linear(gate, up), self._shared_buffer(2 * gate.shape[0])
+
+        def run(x: Tensor, out: Tensor) -> None:
+            both = scratch[: len(x)]
+            project(x, both)
+            gates, ups = both.chunk(2, dim=1)
+            kernels.gated_activation(gate=gates, up=ups, activation=activation, out=out)
+
+        return run
+
+    def mixture(self, experts: Sequence[ExpertMatrices], activation: ExpertActivation) -> Callable[..., None]:
+        """As `Kernels.mixture`, without its weights."""
+        kernels = self.kernels
+        if (whole := _as_projections(experts)) is not None:
+            self.note_call(kernels.mixture)
+            return partial(kernels.mixture, weights=kernels.prepare_mixture(experts=whole, activation=activation))
+
+        self.recordable = False
+        functions = [
+            plain.expert_of(
+                kernels, self.function(gate) if gate else None, self.function(up), self.function(down), activation
+            )
+            for gate, up, down in experts
+        ]
+        return partial(plain.mixture, experts=functions)
+
+    def fused_experts(
+        self, experts: Sequence[ExpertMatrices], routing: Routing, activation: ExpertActivation
+    ) -> Callable[..., None] | None:
+        """As `Kernels.experts`, with only its tensors left to give, if the kernels have it and it can do the job."""
+        kernels, whole = self.kernels, _as_projections(experts)
+        is_plain = routing == Routing(top_k=routing.top_k, renormalize=routing.renormalize)
+        if type(kernels).experts is Kernels.experts or not is_plain or activation not in get_args(Activation):
+            return None
+        weights = [
+            ExpertWeights(gate=one.gate.weight, up=one.up.weight, down=one.down.weight)
+            for one in whole or ()
+            if one.gate and one.gate.bias is None and one.up.bias is None and one.down.bias is None
+        ]
+        if len(weights) < len(experts):
+            return None
+        prepared, function = kernels.prepare_experts(experts=weights), cast(Activation, activation)
+        return partial(kernels.experts, weights=prepared, routing=routing, activation=function)
+
+    def embedding(self, name: str, shape: tuple[int, int]) -> Operation:
+        """Divided by vocabulary."""
+        share = self.ranks.share(shape[0])
+        table = _rows(self.weights.tensor(f"{name}.weight", shape, self.weights.dtype), share)
+        return self._embedding(self.kernels.prepare_embedding(weight=table), share)
+
+    def vocabulary(
+        self, embedding: str, head: str, shape: tuple[int, int], *, tied: bool, bias: bool = False
+    ) -> tuple[Operation, Operation]:
+        """The embedding and the output head, each divided by vocabulary. Tied ones are held once."""
+        weights, kernels, share = self.weights, self.kernels, self.ranks.share(shape[0])
+        if tied:
+            embedding = weights.checkpoint.find(embedding, head)
+        table = _rows(weights.tensor(f"{embedding}.weight", shape, weights.dtype), share)
+        if tied and set(weights.checkpoint.under(head)) <= {"bias"}:
+            offsets = weights.tensor(f"{head}.bias", shape[:1], weights.activation_dtype) if bias else None
+            matrix = Matrix(head, (len(share), shape[1]), table, None if offsets is None else _rows(offsets, share))
+        else:
+            matrix = weights.matrix(Linear(head, bias=bias), shape, precise=True).outputs(share)
+        if self._head_bits is not None:
+            if not isinstance(matrix.weight, Tensor):
+                raise ConfigError(f"{head} is already quantized in this checkpoint; leave quantize_head out")
+            matrix = replace(matrix, weight=round_to_nearest(matrix.weight, self._head_bits))
+
+        if tied and matrix.bias is None and isinstance(matrix.weight, Tensor) and _same(matrix.weight, table):
+            lookup, prepared = kernels.prepare_tied(weight=table)
+
+            def project(x: Tensor, out: Tensor) -> None:
+                kernels.linear(x=x, weight=prepared, out=out)
+
+            return self._embedding(lookup, share), self._gathered(project, shape[0])
+        lookup = kernels.prepare_embedding(weight=table)
+        return self._embedding(lookup, share), self._gathered(self.linear(matrix), shape[0])
+
+    def _embedding(self, table: object, share: range) -> Operation:
+        kernels, ranks = self.kernels, self.ranks
+        if ranks.size == 1:
+            return lambda token_ids, out: kernels.embed(token_ids=token_ids, table=table, out=out)
+
+        def run(token_ids: Tensor, out: Tensor) -> None:
+            nearest = token_ids.clamp(share.start, share.stop - 1)
+            kernels.embed(token_ids=nearest - share.start, table=table, out=out)
+            out.masked_fill_((nearest != token_ids)[:, None], 0)
+            ranks.sum(out)
+
+        return run
+
+
+def _as_projections(experts: Sequence[ExpertMatrices]) -> list[Expert] | None:
+    """None if one is in a format of its own."""
+    whole = []
+    for matrices in experts:
+        gate, up, down = (
+            None
+            if one is None or isinstance(one.weight, CustomLinear)
+            else Projection(weight=one.weight, bias=one.bias)
+            for one in matrices
+        )
+        if up is None or down is None or (gate is None) != (matrices[0] is None):
+            return None
+        whole.append(Expert(gate=gate, up=up, down=down))
+    return whole
+
+
+def _rows(tensor: Tensor, span: range) -> Tensor:
+    return tensor if len(span) == len(tensor) else tensor[span.start : span.stop].clone()
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first is second or first.equal(second)
+
+
+def _side_by_side(operations: Sequence[Operation], widths: Sequence[int]) -> Operation:
+    def run(x: Tensor, out: Tensor) -> None:
+        for operation, width, stop in zip(operations, widths, accumulate(widths), strict=True):
+            operation(x, out[:, stop - width : stop])
+
+    return operations[0] if len(operations) == 1 else run
+
+
+def _custom(layer: CustomLinear, bias: Tensor | None) -> Operation:
+    def run(x: Tensor, out: Tensor) -> None:
+        out.copy_(layer.forward(x) if bias is None else layer.forward(x) + bias)
+
+    return run

@@ -1,0 +1,69 @@
+"""A mixture of experts: a router chooses, and the chosen experts run. Each rank holds its share of every expert."""
+
+import torch
+
+from core_engine.contracts.errors import ConfigError
+from core_engine.contracts.model.feed_forward import Experts
+from core_engine.contracts.model.tensors import Linear, Norm
+from core_engine.model.builder import Builder
+from core_engine.model.matrix import Matrix
+from core_engine.model.program import Buffer
+
+
+def experts(build: Builder, part: Experts, x: Buffer, out: Buffer) -> None:
+    _check(part)
+    router = build.matrix(part.router, part.count, x.width, precise=True)
+    [logits] = build.project("router", _normed(build, part.router_norm, x), router)
+    x, result = _normed(build, part.norm, x), out
+    if part.latent:
+        [x] = build.project("expert input", x, build.matrix(part.latent[1], part.latent[0], x.width))
+        result = build.buffer("expert output", x.width)
+
+    def read(linear: Linear, number: int, *shape: int) -> Matrix:
+        return build.matrix(linear, shape[0], shape[1], expert=number)
+
+    share = build.ranks.share(part.width)
+    matrices = [
+        (
+            read(part.gate, number, part.width, x.width).outputs(share) if part.gate else None,
+            read(part.up, number, part.width, x.width).outputs(share),
+            read(part.down, number, x.width, part.width).inputs(share),
+        )
+        for number in range(part.count)
+    ]
+    bias = build.on_device(build.floats(part.router_bias, part.count)) if part.router_bias else None
+    scales = None
+    if part.scales or part.multiplier != 1:
+        stored = build.floats(part.scales, part.count) if part.scales else torch.ones(part.count)
+        scales = build.on_device(stored * part.multiplier)
+
+    operations, routing = build.operations, part.routing
+    if bias is None and scales is None and (fused := operations.fused_experts(matrices, routing, part.activation)):
+        build.add(fused, x=x, router_logits=logits, out=result)
+    else:
+        chosen = build.buffer("chosen", routing.top_k, torch.int32)
+        shares = build.buffer("shares", routing.top_k, torch.float32)
+        choices = {"chosen": chosen, "shares": shares}
+        build.add(build.kernels.route, router_logits=logits, routing=routing, bias=bias, scales=scales, **choices)
+        build.add(operations.mixture(matrices, part.activation), x=x, out=result, **choices)
+    if build.ranks.size > 1:
+        build.add(build.ranks.sum, result)
+    if part.latent:
+        build.add(operations.linear(build.matrix(part.latent[2], out.width, result.width)), result, out)
+
+
+def _normed(build: Builder, norm: Norm | None, x: Buffer) -> Buffer:
+    if norm is None:
+        return x
+    build.norm(norm, x, normed := build.buffer("normed for experts", x.width))
+    return normed
+
+
+def _check(part: Experts) -> None:
+    routing = part.routing
+    if not 1 <= routing.top_groups <= routing.groups or part.count % routing.groups:
+        raise ConfigError(f"config.json takes {routing.top_groups} of {routing.groups} groups of {part.count} experts")
+    if not 1 <= routing.top_k <= part.count // routing.groups * routing.top_groups:
+        raise ConfigError(f"config.json sends a token to {routing.top_k} experts, and it cannot have that many")
+    if (part.gate is None) != (part.activation == "relu2"):
+        raise ConfigError("experts have a gate unless their activation is relu2")

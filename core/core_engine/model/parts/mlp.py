@@ -1,0 +1,42 @@
+"""Dense feed-forward parts."""
+
+from torch import Tensor
+
+from core_engine.contracts.errors import ConfigError
+from core_engine.contracts.model.feed_forward import MLP, CustomPart
+from core_engine.model.builder import Builder
+from core_engine.model.program import Buffer
+
+
+def mlp(build: Builder, part: MLP, x: Buffer, out: Buffer) -> None:
+    share = build.ranks.share(part.width)
+    inner = build.buffer("inner", len(share))
+    gate = build.matrix(part.gate, part.width, x.width).outputs(share) if part.gate else None
+    up = build.matrix(part.up, part.width, x.width).outputs(share)
+    if part.activation == "relu2":
+        if gate:
+            raise ConfigError("an MLP whose activation is relu2 cannot have a gate")
+        build.add(build.operations.linear(up), x, inner)
+        build.add(build.kernels.gate, gate=inner, up=inner, function="relu", out=inner)
+    elif gate:
+        build.add(build.operations.gated(gate, up, part.activation), x, inner)
+    else:
+        ones = build.buffer("ones", len(share))
+        ones.whole.fill_(1)
+        build.add(build.operations.linear(up), x, inner)
+        build.add(build.kernels.gated_activation, gate=inner, up=ones, activation=part.activation, out=inner)
+    build.project_back(part.down, part.width, share, inner, out)
+    if part.output_gate:
+        [factor] = build.project("output gate", x, build.matrix(part.output_gate, 1, x.width, precise=True))
+        build.add(build.kernels.gate, gate=factor, up=out, function="sigmoid", out=out)
+
+
+def custom_part(build: Builder, part: CustomPart, x: Buffer, out: Buffer) -> None:
+    dtype = build.weights.activation_dtype
+    tensors = [build.on_device(build.floats(name, *shape).to(dtype)) for name, shape in part.tensors]
+
+    def run(x: Tensor, out: Tensor) -> None:
+        out.copy_(part.forward(x, *tensors))
+
+    build.operations.recordable = False
+    build.add(run, x, out)

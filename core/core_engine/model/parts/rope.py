@@ -1,0 +1,47 @@
+"""Rotary position embeddings."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from core_engine.contracts.model.mixers import Rope
+from core_engine.model.builder import Builder
+from core_engine.model.program import Buffer
+
+
+def rotate(build: Builder, rope: Rope, query: Buffer, key: Buffer | None) -> None:
+    """The first elements of each head, in place. They are in `halves_order` by now."""
+    size = 2 * len(rope.frequencies)
+    query, idle = query.columns(0, size), build.buffer("no head", size).heads(size)
+    key = key.columns(0, size) if key else idle
+    calls = [(rope, query, key)]
+    if rope.query_growth:
+        calls = [(rope, query, idle), (replace(rope, query_growth=None), idle, key)]
+    for its_rope, queries, keys in calls:
+        table = build.once(its_rope, lambda rope=its_rope: build.on_device(_table(rope, build.setup.max_model_len)))  # type: ignore[misc]
+        build.add(build.kernels.rotary, query=queries, key=keys, positions=build.inputs.positions, cos_sin=table)
+
+
+def halves_order(rope: Rope | None, head_dim: int, start: int = 0) -> list[int] | None:
+    """Kernels turn two halves. So interleaved pairs, from `start` on, are sorted into halves in the weights."""
+    if rope is None or not rope.interleaved:
+        return None
+    stop = start + 2 * len(rope.frequencies)
+    return [*range(start), *range(start, stop, 2), *range(start + 1, stop, 2), *range(stop, head_dim)]
+
+
+def _table(rope: Rope, length: int) -> Tensor:
+    """The cosines and then the sines, for each position. Past a switch all positions follow again."""
+    runs = [(rope.frequencies, length)]
+    if rope.switch and rope.switch < length:
+        runs = [(rope.frequencies, rope.switch), (rope.long_frequencies, length)]
+    positions = [np.arange(count, dtype=np.float32)[:, None] for _, count in runs]
+    # NumPy gives the same bits on any number of threads.
+    angles = np.concatenate([at * np.array(run[0], np.float32) for at, run in zip(positions, runs, strict=True)])
+    table = torch.from_numpy(np.concatenate([np.cos(angles), np.sin(angles)], axis=1)).mul_(rope.scale)
+    if rope.query_growth:
+        beta, period = rope.query_growth
+        table *= torch.from_numpy(1 + beta * np.log1p(np.concatenate(positions) // period))
+    return table

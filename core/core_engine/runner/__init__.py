@@ -1,0 +1,1 @@
+"""A step on one worker: buffers, capture, sampling and start-up checks."""

@@ -1,0 +1,104 @@
+"""The one way a worker is built, whatever the executor, and the calls that the driver makes on it."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from core_engine.config.setup import ModelSetup
+from core_engine.contracts.errors import PluginError
+from core_engine.contracts.executor import WorkerSpec
+from core_engine.contracts.hooks import Kind
+from core_engine.contracts.step import Step, StepResult
+from core_engine.registry import Registry, discover
+
+if TYPE_CHECKING:
+    from core_engine.runner.runner import ModelRunner
+
+_ON_A_WORKER = ("worker", "attention", "kernels", "quantization")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostSetup:
+    model: ModelSetup
+    backends: Mapping[Kind, str]
+    registry: Registry | None = None
+    """The driver's, which has made its checks. It is not pickled: a worker in another process checks for itself."""
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"registry": None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Handshake:
+    host: str
+    versions: Mapping[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceReport:
+    bytes_per_block: tuple[int, ...]
+    asynchronous: bool
+
+
+class WorkerHost:
+    """The driver calls `handshake`, `open_device`, `load`, `cache_budget` and `allocate`, in that order."""
+
+    _runner: ModelRunner
+
+    def __init__(self, spec: WorkerSpec) -> None:
+        self._spec = spec
+        self._setup: HostSetup = spec.setup
+        self._registry = self._setup.registry or discover()
+
+    def handshake(self) -> Handshake:
+        with _naming_the_host():
+            return Handshake(host=socket.gethostname(), versions=self._registry.versions(self._setup.backends))
+
+    def open_device(self) -> DeviceReport:
+        from core_engine.runner.runner import ModelRunner
+
+        names = self._setup.backends
+        with _naming_the_host():
+            classes = {kind: self._registry.load(kind, name) for kind, name in names.items() if kind in _ON_A_WORKER}
+        worker = classes["worker"](spec=self._spec.device)
+        self._runner = ModelRunner(
+            setup=self._setup.model,
+            worker=worker,
+            attention=classes["attention"],
+            kernels=classes["kernels"],
+            quantization=classes.get("quantization"),
+        )
+        if names["attention"] != "reference" and self._registry.has("attention", "reference"):
+            self._runner.self_test(reference=self._registry.load("attention", "reference"))
+        return DeviceReport(bytes_per_block=self._runner.bytes_per_block(), asynchronous=worker.asynchronous())
+
+    def load(self, *, show_progress: bool) -> None:
+        self._runner.load(show_progress=show_progress and self._spec.device.placement.rank == 0)
+
+    def cache_budget(self) -> int:
+        return self._runner.cache_budget()
+
+    def allocate(self, *, num_blocks: tuple[int, ...]) -> None:
+        self._runner.allocate(num_blocks=num_blocks)
+
+    def launch(self, *, step: Step) -> None:
+        self._runner.launch(step=step)
+
+    def finish(self) -> StepResult:
+        return self._runner.finish()
+
+    def close(self) -> None:
+        if runner := vars(self).pop("_runner", None):
+            runner.close()
+
+
+@contextmanager
+def _naming_the_host() -> Iterator[None]:
+    try:
+        yield
+    except PluginError as error:
+        raise PluginError(f"on host {socket.gethostname()}: {error}") from error

@@ -1,0 +1,205 @@
+"""The core's object on a worker: it loads the model, owns the cache and runs steps."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cached_property, wraps
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from core_engine.config.setup import ModelSetup
+from core_engine.contracts.attention import AttentionBackend
+from core_engine.contracts.kernels import Kernels
+from core_engine.contracts.model.spec import ModelSpec
+from core_engine.contracts.quantization import QuantizationMethod
+from core_engine.contracts.step import Scores, Scoring, Step, StepResult
+from core_engine.contracts.worker import Worker
+from core_engine.model.caches import Caches
+from core_engine.model.checkpoint import Checkpoint
+from core_engine.model.decoder import Decoder
+from core_engine.model.inputs import Inputs
+from core_engine.model.memory import refusing_what_does_not_fit
+from core_engine.model.operations import Operations
+from core_engine.model.ranks import Ranks
+from core_engine.model.weights import Weights
+from core_engine.runner.dummy_steps import largest_steps
+from core_engine.runner.finite import FiniteCheck
+from core_engine.runner.forward import Forward, Model
+from core_engine.runner.sampling import Drawn, Sampler
+from core_engine.runner.sampling.device import DeviceSampler
+from core_engine.runner.sampling.host import HostSampler
+from core_engine.runner.self_test import check_attention
+from core_engine.runner.transfers import Transfers
+
+LOGIT_ROWS = 256
+"""Logits exist for this many rows at a time, however long the prompt or large the batch."""
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _on_device(method: Callable[Concatenate["ModelRunner", P], T]) -> Callable[Concatenate["ModelRunner", P], T]:
+    """Calls come from any thread, and each thread has a current device and an autograd mode of its own."""
+
+    @wraps(method)
+    def call(runner: "ModelRunner", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        index = runner._transfers.accelerator_index
+        with torch.inference_mode(), nullcontext() if index is None else torch.accelerator.device_index(index):
+            return method(runner, *args, **kwargs)
+
+    return call
+
+
+class _InFlight(NamedTuple):
+    wait: Callable[[], None]
+    drawn: Sequence[Drawn]
+    scored: Sequence[Sequence[Callable[[], list[Scores]]]]
+    not_finite: Callable[[], list[int]]
+
+
+class ModelRunner:
+    """Call `self_test`, `load`, `cache_budget` and `allocate` in that order; then `launch` and `finish` steps."""
+
+    def __init__(
+        self,
+        *,
+        setup: ModelSetup,
+        worker: Worker,
+        attention: type[AttentionBackend],
+        kernels: type[Kernels],
+        quantization: type[QuantizationMethod] | None,
+    ) -> None:
+        self._setup, self._worker, self._device = setup, worker, worker.device()
+        self._backend, self._kernels, self._quantization = attention, kernels, quantization
+        self._transfers = Transfers(self._device)
+        self._sampler: Sampler = HostSampler() if self._transfers.on_host else DeviceSampler(self._transfers)
+        self._finite = FiniteCheck(self._transfers)
+        self._in_flight: deque[_InFlight] = deque()
+        self._latest_tokens: Sequence[Sequence[int] | Tensor] = ()
+
+    @cached_property
+    def _caches(self) -> Caches:
+        return Caches(self._setup, self._backend, self._device)
+
+    @_on_device
+    def self_test(self, *, reference: type[AttentionBackend]) -> None:
+        """Raise PluginError unless the attention backend agrees with `reference` on this model's shapes."""
+        if self._backend is not reference:
+            for spec in dict.fromkeys(self._setup.attention_specs(self._device)):
+                check_attention(self._backend, reference, spec)
+
+    @_on_device
+    def load(self, *, show_progress: bool) -> None:
+        setup, model = self._setup, self._setup.model
+        inputs, spec = Inputs(setup, self._device), model.spec
+        with Checkpoint(model.files, load_format=model.load_format, show_progress=show_progress) as checkpoint:
+            weights = Weights(
+                checkpoint=checkpoint,
+                method=self._quantization(spec=setup.quantization_spec()) if self._quantization else None,
+                dtype=getattr(torch, model.dtype),
+                activation_dtype=getattr(torch, setup.activation_dtype),
+            )
+            kernels = self._kernels(spec=setup.kernel_spec(self._device))
+            operations = Operations(
+                weights=weights, kernels=kernels, ranks=Ranks(self._worker), head_bits=setup.quantize_head
+            )
+            with refusing_what_does_not_fit(
+                f"the weights of '{model.source}' and a step's buffers",
+                self._device,
+                "use a quantized checkpoint, a 16-bit dtype, a lower max_num_batched_tokens or more devices "
+                "(tensor_parallel_size)",
+            ):
+                if isinstance(spec, ModelSpec):
+                    self._model: Model = Decoder(spec, setup, operations, self._caches, inputs)
+                else:
+                    from core_engine.model.fallback.model import (
+                        FallbackModel,  # transformers' modules are slow to import
+                    )
+
+                    self._model = FallbackModel(spec, setup, operations, self._caches, inputs)
+                weights.forget()
+                self._forward = Forward(self._model, self._caches, inputs, self._worker, setup)
+                self._logits = self._model.hidden.new_empty(min(LOGIT_ROWS, setup.max_tokens), model.vocab_size)
+
+    @_on_device
+    def bytes_per_block(self) -> tuple[int, ...]:
+        """What one block of each pool takes, over all its caches."""
+        return self._caches.bytes_per_block()
+
+    @_on_device
+    def cache_budget(self) -> int:
+        def worst_case() -> None:
+            self.allocate(num_blocks=[1] * len(self.bytes_per_block()))
+            for step in largest_steps(self._setup):
+                self.launch(step=step)
+                self.finish()
+
+        budget = self._worker.cache_budget(worst_case=worst_case)
+        self._forward.forget_recordings()
+        self._caches.release()
+        return budget
+
+    @_on_device
+    def allocate(self, *, num_blocks: Sequence[int]) -> None:
+        """Make the caches. A pool's usable blocks are 1 to its number."""
+        self._forward.forget_recordings()
+        remedy = "lower kv_cache_memory_bytes, num_gpu_blocks_override or gpu_memory_utilization"
+        with refusing_what_does_not_fit(f"{sum(num_blocks)} cache blocks", self._device, remedy):
+            self._caches.allocate(num_blocks)
+        self._forward.record_start_up_sizes()
+
+    @_on_device
+    def launch(self, *, step: Step) -> None:
+        if step.block_copies:
+            self._caches.copy_blocks(step.block_copies)
+        if len(step.token_ids):
+            self._forward.run(step, self._latest_tokens, self._finite)
+        drawn, size = [], self._logits.shape[0]
+        for start in range(0, len(step.draws), size):
+            draws = step.draws[start : start + size]
+            logits = self._logits_of([draw.row for draw in draws], check=not self._transfers.on_host)
+            drawn.append(self._sampler.draw(logits, draws))
+        scored = [self._score(scoring) for scoring in step.scorings]
+        self._latest_tokens = [piece.token_ids for piece in drawn]
+        self._in_flight.append(_InFlight(self._transfers.fence(), drawn, scored, self._finite.end_step()))
+
+    def finish(self) -> StepResult:
+        wait, drawn, scored, not_finite = self._in_flight.popleft()
+        wait()
+        outcomes = [outcome for piece in drawn for outcome in piece.read()]
+        return StepResult(
+            token_ids=[outcome.token_id for outcome in outcomes],
+            logprobs={i: outcome.scores for i, outcome in enumerate(outcomes) if outcome.scores is not None},
+            candidates={i: outcome.candidates for i, outcome in enumerate(outcomes) if outcome.candidates is not None},
+            scored=[[scores for read in pieces for scores in read()] for pieces in scored],
+            not_finite=not_finite() + [row for piece in drawn for row in piece.not_finite],
+        )
+
+    def close(self) -> None:
+        """Let go of the weights and the cache, then close the worker."""
+        for name in ("_forward", "_model", "_logits", "_caches"):
+            vars(self).pop(name, None)
+        self._worker.close()
+
+    def _score(self, scoring: Scoring) -> list[Callable[[], list[Scores]]]:
+        pieces, size = [], self._logits.shape[0]
+        for start in range(0, len(scoring.targets), size):
+            targets, first = scoring.targets[start : start + size], scoring.first_row + start
+            logits = self._logits_of(list(range(first, first + len(targets))))
+            pieces.append(self._sampler.score(logits, targets, scoring.num_logprobs))
+        return pieces
+
+    def _logits_of(self, rows: list[int], *, check: bool = True) -> Tensor:
+        first, count = rows[0], len(rows)
+        if rows == list(range(first, first + count)):
+            hidden = self._model.hidden[first : first + count]
+        else:
+            hidden = self._model.hidden.index_select(0, self._transfers.upload(np.array(rows)))
+        logits = self._logits[:count]
+        self._model.logits(hidden, logits)
+        if check:
+            self._finite.logits(logits, rows)
+        return logits

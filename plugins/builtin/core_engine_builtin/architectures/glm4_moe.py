@@ -1,0 +1,27 @@
+"""GLM-4.5 and later with experts: DeepSeek-V3's feed-forward, and attention with partial rope."""
+
+from dataclasses import replace
+
+from core_engine.plugin import (
+    Architecture,
+    Layer,
+    Linear,
+    ModelSpec,
+    usual,
+)
+
+from core_engine_builtin.architectures.deepseek_v3 import feed_forward
+
+
+class Glm4Moe(Architecture):
+    def describe(self) -> ModelSpec:
+        return usual.model(self.spec, map(self._layer, range(self.spec.text.num_hidden_layers)))
+
+    def _layer(self, index: int) -> Layer:
+        config, name = self.spec.text, f"layers.{index}"
+        output = Linear(f"{name}.self_attn.o_proj")
+        attention = usual.attention(config, f"{name}.self_attn", bias=config.attention_bias, output=output)
+        if config.model_type == "glm4_moe" and config.use_qk_norm:
+            query_norm, key_norm = (usual.norm(config, f"{name}.self_attn.{part}_norm") for part in "qk")
+            attention = replace(attention, query_norm=query_norm, key_norm=key_norm)
+        return usual.layer(config, name, attention, feed_forward(config, index))

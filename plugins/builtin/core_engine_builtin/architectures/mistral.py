@@ -1,0 +1,43 @@
+"""Mistral, Ministral and Mixtral."""
+
+from dataclasses import replace
+
+from core_engine.plugin import (
+    Architecture,
+    Experts,
+    Layer,
+    ModelSpec,
+    Routing,
+    usual,
+)
+
+
+class Mistral(Architecture):
+    def describe(self) -> ModelSpec:
+        return usual.model(self.spec, map(self._layer, range(self.spec.text.num_hidden_layers)))
+
+    def _layer(self, index: int) -> Layer:
+        config, name = self.spec.text, f"layers.{index}"
+        growth, parameters = None, config.rope_parameters
+        if config.model_type == "ministral3":
+            growth = parameters["llama_4_scaling_beta"], parameters["original_max_position_embeddings"]
+        rope = usual.rope(config, query_growth=growth)
+        attention = usual.attention(config, f"{name}.self_attn", rope=rope, window=usual.window(config, index))
+        feed_forward = self._experts(name) if config.model_type == "mixtral" else usual.mlp(config, f"{name}.mlp")
+        return usual.layer(config, name, attention, feed_forward)
+
+    def _experts(self, name: str) -> Experts:
+        config = self.spec.text
+        routing = Routing(top_k=config.num_experts_per_tok, renormalize=True)
+        shape = {"count": config.num_local_experts, "width": config.intermediate_size, "routing": routing}
+        published, *others = (
+            usual.experts(config, f"{name}.{module}", names=names, **shape)
+            for module in ("block_sparse_moe", "mlp")
+            for names in (("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj"))
+        )
+        for other in others:  # transformers 5 and the quantizers each have their own spelling
+            spellings = {
+                part: getattr(published, part) | getattr(other, part) for part in ("gate", "up", "down", "router")
+            }
+            published = replace(published, **spellings)
+        return published

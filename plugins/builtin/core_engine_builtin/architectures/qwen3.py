@@ -1,0 +1,36 @@
+"""Qwen3, dense and with experts, and the text of Qwen3-VL."""
+
+from typing import Any
+
+from core_engine.plugin import Architecture, Experts, Layer, ModelSpec, Routing, usual
+
+
+class Qwen3(Architecture):
+    def describe(self) -> ModelSpec:
+        return usual.model(self.spec, map(self._layer, range(self.spec.text.num_hidden_layers)))
+
+    def _layer(self, index: int) -> Layer:
+        config, name = self.spec.text, f"layers.{index}"
+        attention = usual.attention(
+            config,
+            f"{name}.self_attn",
+            bias=config.attention_bias,
+            window=None if "_vl" in config.model_type else usual.window(config, index),
+            query_norm=usual.norm(config, f"{name}.self_attn.q_norm"),
+            key_norm=usual.norm(config, f"{name}.self_attn.k_norm"),
+        )
+        if "moe" not in config.model_type or not has_experts(config, index):
+            return usual.layer(config, name, attention, usual.mlp(config, f"{name}.mlp"))
+        renormalize = config.model_type != "qwen3_moe" or config.norm_topk_prob
+        return usual.layer(config, name, attention, experts(config, f"{name}.mlp", renormalize=renormalize))
+
+
+def has_experts(config: Any, index: int) -> bool:
+    return (
+        index not in config.mlp_only_layers and config.num_experts > 0 and (index + 1) % config.decoder_sparse_step == 0
+    )
+
+
+def experts(config: Any, name: str, *, renormalize: bool) -> Experts:
+    routing = Routing(top_k=config.num_experts_per_tok, renormalize=renormalize)
+    return usual.experts(config, name, count=config.num_experts, width=config.moe_intermediate_size, routing=routing)
