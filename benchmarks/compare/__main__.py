@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.compare import checkpoints
 from benchmarks.compare.limits import Limits
+from benchmarks.compare.shapes import SHAPES
 
 CACHE = Path(os.environ["PEERS_CACHE"])
 AVX2_ONLY = {
@@ -94,7 +95,7 @@ def main() -> None:
     peers = ["llama_cpp", "openvino", "transformers"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", help="an interpreter with core-engine installed; without it, only the peers run")
-    parser.add_argument("--model", choices=["smollm2", "1b"], default="smollm2")
+    parser.add_argument("--model", choices=["smollm2", "1b", *SHAPES], default="smollm2")
     parser.add_argument("--bits", type=int, choices=[16, 4], default=16)
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
@@ -103,6 +104,8 @@ def main() -> None:
     parser.add_argument("--limits", action="store_true", help="also measure the limits before each round (x86-64)")
     parser.add_argument("--json", type=Path, help="also write {engine: {workload: tokens a second}} here")
     args = parser.parse_args()
+    if args.model in SHAPES and (args.bits != 16 or args.limits or "openvino" in args.peers):
+        parser.error("a family's shape takes 16 bits, no --limits, and --peers without openvino")
     if args.avx2:
         os.environ.update(AVX2_ONLY)
 

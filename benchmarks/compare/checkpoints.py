@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +13,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from benchmarks.compare import shapes
+from benchmarks.compare.shapes import SMOLLM2
+
 GROUP = 32
 ZERO_POINT = 8
 
@@ -27,9 +31,13 @@ def prepare(model: str, bits: int, cache: Path) -> Checkpoint:
     dense, folder = cache / f"{model}-16", cache / f"{model}-{bits}"
     checkpoint = Checkpoint(folder, cache / f"{model}-{bits}.bf16.gguf", cache / f"{model}-{bits}.f16.gguf")
     if not (dense / "ready").exists():
-        write_dense(model, dense)
+        (shapes.write_folder if model in shapes.SHAPES else write_dense)(model, dense)
         (dense / "ready").touch()
     done = cache / f"{model}-{bits}.ready"
+    if not done.exists() and model in shapes.SHAPES:
+        for path, file_type in ((checkpoint.gguf, "BF16"), (checkpoint.gguf_f16, "F16")):
+            subprocess.run([sys.executable, "-m", shapes.__name__, dense, path, file_type], check=True)
+        done.touch()
     if not done.exists():
         if bits == 4:
             write_gptq(dense, folder)

@@ -138,14 +138,17 @@ def experts(
     return Experts(count=count, width=width, routing=routing, **usual | fields)
 
 
-def rope(config: Any, layer_type: str | None = None, **fields: Any) -> Rope:
-    """From `rope_parameters`, or from its entry for `layer_type`, with its scaling and `partial_rotary_factor`."""
+def rope(config: Any, layer_type: str | None = None, *, partial: bool = False, **fields: Any) -> Rope:
+    """From `rope_parameters`, or its entry for `layer_type`. `partial` families read partial_rotary_factor."""
     import torch
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-    if (kind := parameters["rope_type"]) == "default":
-        size = int(head_dim(config) * parameters.get("partial_rotary_factor", 1.0))
+    kind, share = parameters["rope_type"], parameters.get("partial_rotary_factor", 1.0)
+    if share != 1 and not partial and kind != "proportional":
+        raise Unsupported("a partial_rotary_factor")
+    if kind == "default":
+        size = int(head_dim(config) * share)
         frequencies = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
         return Rope(frequencies=tuple(frequencies.tolist()), **fields)
     if kind not in ROPE_INIT_FUNCTIONS:

@@ -1,4 +1,7 @@
-"""A stand-in for the model that checks the cache instead of computing: each slot holds the prefix written to it."""
+"""A stand-in for the model that checks the cache instead of computing: each slot holds the prefix written to it.
+
+So does each state, which every token must find at just its own prefix.
+"""
 
 import random
 from collections import Counter, deque
@@ -54,6 +57,8 @@ class Simulation:
         self.scheduler = Scheduler(self.cache, **limits)
         self.batcher = Batcher(self.scheduler, Detokenizer(LetterTokenizer()), "float32")
         self.slots = {}
+        self.states = {}
+        self.rows_computed = 0
         self.in_flight = deque()
         self.last_drawn = []
         self.outputs = {}
@@ -76,7 +81,7 @@ class Simulation:
     def drain(self):
         while self.busy:
             self.step()
-        assert self.cache.pool.free == self.cache.pool.size
+        assert all(pool.free == pool.size for pool in self.cache.pools)
 
     def record(self, deliveries):
         for request, output in deliveries:
@@ -85,23 +90,36 @@ class Simulation:
             history.append(output)
 
     def check_references(self):
-        held = Counter()
+        held = [Counter() for _ in self.cache.pools]
         for job in [*self.scheduler.running, *self.scheduler.waiting]:
             for sequence in job.sequences:
-                blocks = [block for table in sequence.tables for block in table if block != NULL_BLOCK]
+                tables = zip(sequence.tables, self.layout.groups, strict=False)
+                blocks = [(group.pool, block) for table, group in tables for block in table]
+                blocks += [(-1, slot) for slot in (sequence.state, *sequence.snapshots.values())]
+                blocks = [(pool, block) for pool, block in blocks if block != NULL_BLOCK]
                 assert len(blocks) == len(set(blocks)), "a table holds a block twice"
-                held.update(blocks)
-        assert dict(held) == self.cache.pool.references, "references differ from the tables"
-        assert all(1 <= block <= self.cache.pool.size for block in held)
+                for pool, block in blocks:
+                    held[pool][block] += 1
+        for counted, pool in zip(held, self.cache.pools, strict=True):
+            assert dict(counted) == pool.references, "references differ from the tables"
+            assert all(1 <= block <= pool.size for block in counted)
 
     def _launch(self, plan):
         step, size = self.batcher.build_step(plan), self.layout.block_size
         self.steps += 1
         assert len(step.token_ids) <= self.limits["max_tokens"]
         assert len(step.sequence_lengths) <= self.limits["max_sequences"]
-        assert not {source for source, _ in step.block_copies} & {target for _, target in step.block_copies}
-        for source, target in step.block_copies:
-            self.slots.update({(target, i): self.slots.get((source, i)) for i in range(size)})
+        self.rows_computed += len(step.token_ids)
+        paged = [copy for copy in step.block_copies if copy.pool < len(self.layout.groups_by_pool)]
+        assert not {(pool, source) for pool, source, _ in paged} & {(pool, target) for pool, _, target in paged}
+        for pool, source, target in step.block_copies:
+            if (pool, source, target) in paged:
+                self.slots.update({(pool, target, i): self.slots.get((pool, source, i)) for i in range(size)})
+            else:
+                self.states[target] = self.states.get(source)
+        if self.layout.has_state:
+            written = [*step.state_slots.tolist(), *(slot for _, slot in step.snapshots)]
+            assert NULL_BLOCK not in written and len(written) == len(set(written)), "two rows write one state"
 
         prefixes, reads = [], []
         for index, chunk in enumerate(plan.chunks):
@@ -109,17 +127,30 @@ class Simulation:
             tokens = [id if id >= 0 else self.last_drawn[-1 - id] for id in given]
             tokens = (*chunk.sequence.token_ids[: chunk.start], *tokens)
             prefixes += [tokens[: position + 1] for position in range(chunk.start, chunk.stop)]
-            for group, window in enumerate(self.layout.windows):
+            variant = chunk.sequence.salt, bool(self.layout.rope_switch and step.long_rope[index])
+            if self.layout.rope_switch:
+                assert variant[1] == (max(len(chunk.sequence.token_ids), chunk.stop) > self.layout.rope_switch)
+            if self.layout.has_state:
+                self._advance_state(step, index, variant, tokens, chunk)
+            for group, (window, pool) in enumerate(self.layout.groups):
                 for position in range(max(0, chunk.start - window + 1) if window else 0, chunk.stop):
-                    slot = int(step.block_tables[group][index, position // size]), position % size
-                    content = group, chunk.sequence.salt, tokens[: position + 1]
-                    assert slot[0] != NULL_BLOCK
+                    slot = pool, int(step.block_tables[group][index, position // size]), position % size
+                    content = group, variant, tokens[: position + 1]
+                    assert slot[1] != NULL_BLOCK
                     reads.append((slot, content))
                     if position >= chunk.start:
                         self.slots[slot] = content
         for slot, content in reads:
             assert self.slots.get(slot) == content, "a slot holds another token"
         self.in_flight.append((plan, self._result(step, prefixes)))
+
+    def _advance_state(self, step, index, variant, tokens, chunk):
+        slot = int(step.state_slots[index])
+        assert not chunk.start or self.states.get(slot) == (variant, tokens[: chunk.start]), "a state is another's"
+        self.states[slot] = variant, tokens
+        for row, snapshot in step.snapshots:
+            if 0 <= row - chunk.first_row < len(chunk.token_ids):
+                self.states[snapshot] = variant, tokens[: chunk.start + row - chunk.first_row + 1]
 
     def _result(self, step, prefixes):
         self.last_drawn, logprobs, candidates = [], {}, {}

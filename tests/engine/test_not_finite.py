@@ -108,8 +108,7 @@ def test_one_nan_in_any_weight_is_an_error_on_every_instruction_set(checkpoint, 
     ],
 )
 def test_soft_caps_and_routers_in_transformers_modules_hide_no_nan(checkpoint, model_type, name):
-    with LLM(spoil(checkpoint(model_type), name), **SMALL) as llm:
-        assert not llm.engine.model.own_decoder
+    with LLM(spoil(checkpoint(model_type), name), model_impl="transformers", **SMALL) as llm:
         assert_fails(llm, SOUND, max_tokens=1, logit_bias=None)
 
 

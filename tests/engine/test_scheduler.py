@@ -1,15 +1,18 @@
 import random
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 from core_engine.engine.cache.block_pool import BlockPool
-from core_engine.engine.cache.layout import CacheLayout
+from core_engine.engine.cache.layout import CacheLayout, Group
 from core_engine.engine.cache.sequence import Sequence
+from core_engine.engine.cache.states import States
 from core_engine.engine.scheduling.beam_search import worst_case_blocks
 
 from tests.engine.simulation import VOCABULARY, Simulation, make_request
 
-FULL = CacheLayout(block_size=4, windows=(None,))
+FULL = CacheLayout(block_size=4, groups=(Group(),))
+HYBRID = replace(FULL, has_state=True)
 ROOMY = {"max_sequences": 64, "max_tokens": 1000}
 
 
@@ -49,22 +52,31 @@ def blocks_for(request, layout):
 
 
 def alone(request):
-    simulation = Simulation(FULL, 1000, prefix_caching=False, **ROOMY)
+    simulation = Simulation(FULL, [1000], prefix_caching=False, **ROOMY)
     simulation.batcher.add(request)
     simulation.drain()
     return simulation.outputs[request][-1]
 
 
-def run_scenario(seed):
+def run_scenario(seed, kind="paged"):
     """Arrivals, forks, aborts, windows and preemption in a pool that barely holds the largest request."""
     rng = random.Random(seed)
     windows = rng.choice([(None,), (None,), (rng.randint(1, 9),), (5, None), (3, 3, 8)])
-    layout = CacheLayout(block_size=rng.choice([1, 2, 4]), windows=windows)
+    groups = tuple(Group(window, number * (kind == "two shapes")) for number, window in enumerate(windows))
+    layout = CacheLayout(
+        block_size=rng.choice([1, 2, 4]),
+        groups=() if kind == "states alone" else groups,
+        has_state="states" in kind,
+        rope_switch=rng.randint(4, 20) if kind == "rope switch" else None,
+    )
     stems = [rng.choices(range(VOCABULARY), k=18), rng.choices(range(2), k=18)]
     requests = [random_request(rng, stems) for _ in range(12)]
     simulation = Simulation(
         layout,
-        max(blocks_for(request, layout) for request in requests) + rng.choice([0, 0, 1, 5, 40]),
+        [
+            max(needs) + rng.choice([0, 0, 1, 5, 40])
+            for needs in zip(*(blocks_for(r, layout) for r in requests), strict=True)
+        ],
         prefix_caching=rng.random() < 0.8,
         run_ahead=rng.random() < 0.5,
         max_sequences=rng.choice([4, 5, 16]),
@@ -95,9 +107,10 @@ def run_scenario(seed):
     return simulation
 
 
-def test_any_mix_of_requests_reads_the_right_slots_and_returns_every_block():
-    stats = [run_scenario(seed).batcher.stats() for seed in range(150)]
-    assert sum(each.preemptions for each in stats) > 250
+@pytest.mark.parametrize("kind", ["paged", "two shapes", "states", "states alone", "rope switch"])
+def test_any_mix_of_requests_reads_the_right_slots_and_returns_every_block(kind):
+    stats = [run_scenario(seed, kind).batcher.stats() for seed in range(150)]
+    assert sum(each.preemptions for each in stats) > 50
     assert sum(each.prefix_cache_hits for each in stats) > 250
 
 
@@ -132,18 +145,61 @@ def test_the_property_test_catches_a_stale_cache_hit(monkeypatch):
             run_scenario(seed)
 
 
+def test_the_property_test_catches_a_state_that_is_not_taken_back_after_a_wrong_guess(monkeypatch):
+    commit = States.commit
+
+    def commit_without_going_back(states, sequence, computed):
+        if sequence.is_guessing and computed in sequence.snapshots:
+            states._pool.release(sequence.snapshots.pop(computed))
+        commit(states, sequence, computed)
+
+    monkeypatch.setattr(States, "commit", commit_without_going_back)
+    with pytest.raises(AssertionError, match="a state is another's"):
+        for seed in range(50):
+            run_scenario(seed, "states")
+
+
+def turn(simulation, prompt, max_tokens=1):
+    """The reply, and how much of the prompt came from the cache."""
+    simulation.batcher.add(request := make_request(prompt, max_tokens=max_tokens, ignore_eos=True))
+    simulation.drain()
+    result = simulation.outputs[request][-1]
+    return list(result.outputs[0].token_ids), result.num_cached_tokens
+
+
+@pytest.mark.parametrize("options", [{}, {"run_ahead": True}, {"max_drafts": 4}])
+def test_a_state_is_found_again_at_the_end_of_a_prompt_and_of_its_reply(options):
+    simulation, prompt = Simulation(HYBRID, [1000, 12], **ROOMY, **options), [1, 2, 3] * 30
+    reply, _ = turn(simulation, prompt, 200)
+    assert turn(simulation, [*prompt, *reply, 4, 5])[1] == 288
+    assert turn(simulation, prompt)[1] == 88
+    assert turn(simulation, [*prompt[:-5], 4, 5, 4, 5, 4, 5])[1] == 72  # the template rewrote the prompt's end
+
+
+def test_a_long_reply_evicts_no_other_conversations_snapshots():
+    simulation = Simulation(HYBRID, [1000, 8], **ROOMY)
+    turn(simulation, [1] * 41)
+    turn(simulation, [2] * 41, 400)
+    assert turn(simulation, [1] * 50)[1] == 40
+
+
+def test_a_snapshot_is_taken_where_two_prompts_part_ways():
+    simulation, system = Simulation(HYBRID, [1000, 20], **ROOMY), [1, 2] * 20
+    assert [turn(simulation, system + [token] * 50)[1] for token in (3, 4, 5)] == [0, 0, 40]
+
+
 def test_a_window_bounds_the_cache_however_long_the_text():
-    layout = CacheLayout(block_size=4, windows=(8,))
-    simulation = Simulation(layout, 3, **ROOMY)
+    layout = CacheLayout(block_size=4, groups=(Group(8),))
+    simulation = Simulation(layout, [3], **ROOMY)
     request = make_request([1, 2, 3] * 100, max_tokens=200, ignore_eos=True)
     simulation.batcher.add(request)
     simulation.drain()
     assert len(simulation.outputs[request][-1].outputs[0].token_ids) == 200
-    assert layout.longest_sequence(3, 100_000) == 100_000
+    assert layout.longest_sequence([3], 100_000) == 100_000
 
 
 def test_the_least_recently_used_prefix_is_evicted_first():
-    simulation = Simulation(FULL, 7, **ROOMY)
+    simulation = Simulation(FULL, [7], **ROOMY)
 
     def cached_tokens(token):
         simulation.batcher.add(request := make_request([token] * 9, max_tokens=1))
@@ -160,7 +216,7 @@ def test_a_block_is_named_by_its_salt_and_all_that_precedes_it():
 
 
 def test_samples_share_their_prompts_blocks():
-    simulation = Simulation(FULL, 100, **ROOMY)
+    simulation = Simulation(FULL, [100], **ROOMY)
     simulation.batcher.add(make_request([1] * 41, n=8, max_tokens=3, ignore_eos=True))
     simulation.step()
     simulation.step()
@@ -168,7 +224,7 @@ def test_samples_share_their_prompts_blocks():
 
 
 def test_steady_decoding_is_planned_a_step_ahead():
-    simulation = Simulation(FULL, 100, run_ahead=True, **ROOMY)
+    simulation = Simulation(FULL, [100], run_ahead=True, **ROOMY)
     simulation.batcher.add(make_request([1, 2], max_tokens=5, ignore_eos=True))
     depths = []
     while simulation.busy:

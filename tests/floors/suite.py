@@ -17,7 +17,7 @@ TESTS = [
     "tests/engine/test_schemas.py",
     "tests/engine/test_text.py",
     "tests/engine/test_tokenizer.py",
-    "tests/model/test_adapter.py",
+    "tests/model/test_fallback.py",
     "tests/model/test_architectures.py::test_tiny_awkward_models_match_transformers",
     "tests/model/test_description.py",
     "tests/model/test_hub.py",

@@ -28,7 +28,7 @@ class OwnLayer(Fields):
 
 
 def projections(name):
-    return any(part in name for part in ("_proj", ".experts.", ".c_attn", ".c_fc"))
+    return any(part in name for part in ("_proj", ".experts.", "_linear.", "feed_forward.w", ".c_attn", ".c_fc"))
 
 
 def quantized_pair(folder, chosen=projections, *, scattered=False):
@@ -37,7 +37,7 @@ def quantized_pair(folder, chosen=projections, *, scattered=False):
 
     def round_in_place(tensors):
         for name, weight in tensors.items():
-            if weight.ndim == 2 and chosen(name):
+            if weight.ndim == 2 and chosen(name) and name.endswith("weight"):
                 matrix = weight.T if ".c_" in name else weight
                 order = torch.arange(matrix.shape[1])
                 if scattered:

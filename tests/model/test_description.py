@@ -4,7 +4,9 @@ import pickle
 import pytest
 from core_engine import ConfigError
 from core_engine.config.args import EngineArgs
-from core_engine.registry.description import describe_model, group_layers
+from core_engine.config.caches import group_caches
+from core_engine.plugin import PagedCache
+from core_engine.registry.description import describe_model
 from transformers import AutoConfig
 
 from tests.model.harness import edit_json
@@ -29,7 +31,8 @@ def describe(model, **options):
 
 def test_a_hub_model_is_pinned_to_one_commit_and_can_be_sent_to_a_worker():
     model = describe(SMOLLM2)
-    assert (model.num_heads, model.num_kv_heads, model.head_dim, model.dtype) == (9, 3, 64, "bfloat16")
+    assert (model.architecture, model.dtype) == ("llama", "bfloat16")
+    assert model.spec.caches == (PagedCache(heads=9, kv_heads=3, head_dim=64, scale=0.125),) * 30
     assert len(model.revision) == 40
     assert pickle.loads(pickle.dumps(model)) == model
 
@@ -67,13 +70,12 @@ def test_a_bad_configuration_is_refused_with_its_cause(tmp_path, text, cause):
     [
         ("t5", "not a decoder-only"),
         ("bert", "not a decoder-only"),
-        ("gpt_oss", "sinks"),
         ("bloom", "ALiBi"),
-        ("deepseek_v3", "MLA"),
+        ("mllama", "cross-attention"),
         ("mamba", "state-space"),
         ("jamba", "state-space"),
         ("llama4_text", "chunked attention"),
-        ("qwen3_next", "linear_attention"),
+        ("minimax", "linear_attention"),
         ("openai-gpt", "attention interface"),
     ],
 )
@@ -88,7 +90,7 @@ def test_a_model_that_needs_what_we_lack_is_refused_by_name(configured, model_ty
         ({"rope_type": "default"}, 2048, "2049.*2048"),
         ({"rope_type": "linear", "factor": 2.0}, 4096, "4097.*4096"),
         ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}, 8192, "8193.*8192"),
-        ({"rope_type": "dynamic", "factor": 2.0}, 2048, "'dynamic' rope"),
+        ({"rope_type": "dynamic", "factor": 2.0}, 2048, "2049.*2048"),
     ],
 )
 def test_the_limit_follows_the_rope_scaling(configured, rope, limit, cause):
@@ -164,7 +166,7 @@ def test_a_method_asked_for_a_dense_checkpoint_quantizes_on_load(configured, opt
 @pytest.mark.parametrize(("window", "kept"), [(511, 511), (512, None)])
 def test_a_window_no_shorter_than_the_limit_is_none(configured, window, kept):
     (group,) = describe(configured("mistral", sliding_window=window, max_position_embeddings=512)).cache_groups
-    assert group.window == kept
+    assert group.cache.window == kept
 
 
 @pytest.mark.parametrize(
@@ -172,7 +174,15 @@ def test_a_window_no_shorter_than_the_limit_is_none(configured, window, kept):
 )
 def test_groups_hold_every_layer_once_and_waste_little(sliding, full, expected_groups):
     windows = [8] * sliding + [None] * full
-    groups = group_layers(windows)
+    groups = group_caches([PagedCache(heads=1, kv_heads=1, head_dim=8, scale=1, window=w) for w in windows], 100)
     assert len(groups) == expected_groups
-    assert sorted((layer, group.window) for group in groups for layer in group.layers) == list(enumerate(windows))
-    assert max(len(group.layers) for group in groups) * len(groups) <= 1.1 * len(windows)
+    assert sorted((place, group.cache.window) for group in groups for place in group.members) == list(
+        enumerate(windows)
+    )
+    assert max(len(group.members) for group in groups) * len(groups) <= 1.1 * len(windows)
+
+
+@pytest.mark.parametrize("settings", [{"hidden_act": "relu"}, {"partial_rotary_factor": 0.5}])
+def test_a_setting_that_a_family_cannot_express_sends_the_model_to_transformers(configured, settings):
+    model = describe(configured(**settings))
+    assert model.architecture == "transformers" and [name for name, _ in model.passed_over] == ["llama"]

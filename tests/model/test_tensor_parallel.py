@@ -1,58 +1,30 @@
-"""Ranks are threads here. The executors' tests run them as processes."""
-
-from concurrent.futures import ThreadPoolExecutor
-from threading import Barrier, Lock
+from threading import Lock
 
 import pytest
 import torch
 from core_engine import ConfigError
-from core_engine.model.adapter import model as adapted
-from core_engine.plugin import DeviceSpec, PackedWeight, Placement
+from core_engine.model.fallback import model as fallback
+from core_engine.plugin import PackedWeight
 from core_engine_builtin.reference.kernels import ReferenceKernels
 
 from tests.model.formats import Fields, OwnLayer, quantized_pair
-from tests.model.harness import Driver, PlainWorker, assert_close, expected_logprobs
+from tests.model.harness import Driver, assert_close, expected_logprobs
+from tests.model.ranks import ThreadWorker, parallel_logprobs
 from tests.tiny import tiny_checkpoint
 
 UNEVEN = {"vocab_size": 331, "intermediate_size": 102}
 
 
-class ThreadWorker(PlainWorker):
-    def __init__(self, rank, barrier, board):
-        super().__init__(spec=DeviceSpec(dtype="float32", world_size=len(board), placement=Placement(rank=rank)))
-        self._barrier, self._board = barrier, board
-
-    def all_gather(self, *, tensor):
-        self._board[self.spec.placement.rank] = tensor.clone()
-        self._barrier.wait()
-        tensors = list(self._board)
-        self._barrier.wait()
-        assert len({tensor.shape for tensor in tensors}) == 1
-        return tensors
-
-    def all_reduce(self, *, tensor):
-        tensor.copy_(sum(self.all_gather(tensor=tensor)))
-
-
 @pytest.fixture(autouse=True)
 def one_construction_at_a_time(monkeypatch):
     """transformers changes torch's process-wide defaults while it builds a model."""
-    lock, build = Lock(), adapted._weightless
+    lock, build = Lock(), fallback._weightless
 
     def locked(*args):
         with lock:
             return build(*args)
 
-    monkeypatch.setattr(adapted, "_weightless", locked)
-
-
-def parallel_logprobs(folder, size, **options):
-    barrier, board = Barrier(size, timeout=60), [None] * size
-    with ThreadPoolExecutor(size) as pool:
-        workers = [ThreadWorker(rank, barrier, board) for rank in range(size)]
-        first, *others = pool.map(lambda worker: Driver(folder, worker=worker, **options).logprobs(), workers)
-    assert all(first.equal(other) for other in others)
-    return first
+    monkeypatch.setattr(fallback, "_weightless", locked)
 
 
 @pytest.mark.parametrize(
@@ -64,6 +36,7 @@ def parallel_logprobs(folder, size, **options):
         ("gpt2", 2, {}),
         ("gemma2", 4, {"sliding_window": 6}),
         ("qwen3_moe", 2, {}),
+        ("olmoe", 2, {"num_experts": 4, "num_experts_per_tok": 2}),
     ],
 )
 def test_ranks_together_match_transformers_dense_and_packed(tmp_path, model_type, size, settings):

@@ -46,7 +46,10 @@ def load(path: str) -> Generate:
     def generate(prompts: Tokens, new_tokens: int) -> Tokens:
         context, length = single if len(prompts) == 1 else many, len(prompts[0])
         kept = length - 1 if prompts == [cached] else 0
-        llama.llama_memory_seq_rm(llama.llama_get_memory(context), -1, kept, -1)
+        memory = llama.llama_get_memory(context)
+        if not kept or not llama.llama_memory_seq_rm(memory, 0, kept, -1):  # a recurrent state cannot be cut
+            llama.llama_memory_clear(memory, False)
+            kept = 0
         if context is single:
             cached[:] = prompts[0]
         rows = [(s, p, prompt[p], p == length - 1) for s, prompt in enumerate(prompts) for p in range(kept, length)]

@@ -132,6 +132,8 @@ def _add_sublayer(build: Builder, sublayer: Sublayer, x: Buffer, out: Buffer, de
         if isinstance(sublayer.part, mixers.Mixer):
             build.place = build.places[build.layer] = build.place + 1
         _PARTS[type(sublayer.part)](build, sublayer.part, x, out)
+        if isinstance(sublayer.part, mixers.Mixer) and build.ranks.size > 1:
+            build.mark_mixed(out)  # only the sum shows every rank a number of another's that is not finite
     if sublayer.post_norm:
         build.norm(sublayer.post_norm, out, out)
     build.scale(out, sublayer.multiplier)

@@ -94,7 +94,6 @@ class ModelRunner:
     @_on_device
     def load(self, *, show_progress: bool) -> None:
         setup, model = self._setup, self._setup.model
-        inputs, spec = Inputs(setup, self._device), model.spec
         with Checkpoint(model.files, load_format=model.load_format, show_progress=show_progress) as checkpoint:
             weights = Weights(
                 checkpoint=checkpoint,
@@ -112,6 +111,7 @@ class ModelRunner:
                 "use a quantized checkpoint, a 16-bit dtype, a lower max_num_batched_tokens or more devices "
                 "(tensor_parallel_size)",
             ):
+                inputs, spec = Inputs(setup, self._device), model.spec
                 if isinstance(spec, ModelSpec):
                     self._model: Model = Decoder(spec, setup, operations, self._caches, inputs)
                 else:

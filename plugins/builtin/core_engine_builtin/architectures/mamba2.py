@@ -47,11 +47,17 @@ class Mamba(Architecture):
         first = (
             prefixed_mixer(config, f"{name}.mamba")
             if kind in ("linear_attention", "mamba")
-            else usual.attention(config, f"{name}.self_attn", bias=config.attention_bias)
+            else usual.attention(
+                config, f"{name}.self_attn", bias=config.attention_bias, rope=usual.rope(config, partial=True)
+            )
         )
         second = usual.mlp(config, f"{name}.feed_forward", bias=config.mlp_bias)
         before, between = (usual.norm(config, f"{name}.{part}_layernorm") for part in ("input", "pre_ff"))
         return Layer((Sublayer(first, before), Sublayer(second, between)))
+
+    @classmethod
+    def samples(cls) -> list[dict[str, object]]:
+        return [{"model_type": "mamba2", "num_heads": 8}, {"model_type": "bamba", "attn_layer_indices": [1, 3]}]
 
 
 def prefixed_mixer(config: Any, name: str) -> Mamba2:

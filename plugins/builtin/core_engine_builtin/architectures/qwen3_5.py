@@ -35,7 +35,14 @@ class Qwen3_5(Architecture):
         query, gate = fused.split(config.head_dim, config.head_dim, repeat=config.num_attention_heads)
         query_norm, key_norm = (usual.norm(config, f"{name}.{part}_norm", offset=1) for part in "qk")
         return usual.attention(
-            config, name, bias=config.attention_bias, query=query, gate=gate, query_norm=query_norm, key_norm=key_norm
+            config,
+            name,
+            bias=config.attention_bias,
+            rope=usual.rope(config, partial=True),
+            query=query,
+            gate=gate,
+            query_norm=query_norm,
+            key_norm=key_norm,
         )
 
     def _delta_net(self, name: str) -> GatedDeltaNet:
