@@ -59,7 +59,9 @@ class EngineArgs:
     )
     gpu_memory_utilization: float = option(0.9, "The share of the device's memory that the engine may fill.")
     kv_cache_memory_bytes: int | None = option(None, "The cache's size on each worker.", minimum=1)
-    num_gpu_blocks_override: int | None = option(None, "The cache's size in usable blocks, on any device.", minimum=1)
+    num_gpu_blocks_override: int | None = option(
+        None, "The usable blocks of each paged pool, on any device. States get as many bytes.", minimum=1
+    )
     enforce_eager: bool = option(False, "Never record and replay steps.")
     tensor_parallel_size: int = option(1, "How many workers share each layer.", minimum=1)
     data_parallel_size: int = option(1, "How many replicas of the model serve requests.", minimum=1)
