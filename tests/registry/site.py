@@ -10,6 +10,7 @@ from core_engine.plugin import PagedCache, TransformersSpec
 from core_engine.registry import choose_backends, discover
 
 BASES = {
+    "architecture": "from core_engine_builtin.architectures.mistral import Mistral as Base",
     "attention": "from core_engine_builtin.reference.attention import ReferenceAttention as Base",
     "kernels": "from core_engine_builtin.reference.kernels import ReferenceKernels as Base",
     "worker": "from core_engine_builtin.cpu.worker import CpuWorker as Base",
@@ -74,8 +75,8 @@ def messages(report, level):
     return "\n".join(finding.message for finding in report.findings if finding.level == level)
 
 
-def choose(*, window=None, quantization=None, on_load=False, **options):
-    cache = PagedCache(heads=4, kv_heads=2, head_dim=16, scale=0.25, window=window)
+def choose(*, window=None, sinks=False, quantization=None, on_load=False, **options):
+    cache = PagedCache(heads=4, kv_heads=2, head_dim=16, scale=0.25, window=window, sinks=sinks)
     model = ModelDescription(
         files=ModelFiles("nowhere"),
         model_type="llama",

@@ -9,6 +9,7 @@ import zipfile
 import psutil
 import pytest
 from core_engine.cli.main import main
+from core_engine.registry import discover
 
 from tests.registry.site import ACME, SOUND
 
@@ -127,11 +128,41 @@ def test_with_a_model_it_says_what_would_be_chosen_and_why_from_the_config_alone
     site.plugin("mine", priority=9000)
     _, result, _ = doctor(weightless, "--kernel-backend", "reference", "--block-size", 32)
     model = result["model"]
-    assert model["chosen"] == {"worker": "cpu", "attention": "mine", "kernels": "reference", "executor": "uni"}
+    backends = {"worker": "cpu", "attention": "mine", "kernels": "reference", "executor": "uni"}
+    assert model["chosen"] == {"architecture": "llama", **backends}
     assert model["block_size"] == 32
     lost = {r["name"]: r["reasons"][0] for r in model["rejected"] if r["kind"] == "attention"}
     assert "status 9" in lost["crashes"]
     assert "mine comes first" in lost["reference"]
+
+
+def test_it_names_the_architecture_that_runs_a_model_and_why_another_does_not(site, doctor, weightless):
+    picky = "class Backend(Base):\n    def describe(self): raise Unsupported('wormholes')"
+    site.plugin("picky", picky, kind="architecture", model_types=("llama",), priority=2)
+    site.plugin("crashes", f"{SOUND}\nimport os; os._exit(9)", kind="architecture", model_types=("llama",), priority=1)
+    _, result, plugins = doctor(weightless)
+    lost = {r["name"]: r["reasons"][0] for r in result["model"]["rejected"] if r["kind"] == "architecture"}
+    assert (result["model"]["chosen"]["architecture"], plugins["picky"]["model_types"]) == ("llama", ["llama"])
+    assert lost["picky"] == "it does not implement wormholes"
+    assert "status 9" in lost["crashes"]
+
+
+def test_the_fallback_is_named_transformers(doctor, weightless):
+    model = doctor(weightless, "--model-impl", "transformers")[1]["model"]
+    assert (model["architecture"], model["chosen"]["architecture"]) == ("llama", "transformers")
+
+
+def test_a_distributions_sound_architectures_share_a_row(site, capfd):
+    site.plugin("sound", kind="architecture", model_types=("helium",))
+    site.plugin("drifted", "class Backend(Architecture): pass", kind="architecture", model_types=("helium",))
+    ours = [plugin.name for plugin in discover().of_kind("architecture") if plugin.origin.built_in]
+    assert main(["doctor"]) == 1
+    text = capfd.readouterr().out
+    rows = [line.split() for line in text.splitlines() if line.startswith("architecture")]
+    expected = [(f"({len(ours)})", "ok"), ("drifted", "incompatible"), ("sound", "ok")]
+    assert [(row[1], row[-1]) for row in rows] == expected
+    assert ", ".join(ours) in " ".join(text.split())
+    assert "Backend.describe() is not implemented" in text
 
 
 def test_a_model_that_would_not_start_is_a_failure_with_the_reason(site, capfd, weightless):

@@ -2,8 +2,6 @@ import sys
 
 import pytest
 from core_engine import LLM, PluginError
-from core_engine.config.setup import ModelSetup
-from core_engine.contracts.attention import AttentionBackend, AttentionSpec
 from core_engine.contracts.hooks import CONTRACTS
 from core_engine.registry import discover
 from core_engine.registry.report import DISABLE_VARIABLE
@@ -112,7 +110,7 @@ def test_all_problems_are_reported_together(site):
 @pytest.mark.parametrize(
     ("contract", "problem"),
     [
-        ("1.1", "core-engine is too old"),
+        ("1.99", "core-engine is too old"),
         ("2.0", "core-engine is too old"),
         ("0.9", "plugin is too old"),
         ("x", "not a"),
@@ -173,30 +171,24 @@ def test_claiming_a_feature_requires_its_methods(site):
     assert "quantize() is not implemented" in messages(read("quantization"), "incompatible")
 
 
-class TestWhenTheCoreGainsAnOptionalArgument:
-    """The next release is imitated: `run` gains `sinks`, which models with a window of 7 need."""
+class TestAnArgumentThatCameWithAFeature:
+    """Contract 1.1 gave attention's `run` the argument `sinks`."""
 
-    @pytest.fixture(autouse=True)
-    def next_release(self, monkeypatch):
-        def run(self, *, query, key, value, cache, out, sinks=None): ...
-
-        class Spec(AttentionSpec):
-            features = property(lambda spec: frozenset({"sinks"} if spec.sliding_window == 7 else ()))
-
-        specs = ModelSetup.attention_specs
-        monkeypatch.setattr(AttentionBackend, "run", run)
-        monkeypatch.setattr(ModelSetup, "attention_specs", lambda *a: [Spec(**vars(spec)) for spec in specs(*a)])
-        monkeypatch.setattr("core_engine.registry.implementations.CONTRACT_VERSION", "1.1")
+    OLD = f"class Backend(Base):\n    def run({RUN}, out): pass"
 
     def test_an_older_plugin_keeps_working_until_a_model_needs_it(self, site):
-        site.plugin()
+        site.plugin(source=self.OLD, contract="1.0")
         assert choose(attention_backend="mine").names["attention"] == "mine"
         with pytest.raises(PluginError, match=r"(?s)'mine'.*does not support sinks"):
-            choose(attention_backend="mine", window=7)
+            choose(attention_backend="mine", sinks=True)
 
-    def test_a_plugin_that_claims_the_feature_must_take_the_argument(self, site):
-        site.plugin("boastful", contract="1.1", features={"sinks"})
+    def test_a_current_plugin_need_not_take_it_without_the_feature(self, site):
+        site.plugin(source=self.OLD, contract="1.1")
+        assert read().findings == []
+
+    def test_a_plugin_that_claims_the_feature_must_take_it(self, site):
+        site.plugin("boastful", self.OLD, contract="1.1", features={"sinks"}, priority=9001)
         source = f"class Backend(Base):\n    def run({RUN}, out, sinks=None): pass"
-        site.plugin("modern", source, contract="1.1", features={"sinks"})
+        site.plugin("modern", source, contract="1.1", features={"sinks"}, priority=9000)
         assert "run() has no keyword 'sinks'" in messages(read(name="boastful"), "incompatible")
-        assert choose(window=7).names["attention"] == "modern"
+        assert choose(sinks=True).names["attention"] == "modern"

@@ -7,6 +7,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from textwrap import wrap
 from typing import Any
 
 from core_engine.cli.engine_flags import add_engine_arguments, engine_options
@@ -20,6 +21,7 @@ from core_engine.registry.source.archive import Archive
 Json = dict[str, Any]
 
 HOOKS_SHARE_OF_TIMEOUT = 1 / 3
+LIST_WIDTH = 96
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -79,7 +81,7 @@ def _state(findings: Sequence[Finding]) -> Json:
 
 def _entry(kind: str | None, name: str, origin: Origin, findings: Sequence[Finding]) -> Json:
     identity = {"kind": kind, "name": name, "distribution": origin.distribution, "version": origin.version}
-    return identity | _state(findings) | {"note": "", "libraries": [], "capabilities": {}}
+    return identity | _state(findings) | {"note": "", "model_types": [], "libraries": [], "capabilities": {}}
 
 
 def _libraries(report: Report) -> list[Json]:
@@ -99,6 +101,7 @@ def _plugin(found: diagnosis.Diagnosis) -> Json:
     plugin = found.report.plugin
     return _entry(plugin.kind, plugin.name, plugin.origin, found.report.findings) | {
         "note": plugin.descriptor.note,
+        "model_types": plugin.descriptor.model_types,
         "libraries": _libraries(found.report),
         "capabilities": {
             name: _state(report.findings) | {"libraries": _libraries(report)}
@@ -130,13 +133,13 @@ def _text(result: Json) -> Iterator[str]:
         " with {distribution} {version}".format(**against) if against else ""
     )
     yield ""
-    rows = [
-        (p["kind"] or "?", p["name"], f"{p['distribution']} {p['version']}", p["status"]) for p in result["plugins"]
-    ]
+    plugins = _families_together(result["plugins"])
+    rows = [(p["kind"] or "?", p["name"], f"{p['distribution']} {p['version']}", p["status"]) for p in plugins]
     heading, *lines = _table([("KIND", "NAME", "DISTRIBUTION", "STATUS"), *rows])
     yield heading
-    for line, plugin in zip(lines, result["plugins"], strict=True):
+    for line, plugin in zip(lines, plugins, strict=True):
         yield line
+        yield from _indented(wrap(", ".join(plugin.get("members", ())), LIST_WIDTH, break_on_hyphens=False))
         yield from _indented(_details(plugin))
         for name, capability in plugin["capabilities"].items():
             yield from _indented([f"{name}: {capability['status']}", *_indented(_details(capability))])
@@ -144,6 +147,18 @@ def _text(result: Json) -> Iterator[str]:
         yield f"\nSwitched off by {DISABLE_VARIABLE}: {', '.join(result['disabled'])}"
     if "model" in result:
         yield from _choices(result["model"])
+
+
+def _families_together(plugins: list[Json]) -> list[Json]:
+    """A distribution's architectures share a row, but for those of which there is more to say than `ok`."""
+    groups: dict[object, list[Json]] = {}
+    for number, plugin in enumerate(plugins):
+        plain = plugin["kind"] == "architecture" and not plugin["capabilities"] and not any(_details(plugin))
+        groups.setdefault(plugin["distribution"] if plain else number, []).append(plugin)
+    return [
+        group[0] | {"name": f"({len(group)})", "members": [p["name"] for p in group]} if group[1:] else group[0]
+        for group in groups.values()
+    ]
 
 
 def _details(state: Json) -> Iterator[str]:
