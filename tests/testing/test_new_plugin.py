@@ -19,6 +19,7 @@ from tests.testing.authoring import edited, on_path, pip_install
 from tests.tiny import tiny_checkpoint
 
 FLAGS = {
+    "architecture": "--model-impl",
     "attention": "--attention-backend",
     "kernels": "--kernel-backend",
     "quantization": "--quantization",
@@ -38,7 +39,7 @@ def sources(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def installed(sources, tmp_path_factory):
-    """All five, under one name."""
+    """All six, under one name."""
     folder = tmp_path_factory.mktemp("site")
     copies = shutil.copytree(sources, tmp_path_factory.mktemp("build") / "sources")
     pip_install(folder, *(copies / kind for kind in FLAGS))
@@ -89,6 +90,21 @@ def test_it_generates_what_the_built_in_backends_do(site, model, kind, capsys):
     assert generate(capsys, model, FLAGS[kind], NAME) == expected
 
 
+def test_a_new_architecture_runs_its_family_only_when_asked_and_as_the_fallback_does(site, tmp_path, capsys):
+    model = str(tiny_checkpoint(tmp_path / "model", "ernie4_5", head_dim=16))
+    chosen = [describe_model(EngineArgs(model=model, model_impl=name)).architecture for name in ("auto", NAME)]
+    assert chosen == ["transformers", NAME]
+    expected = generate(capsys, model)
+    assert expected.strip()
+    assert generate(capsys, model, "--model-impl", NAME) == expected
+
+
+def test_a_mistake_in_a_new_architecture_makes_check_exit_1(site, capsys):
+    plant(site, "architecture", "interleaved=True", "interleaved=False")
+    assert main(["check", "architecture", NAME, "--match", "sample 2"]) == 1
+    assert "it agrees with `Rope(interleaved=True)`" in capsys.readouterr().out
+
+
 def test_a_new_quantization_method_changes_a_dense_model_only_slightly(site, model, capsys):
     def logprobs(**options):
         with LLM(model, **options) as llm:
@@ -104,7 +120,7 @@ def test_a_new_quantization_method_changes_a_dense_model_only_slightly(site, mod
 
 def test_it_is_sound_and_never_chosen_unasked(site, model):
     registry, args = discover(), EngineArgs(model=model)
-    assert [registry.checker.load(registry.find(kind, NAME))[1] for kind in FLAGS] == [[]] * 5
+    assert [registry.checker.load(registry.find(kind, NAME))[1] for kind in FLAGS] == [[]] * len(FLAGS)
     assert NAME not in choose_backends(registry, args, describe_model(args)).names.values()
     assert (site / "engine_my_first_1_worker" / "py.typed").exists()
 

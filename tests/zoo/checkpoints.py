@@ -1,81 +1,12 @@
-"""A tiny random checkpoint of every architecture that transformers has."""
+"""A tiny random checkpoint of every architecture that transformers has. The kit has the general recipe."""
 
-import copy
-import dataclasses
+from core_engine.testing.architecture.checkpoints import pattern, tiny_config, write_checkpoint
+from core_engine.testing.architecture.comparison import CHUNK, NEW_TOKENS, PROMPT_LENGTHS
+from core_engine.testing.architecture.sizes import LAYERS, POSITIONS, SPECIAL, VOCAB, WINDOW
+from transformers import CONFIG_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-)
-
-MOST_PARAMETERS = 60_000_000
-VOCAB, SPECIAL = 512, 32  # ids below SPECIAL are kept out of prompts and outputs
-LAYERS, WINDOW, POSITIONS = 4, 24, 512
-PROMPT_LENGTHS, NEW_TOKENS, CHUNK = (83, 29), 12, 37  # the prompts share steps, and both outgrow the window
-
-# Sizes, given to every configuration that has a setting of that name.
-SIZES = {
-    name: size
-    for size, names in [
-        (VOCAB, "vocab_size vocab_size_per_layer_input unpadded_vocab_size"),
-        (POSITIONS, "max_position_embeddings n_positions n_ctx max_seq_len context_length"),
-        (LAYERS, "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_blocks"),
-        (WINDOW, "sliding_window sliding_window_size window_size attention_window_size attention_chunk_size"),
-        (128, "hidden_size d_model n_embd emb_dim embedding_dim embedding_size word_embed_proj_dim lru_width"),
-        (192, "intermediate_size intermediate_size_mlp ffn_dim ffn_hidden_size decoder_ffn_dim encoder_ffn_dim dff"),
-        (192, "d_inner dim_ff dense_intermediate_size first_dense_intermediate_size mlp_only_intermediate_size"),
-        (4, "num_attention_heads n_head n_heads num_heads attention_heads swa_num_attention_heads"),
-        (4, "decoder_attention_heads encoder_attention_heads num_sliding_attention_heads"),
-        (2, "num_key_value_heads num_kv_heads swa_num_key_value_heads"),
-        (32, "head_dim d_head dim_head kv_channels swa_head_dim hidden_size_per_layer_input"),
-        (16, "rotary_dim laurel_rank hc_lowrank"),
-        # Experts
-        (8, "num_experts num_local_experts n_routed_experts moe_num_experts"),
-        (2, "num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts n_group num_expert_group"),
-        (1, "topk_group first_k_dense_replace num_dense_layers num_shared_experts n_shared_experts"),
-        (64, "moe_intermediate_size expert_ffn_hidden_size moe_hidden_size"),
-        (96, "shared_expert_intermediate_size shared_intermediate_size shared_experts_intermediate_size"),
-        (96, "moe_shared_expert_intermediate_size share_expert_dim"),
-        # Latent and sparse attention
-        (32, "kv_lora_rank q_lora_rank o_lora_rank v_head_dim qk_nope_head_dim index_head_dim indexer_head_dim"),
-        (16, "qk_rope_head_dim index_topk indexer_budget"),
-        (2, "index_n_heads index_num_heads indexer_n_heads o_groups"),
-        # Recurrent layers
-        (16, "linear_key_head_dim linear_value_head_dim linear_head_dim mamba_d_state ssm_state_size state_size"),
-        (16, "mamba_chunk_size chunk_size"),
-        (32, "mamba_d_head mamba_head_dim"),
-        (8, "mamba_n_heads mamba_num_heads"),
-        (4, "linear_num_value_heads linear_num_heads"),
-        (2, "linear_num_key_heads n_groups"),
-    ]
-    for name in names.split()
-}
-# Towers for images and sound never run here, so they only have to be small.
-TOWER_SIZES = {
-    name: size
-    for size, names in [
-        (1, "num_hidden_layers depth num_layers encoder_layers conf_num_hidden_layers num_blocks"),
-        (64, "hidden_size embed_dim d_model intermediate_size encoder_ffn_dim mlp_dim"),
-        (128, "out_hidden_size text_hidden_size output_proj_dims"),
-        (2, "num_attention_heads num_heads num_key_value_heads encoder_attention_heads"),
-        (32, "head_dim"),
-    ]
-    for name in names.split()
-}
-# Features that defaults leave off, or too weak to show in a tiny model. Set wherever the setting exists.
-FEATURES = {
-    "embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.11, "logits_scaling": 1.7,
-    "logit_scale": 0.6, "routed_scaling_factor": 1.8, "moe_routed_scaling_factor": 1.8, "query_pre_attn_scalar": 48,
-    "swiglu_limit": 1.5, "clip_qkv": 1.5, "use_qk_norm": True, "qk_layernorm": True, "use_sliding_window": True,
-    "max_window_layers": 2, "is_decoder": True,
-}  # fmt: skip
-SOFT_CAPS = ("attn_logit_softcapping", "final_logit_softcapping", "logits_soft_cap")  # tightened where they are on
-
-
-def pattern(*kinds):
-    return [kinds[layer % len(kinds)] for layer in range(LAYERS)]
+__all__ = ["CHUNK", "LAYERS", "NEW_TOKENS", "POSITIONS", "PROMPT_LENGTHS", "SPECIAL", "VOCAB", "WINDOW"]
 
 
 def rope(kind="default", **settings):
@@ -208,61 +139,12 @@ def all_cases():
     return sorted({*kinds, *(case for case in TUNED if case.partition(":")[0] in kinds)})
 
 
-def declared(config):
-    """The settings that a configuration's class declares, as opposed to those that it derives."""
-    values = config.to_dict()
-    return {field.name: values[field.name] for field in dataclasses.fields(config) if field.name in values}
-
-
-def small_token_ids(settings):
-    names = [name for name in settings if name.endswith(("_token_id", "_token_index"))]
-    return {name: 3 + n for n, name in enumerate(names) if isinstance(settings[name], int | list)}
-
-
-def text_settings(default):
-    """Settings that make a text model tiny and keep what sets it apart."""
-    old = declared(default)
-    new = {name: value for name, value in (SIZES | FEATURES).items() if name in old} | small_token_ids(old)
-    new |= {name: 2.0 if name.startswith("attn") else 5.0 for name in SOFT_CAPS if old.get(name)}
-    if "kv_lora_rank" in old:  # latent attention has a key for every head, and derives head_dim
-        new["num_key_value_heads"] = new["num_attention_heads"]
-        new.pop("head_dim", None)
-    depth = getattr(default, "num_hidden_layers", None)
-    for name, value in old.items():
-        if isinstance(value, list) and len(value) == depth:  # a value for each layer: keep one of each kind
-            new[name] = pattern(*dict.fromkeys(value))
-    return new
-
-
-def tiny_config(default, tuned, text_type):
-    """A tiny configuration of the same class as `default`, with its towers and other parts."""
-    old = declared(default)
-    if default.model_type == text_type:
-        settings = text_settings(default) | TUNED.get(text_type, {}) | tuned
-    else:
-        settings = {name: size for name, size in TOWER_SIZES.items() if isinstance(old.get(name), int)}
-        settings |= small_token_ids(old) | TUNED_TOWERS.get(default.model_type, {})
-    for name in default.sub_configs.keys() - settings.keys():
-        if isinstance(part := getattr(default, name, None), PreTrainedConfig):
-            settings[name] = tiny_config(part, tuned, text_type)
-    return type(default)(**copy.deepcopy(settings))
+def configuration(case):
+    default = CONFIG_MAPPING[case.partition(":")[0]]()
+    text_type = default.get_text_config(decoder=True).model_type
+    return tiny_config(default, TUNED_TOWERS | {text_type: TUNED.get(text_type, {}) | TUNED.get(case, {})})
 
 
 def build(case, folder):
     """Write the case's checkpoint, and return it as transformers loads it."""
-    kind = case.partition(":")[0]
-    default = CONFIG_MAPPING[kind]()
-    config = tiny_config(default, TUNED.get(case, {}), default.get_text_config(decoder=True).model_type)
-    auto = AutoModelForImageTextToText if kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES else AutoModelForCausalLM
-    with torch.device("meta"):
-        count = auto.from_config(copy.deepcopy(config)).num_parameters()
-    if count > MOST_PARAMETERS:
-        raise ValueError(f"still {count:,} parameters; add its sizes to SIZES or TUNED")
-    torch.manual_seed(7)
-    model = auto.from_config(config, dtype=torch.float32)
-    # Norms start at one and biases at zero, where ignoring them would go unseen. Routers keep biases in buffers.
-    for tensor in model.state_dict().values():
-        if tensor.is_floating_point():
-            tensor += torch.randn_like(tensor) * 0.1
-    model.save_pretrained(folder)
-    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return write_checkpoint(configuration(case), folder)

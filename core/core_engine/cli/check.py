@@ -12,7 +12,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("kind", choices=list(CONTRACTS), metavar="KIND", help=", ".join(CONTRACTS))
     parser.add_argument("name", metavar="NAME", help="The plugin's name, as `core-engine doctor` lists it.")
     parser.add_argument("--device", default="auto", help="The worker plugin to run on. Default: the best that fits.")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="Default: all three.")
+    parser.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="Default: all three. An architecture runs in float32.",
+    )
     parser.add_argument("--match", default="", metavar="TEXT", help="Run only the cases whose names contain this.")
 
 

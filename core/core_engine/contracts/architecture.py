@@ -20,10 +20,6 @@ class ArchitectureSpec:
         """The configuration of the text model."""
         return self.config.get_text_config(decoder=True)
 
-    @property
-    def features(self) -> frozenset[str]:
-        return frozenset()
-
 
 class Architecture(ABC):
     def __init__(self, *, spec: ArchitectureSpec) -> None:
@@ -35,8 +31,9 @@ class Architecture(ABC):
 
     @classmethod
     def samples(cls) -> Iterable[Mapping[str, Any]]:
-        """Configurations for `core-engine check`, beside the default of each model type.
+        """Configurations for `core-engine check`. A model type that has none is checked on its defaults.
 
-        Each has a "model_type" and the text model's settings that switch a feature on. The kit makes the sizes tiny.
+        Each has a "model_type" and the text model's settings that switch a feature on. The kit makes the sizes tiny:
+        4 layers of width 128, with 4 heads of 32 and a window of 24.
         """
         return ()

@@ -52,6 +52,14 @@ class DeepseekV3(Architecture):
             output=Linear(f"{name}.o_proj", bias=config.attention_bias),
         )
 
+    @classmethod
+    def samples(cls) -> list[dict[str, object]]:
+        yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+        return [
+            {"model_type": "deepseek_v3", "rope_parameters": yarn | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+            {"model_type": "deepseek_v3", "q_lora_rank": None},
+        ]
+
 
 def feed_forward(config: Any, index: int) -> MLP | tuple[Sublayer, ...]:
     name, kinds = f"layers.{index}.mlp", getattr(config, "mlp_layer_types", None)

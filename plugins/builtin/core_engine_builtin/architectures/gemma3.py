@@ -34,3 +34,11 @@ class Gemma3(Architecture):
         mlp = usual.mlp(config, f"{name}.mlp", activation=usual.activation(config.hidden_activation))
         first = Sublayer(attention, norm("input_layernorm"), norm("post_attention_layernorm"))
         return Layer((first, Sublayer(mlp, norm("pre_feedforward_layernorm"), norm("post_feedforward_layernorm"))))
+
+    @classmethod
+    def samples(cls) -> list[dict[str, object]]:
+        ropes = {
+            "sliding_attention": {"rope_type": "default"},
+            "full_attention": {"rope_type": "linear", "factor": 8.0},
+        }
+        return [{"model_type": "gemma3_text", "rope_parameters": ropes, "final_logit_softcapping": 5.0}]

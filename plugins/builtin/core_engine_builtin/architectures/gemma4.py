@@ -92,3 +92,11 @@ class Gemma4(Architecture):
             embedding = LayerEmbedding(gate=gate, output=output, activation=activation)
             sublayers.append(Sublayer(embedding, None, norm("post_per_layer_input_norm")))
         return Layer(tuple(sublayers), scale=f"{name}.layer_scalar")
+
+    @classmethod
+    def samples(cls) -> list[dict[str, object]]:
+        both = {"model_type": "gemma4_text", "global_head_dim": 64, "final_logit_softcapping": 5.0}
+        large = both | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        edge = both | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        moe = large | {"enable_moe_block": True, "hidden_size_per_layer_input": 0}
+        return [edge, moe, large | {"model_type": "gemma4_unified_text"}]

@@ -57,6 +57,14 @@ class Granite(Architecture):
             parts.append(Sublayer(usual.mlp(config, name, width=width, **_fused(f"{name}.shared_mlp", width))))
         return tuple(parts)
 
+    @classmethod
+    def samples(cls) -> list[dict[str, object]]:
+        hybrid = {"model_type": "granitemoehybrid"}
+        return [
+            hybrid | {"layer_types": ["linear_attention", "full_attention"] * 2},
+            hybrid | {"layer_types": ["full_attention"] * 4, "position_embedding_type": "rope", "num_local_experts": 0},
+        ]
+
 
 def _fused(name: str, width: int) -> dict[str, Any]:
     gate, up = Linear(f"{name}.input_linear").split(width, width)

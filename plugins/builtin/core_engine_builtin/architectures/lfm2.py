@@ -67,6 +67,10 @@ class Lfm2(Architecture):
                 width += -width % config.block_multiple_of
         return usual.mlp(config, name, width=width, names=PROJECTIONS, activation="silu")
 
+    @classmethod
+    def samples(cls) -> list[dict[str, object]]:
+        return [{"model_type": kind, "layer_types": ["conv", "full_attention"] * 2} for kind in ("lfm2", "lfm2_moe")]
+
 
 def short_convolution(config: Any, name: str) -> ShortConvolution:
     return ShortConvolution(

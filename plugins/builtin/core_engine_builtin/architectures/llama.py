@@ -21,3 +21,12 @@ class Llama(Architecture):
             rope = attention.rope if config.no_rope_layers[index] else None
             attention = replace(attention, rope=rope, window=usual.window(config, index))
         return usual.layer(config, name, attention, usual.mlp(config, f"{name}.mlp", bias=config.mlp_bias))
+
+    @classmethod
+    def samples(cls) -> list[dict[str, object]]:
+        llama3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+        return [
+            {"model_type": "llama", "rope_parameters": {"rope_type": "llama3", "factor": 8.0, **llama3}},
+            {"model_type": "llama", "rope_parameters": {"rope_type": "linear", "factor": 4.0}},
+            {"model_type": "smollm3", "no_rope_layers": [1, 1, 1, 0], "layer_types": None},
+        ]

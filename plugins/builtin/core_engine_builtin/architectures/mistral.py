@@ -41,3 +41,11 @@ class Mistral(Architecture):
             }
             published = replace(published, **spellings)
         return published
+
+    @classmethod
+    def samples(cls) -> list[dict[str, object]]:
+        yarn = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}
+        return [
+            {"model_type": "ministral", "layer_types": ["sliding_attention", "full_attention"] * 2},
+            {"model_type": "ministral3", "rope_parameters": yarn | {"llama_4_scaling_beta": 0.3}},
+        ]

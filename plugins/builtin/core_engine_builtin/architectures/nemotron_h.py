@@ -66,3 +66,7 @@ class NemotronH(Architecture):
     def _mlp(self, name: str, width: int) -> MLP:
         config = self.spec.text
         return usual.mlp(config, name, bias=config.mlp_bias, width=width, gate=None, activation="relu2")
+
+    @classmethod
+    def samples(cls) -> list[dict[str, object]]:
+        return [{"model_type": "nemotron_h"}, {"model_type": "nemotron_h", "moe_latent_size": 64}]

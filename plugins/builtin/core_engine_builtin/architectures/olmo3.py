@@ -22,3 +22,9 @@ class Olmo3(Architecture):
         )
         first, second = (usual.norm(config, f"{name}.post_{part}_layernorm") for part in ("attention", "feedforward"))
         return Layer((Sublayer(attention, None, first), Sublayer(usual.mlp(config, f"{name}.mlp"), None, second)))
+
+    @classmethod
+    def samples(cls) -> list[dict[str, object]]:
+        yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+        ropes = {"sliding_attention": {"rope_type": "default"}, "full_attention": yarn}
+        return [{"model_type": "olmo3", "rope_parameters": ropes}]

@@ -24,6 +24,15 @@ class Qwen3(Architecture):
         renormalize = config.model_type != "qwen3_moe" or config.norm_topk_prob
         return usual.layer(config, name, attention, experts(config, f"{name}.mlp", renormalize=renormalize))
 
+    @classmethod
+    def samples(cls) -> list[dict[str, object]]:
+        rope = {"mrope_section": [4, 6, 6]}
+        return [
+            {"model_type": "qwen3_moe", "mlp_only_layers": [0]},
+            {"model_type": "qwen3_vl_text", "rope_parameters": rope},
+            {"model_type": "qwen3_vl_moe_text", "rope_parameters": rope},
+        ]
+
 
 def has_experts(config: Any, index: int) -> bool:
     return (

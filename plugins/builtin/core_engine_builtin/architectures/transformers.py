@@ -65,6 +65,10 @@ class Transformers(Architecture):
         model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[text] if text in MODEL_FOR_CAUSAL_LM_MAPPING else mappings[0][kind]
         return inspect.getsource(inspect.getmodule(model) or model)
 
+    @classmethod
+    def samples(cls) -> list[dict[str, object]]:
+        return [{"model_type": kind} for kind in ("gpt2", "gemma2", "olmoe", "deepseek_v2", "aya_vision")]
+
 
 def _cache(config: Any, index: int, *, sinks: bool) -> PagedCache:
     by_layer = getattr(config, "num_attention_heads_per_layer", None)
