@@ -1,5 +1,6 @@
 """What a plugin's author does, for the tests of the kit, the templates and the guide."""
 
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -17,6 +18,20 @@ from core_engine.testing.subject import Subject
 def pip_install(target, *folders):
     options = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check"]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, "--target", target, *folders], check=True)
+
+
+def blocks(guide, language):
+    return re.findall(rf"^```(?:{language})\n(.*?)^```", guide, re.DOTALL | re.MULTILINE)
+
+
+def install_guide(guide, folder):
+    """Its files, each named in its first line, go into `source`, and are installed in `site`."""
+    for block in blocks(guide, "python|toml"):
+        path = folder / "source" / block.splitlines()[0].removeprefix("# ")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(block)
+    pip_install(folder / "site", folder / "source")
+    return folder
 
 
 @contextmanager

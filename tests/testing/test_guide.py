@@ -1,6 +1,5 @@
 """The code of docs/plugins.md, taken from the page."""
 
-import re
 import runpy
 import shlex
 import shutil
@@ -13,25 +12,15 @@ from core_engine.cli.main import build_parser
 from core_engine.plugin import Descriptor, features
 from core_engine.testing import check
 
-from tests.testing.authoring import edited, on_path, pip_install
+from tests.testing.authoring import blocks, edited, install_guide, on_path
 from tests.tiny import tiny_checkpoint
 
 GUIDE = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text()
 
 
-def blocks(language):
-    return re.findall(rf"^```(?:{language})\n(.*?)^```", GUIDE, re.DOTALL | re.MULTILINE)
-
-
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("guide")
-    for block in blocks("python|toml"):
-        path = folder / "source" / block.splitlines()[0].removeprefix("# ")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(block)
-    pip_install(folder / "site", folder / "source")
-    return folder
+    return install_guide(GUIDE, tmp_path_factory.mktemp("guide"))
 
 
 @pytest.fixture
@@ -58,11 +47,11 @@ def test_its_plugin_runs_mistral_and_is_refused_for_gemma_2(site, tmp_path):
 def test_its_planted_bug_gives_the_report_shown(site):
     path = site / "engine_sdpa" / "attention.py"
     path.write_text(edited(path.read_text(), ("distance >= 0", "distance >= -1")))
-    assert str(check("attention", "sdpa", dtype="float32")).endswith(blocks("text")[0].strip())
+    assert str(check("attention", "sdpa", dtype="float32")).endswith(blocks(GUIDE, "text")[0].strip())
 
 
 def test_its_commands_parse():
-    commands = [shlex.split(line) for line in blocks("sh")[0].splitlines() if line.startswith("core-engine")]
+    commands = [shlex.split(line) for line in blocks(GUIDE, "sh")[0].splitlines() if line.startswith("core-engine")]
     assert len(commands) == 3
     assert all(build_parser().parse_args(words[1:]).run for words in commands)
 
