@@ -285,7 +285,7 @@ Operation attend(std::shared_ptr<const Attention> attention, std::shared_ptr<KvC
         const auto plan = attention->planned();
         return Lookahead{plan, {cache->memory(), plan->history.data(), std::ssize(plan->history)}};
     };
-    return {.run = run, .inputs = {query, key, value}, .output = out, .lookahead = history};
+    return {.run = run, .inputs = {query, key, value, as_row(sinks)}, .output = out, .lookahead = history};
 }
 
 }  // namespace engine

@@ -13,15 +13,24 @@ enum Column { SLOT, POSITION, SNAPSHOT };
 // The first token of each sequence, and then the number of tokens.
 std::vector<Index> sequence_starts(const States& states) {
     const Grid<int32_t>& tokens = states.tokens;
-    std::vector<Index> starts;
+    std::vector<Index> starts, slots;
     for (Index token = 0; token < tokens.rows; token++) {
         for (const Column column : {SLOT, SNAPSHOT})
             require(0 <= tokens(token, column) && tokens(token, column) < states.slots, "a slot is outside the state");
-        if (token == 0 || tokens(token, SLOT) != tokens(token - 1, SLOT)) starts.push_back(token);
+        const Index slot = tokens(token, SLOT);
+        require(slot == 0 || tokens(token, SNAPSHOT) != slot, "a snapshot needs another slot than its sequence's");
+        if (token > 0 && slot == tokens(token - 1, SLOT)) continue;
+        starts.push_back(token);
+        if (slot != 0) slots.push_back(slot);  // nothing reads what padding leaves in slot 0
     }
+    // Two tasks would race for one slot.
+    std::ranges::sort(slots);
+    require(std::ranges::adjacent_find(slots) == slots.end(), "a sequence's tokens must follow each other");
     starts.push_back(tokens.rows);
     return starts;
 }
+
+Rows all_slots(const States& states) { return as_row({states.data, size_t(states.slots * states.size)}); }
 
 float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
@@ -36,6 +45,7 @@ Operation convolve(const Isa& isa, Rows x, Rows weight, std::span<const float> b
                 (bias.empty() || std::ssize(bias) == channels),
             "the weight must be [1 to 64, channels], and the bias [channels]");
     require(states.size == history * channels, "the state must be [slots, size - 1, channels]");
+    require(x.empty() || out.data != x.data, "a convolution cannot work in place");
 
     const auto run = [=, &isa](Context& context) {
         const std::vector<Index> starts = sequence_starts(states);
@@ -67,7 +77,7 @@ Operation convolve(const Isa& isa, Rows x, Rows weight, std::span<const float> b
             save(slot);
         });
     };
-    return {run, {x, weight}, out};
+    return {run, {x, weight, as_row(bias), all_slots(states)}, out};
 }
 
 // A head's state is stored as tiles of Recurrence::COLUMNS, one after another.
@@ -116,7 +126,10 @@ Operation scan(const Isa& isa, Scan scan, States states, Rows out) {
             }
         });
     };
-    return {run, {scan.query, scan.key, scan.value, scan.dt, scan.beta.value_or(scan.dt)}, out};
+    return {run,
+            {scan.query, scan.key, scan.value, scan.dt, scan.beta.value_or(as_row(scan.skip)), as_row(scan.dt_bias),
+             as_row(scan.rates), all_slots(states)},
+            out};
 }
 
 }  // namespace engine

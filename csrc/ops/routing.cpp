@@ -69,9 +69,10 @@ Operation route(const Isa& isa, Rows router_logits, Routing routing, Choices cho
     const Index tokens = router_logits.rows, count = router_logits.width, top_k = choices.shares.width;
     require(router_logits.heads == 1 && choices.shares.has_shape(tokens, 1, top_k),
             "router_logits must be [tokens, experts], and the choices [tokens, top_k]");
-    require(1 <= top_k && top_k <= count, "top_k must be between 1 and the number of experts");
     require(1 <= routing.top_groups && routing.top_groups <= routing.groups && count % routing.groups == 0,
             "the groups must divide the experts, and top_groups be between 1 and their number");
+    require(1 <= top_k && top_k <= count / routing.groups * routing.top_groups,
+            "top_k must be between 1 and the number of experts in the top groups");
     for (const auto& values : {routing.bias, routing.scales})
         require(values.empty() || std::ssize(values) == count, "bias and scales need one value for each expert");
 
@@ -83,7 +84,7 @@ Operation route(const Isa& isa, Rows router_logits, Routing routing, Choices cho
                             reinterpret_cast<float*>(scratch));
         });
     };
-    return {run, {router_logits}};
+    return {run, {router_logits, as_row(routing.bias), as_row(routing.scales)}};
 }
 
 }  // namespace engine

@@ -42,8 +42,7 @@ Operation rms_norm(const Isa& isa, Rows x, std::optional<Rows> residual, std::sp
                 if (fused) fused->write({to.data, count, to.width, to.stride}, first);
             });
     };
-    const Rows weight_row{const_cast<float*>(weight.data()), 1, 1, x.width, 0, 0};
-    return {run, {x, residual.value_or(x), weight_row}, out};
+    return {run, {x, residual.value_or(x), as_row(weight)}, out};
 }
 
 Operation rotary(const Isa& isa, Rows query, Rows key, std::span<const int32_t> positions, Rows cos_sin) {

@@ -1,6 +1,7 @@
 // Somebody else's array. Strides count elements.
 #pragma once
 
+#include <span>
 #include <stdexcept>
 
 #include "simd/isa.h"
@@ -33,6 +34,11 @@ struct Rows {
         return !empty() && !other.empty() && data < other.end() && other.data < end();
     }
 };
+
+// For declaring a vector among an operation's inputs.
+inline Rows as_row(std::span<const float> values) {
+    return {const_cast<float*>(values.data()), 1, 1, std::ssize(values), 0, 0};
+}
 
 // [rows, columns] with any strides.
 template <class T>

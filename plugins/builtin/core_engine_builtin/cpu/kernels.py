@@ -86,6 +86,8 @@ class CpuKernels(Kernels):
         chosen: Tensor,
         shares: Tensor,
     ) -> None:
+        if chosen.shape[-1] != routing.top_k:
+            raise ValueError("chosen and shares must be [tokens, top_k]")
         rule = routing.renormalize, routing.score == "sigmoid", routing.groups, routing.top_groups
         submit(
             _native.route(
@@ -98,6 +100,8 @@ class CpuKernels(Kernels):
             return [self.prepare_linear(weight=one.weight, bias=one.bias) for one in projections]
 
         gates, ups = [expert.gate for expert in experts if expert.gate], [expert.up for expert in experts]
+        if len(gates) != (0 if activation == "relu2" else len(experts)):
+            raise ValueError("experts have a gate unless their activation is relu2")
         downs = layers(expert.down for expert in experts)
         if isinstance(activation, ClampedSwiGLU):
             clamp = _native.Clamp(activation.limit, activation.alpha)
