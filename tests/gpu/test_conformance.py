@@ -23,7 +23,8 @@ def test_the_triton_backends_conform(device, plugin, dtype):
         activation_dtype=dtype,
     )
     report = check_subject(kind, subject)
-    assert {result.status for result in report.results} == {"passed"}, str(report)
+    assert report.passed, str(report)
+    assert {result.detail for result in report.results if result.status == "skipped"} <= {"sinks is not claimed"}
 
 
 @pytest.mark.parametrize("plugin", ["worker:cuda"])

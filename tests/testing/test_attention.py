@@ -3,7 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 from core_engine.plugin import features
+from core_engine.registry import discover
 from core_engine.testing import assert_conforms
+from core_engine_builtin.reference.attention import ReferenceAttention
 
 from tests.testing.authoring import first_failure, run_kit, template
 
@@ -135,6 +137,48 @@ def test_the_tolerance_of_bfloat16_does_not_hide_a_bug(bug):
     edits, case, _ = BUGS[bug]
     descriptor, backend = template("attention", *edits)
     assert "likely cause" in str(run_kit("attention", descriptor, backend, dtype="bfloat16", match=case))
+
+
+WRONG_SINKS = {
+    "ignored": (lambda sinks, spec: None, "sinks [", "the sinks are ignored"),
+    "scaled": (lambda sinks, spec: sinks * spec.scale, "sinks [", "the sinks are scaled"),
+    "in base two": (lambda sinks, spec: sinks * 0.693147, "sinks [", "taken for powers of two"),
+    "capped": (
+        lambda sinks, spec: spec.soft_cap * (sinks / spec.soft_cap).tanh() if spec.soft_cap else sinks,
+        "sinks with a window and a soft cap",
+        "the sinks are capped",
+    ),
+    "by KV head": (
+        lambda sinks, spec: sinks[: spec.num_kv_heads].repeat_interleave(spec.num_heads // spec.num_kv_heads),
+        "sinks of heads that share KV heads",
+        "out[token, head, element]",
+    ),
+    "counted in each of two splits": (
+        lambda sinks, spec: sinks + 0.693147 * (spec.max_sequence_length > 512),
+        "sinks in a long sequence",
+        "out[token, head, element]",
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("bug", WRONG_SINKS)
+def test_wrong_sinks_fail_their_smallest_case(bug, dtype):
+    change, case, detail = WRONG_SINKS[bug]
+
+    class Wrong(ReferenceAttention):
+        def run(self, *, sinks, **arguments):
+            super().run(sinks=change(sinks, self.spec), **arguments)
+
+    report = run_kit("attention", discover().descriptor("attention", "reference"), Wrong, dtype=dtype, match="sinks")
+    failure = next(result for result in report.results if result.status == "failed")
+    assert failure.case.startswith(case)
+    assert detail in failure.detail
+
+
+def test_a_backend_without_sinks_is_never_given_them():
+    report = run_kit("attention", *template("attention"), match="sinks")
+    assert {(result.status, result.detail) for result in report.results} == {("skipped", "sinks is not claimed")}
 
 
 def test_rounding_to_the_caches_dtype_is_no_bug():

@@ -176,7 +176,7 @@ class Kernels(ABC):
         """Fill int32 `chosen` and float32 `shares`, both [tokens, top_k], best first, from [tokens, experts].
 
         `bias` is added to the scores for the choice alone, and `scales` multiplies the shares last. Both are float32
-        [experts]. A row that holds NaN must still choose experts that exist.
+        [experts]. A row that holds NaN anywhere must still choose experts that exist, and get a share of NaN.
         """
         plain.route(router_logits, routing, bias, scales, chosen, shares)
 
@@ -198,7 +198,10 @@ class Kernels(ABC):
     def experts(
         self, *, x: Tensor, router_logits: Tensor, weights: Any, routing: Routing, activation: Activation, out: Tensor
     ) -> None:
-        """`route` and `mixture` fused, for a softmax with no groups, bias or scales. Used only if it is overridden."""
+        """`route` and `mixture` fused, for a softmax with no groups, bias or scales. Used only if it is overridden.
+
+        A token whose logits hold NaN gets a result of NaN.
+        """
         chosen, shares = plain.choose(router_logits, routing)
         plain.mixture(
             x,
@@ -208,10 +211,10 @@ class Kernels(ABC):
             out,
         )
 
-    # State layers. `state` is float32 [slots, ...]: the order of a slot's elements is the kernels' own, and a slot of
-    # zeros is the empty state. `rows` is int32 [tokens, 3], with any strides: each token's slot, its position, and a
-    # second slot that gets a copy of the state after it, or 0. A sequence's tokens follow each other, and its slot is
-    # cleared at position 0. `out` is none of the inputs.
+    # State layers. `state` is contiguous float32 [slots, ...]: the order of a slot's elements is the kernels' own, and
+    # a slot of zeros is the empty state. `rows` is int32 [tokens, 3], with any strides: each token's slot, its
+    # position, and a second slot that gets a copy of the state after it, or 0. A sequence's tokens follow each other,
+    # and its slot is cleared at position 0, whatever it held. Padding rows share slot 0. `out` is none of the inputs.
 
     def convolve(
         self, *, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor, rows: Tensor, out: Tensor
@@ -265,3 +268,10 @@ class Kernels(ABC):
         With d = softplus(dt + dt_bias) within its limits: S = exp(-rate * d) * S + d * k v.T; out = S.T q + skip * v.
         """
         plain.selective_scan(query, key, value, dt, dt_bias, dt_limits, rates, skip, state, rows, out)
+
+
+UNRECORDED_BODIES = (
+    *(Kernels.scale_add, Kernels.gate, Kernels.soft_cap, Kernels.route, Kernels.mixture, Kernels.experts),
+    *(Kernels.convolve, Kernels.gated_delta_rule, Kernels.selective_scan),
+)
+"""Kernels may inherit these and still claim a worker's capture, since no step that calls one is recorded."""

@@ -28,7 +28,9 @@ class Buffers:
         self._surroundings: list[Tensor] = []
 
     def new(self, *shape: int, contiguous_dims: int = 1, dtype: torch.dtype | None = None) -> Tensor:
-        """Filled with NaN."""
+        """Filled with NaN, or in int32 with its bits, which are no valid index."""
+        if dtype == torch.int32:
+            return self.new(*shape, contiguous_dims=contiguous_dims, dtype=torch.float32).view(dtype)
         outer, width, margin = shape[:-contiguous_dims], math.prod(shape[-contiguous_dims:]), self._margin
         padded = (outer[0] + 1, *outer[1:], width + 2 * margin)
         whole = torch.full(padded, torch.nan, dtype=dtype or self._dtype, device=self._device)

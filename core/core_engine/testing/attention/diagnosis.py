@@ -1,5 +1,6 @@
 """Names the cause of wrong attention by making the usual mistakes on purpose and seeing which one fits."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -17,6 +18,7 @@ class Reading:
     scale: float
     window: int | None
     soft_cap: float | None
+    sinks: Tensor | None
     lookahead: int = 0
     """How many positions past its own a query sees."""
     interleaved_heads: bool = False
@@ -44,12 +46,15 @@ def attend(output: Output, reading: Reading) -> Tensor:
         scores = reading.soft_cap * torch.tanh(scores / reading.soft_cap)
     distance = torch.arange(chunk.start, chunk.stop)[:, None] - torch.arange(chunk.stop)
     hidden = (distance < -reading.lookahead) | (distance >= (chunk.stop if reading.window is None else reading.window))
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    if reading.sinks is not None:
+        scores = torch.cat([scores, reading.sinks[:, None, None].expand(-1, len(distance), 1)], dim=-1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : chunk.stop], values)
 
 
 def _mistakes(output: Output) -> Iterator[tuple[str, Reading]]:
     spec, chunk = output.spec, output.chunk
-    right = Reading(scale=spec.scale, window=spec.sliding_window, soft_cap=spec.soft_cap)
+    right = Reading(scale=spec.scale, window=spec.sliding_window, soft_cap=spec.soft_cap, sinks=output.sinks)
     yield "there is no causal mask: queries see later tokens", replace(right, lookahead=chunk.stop)
     yield "the mask is off by one: a query sees the token after it", replace(right, lookahead=1)
     yield "the mask is off by one: a query does not see its own token", replace(right, lookahead=-1)
@@ -64,6 +69,12 @@ def _mistakes(output: Output) -> Iterator[tuple[str, Reading]]:
         yield "the sliding window is off by one: it shows a token too few", replace(right, window=window - 1)
     if spec.soft_cap is not None:
         yield "the soft cap is ignored", replace(right, soft_cap=None)
+    if (sinks := output.sinks) is not None:
+        yield "the sinks are ignored", replace(right, sinks=None)
+        yield "the sinks are scaled like the scores", replace(right, sinks=sinks * spec.scale)
+        yield "the sinks are taken for powers of two", replace(right, sinks=sinks * math.log(2))
+        if cap := spec.soft_cap:
+            yield "the sinks are capped like the scores", replace(right, sinks=cap * (sinks / cap).tanh())
     scale = _best_scale(output, right)
     yield (
         f"wrong scale: scores are multiplied by {scale:.3g}, not spec.scale = {spec.scale:.3g}",

@@ -12,7 +12,7 @@ from core_engine.contracts.attention import NULL_BLOCK, AttentionBackend, Attent
 from core_engine.contracts.worker import Worker
 from core_engine.testing.attention.layout import Chunk, Layout, make_batch
 from core_engine.testing.attention.scenarios import Scenario
-from core_engine.testing.attention.trial import Output, draw_tokens, gather
+from core_engine.testing.attention.trial import Output, draw_sinks, draw_tokens, gather
 from core_engine.testing.cases import require
 from core_engine.testing.tensors import Buffers
 
@@ -57,6 +57,7 @@ class Player:
         self._layers = [(group, layer) for layer in range(scenario.layers) for group in range(len(specs))]
         generator = torch.Generator().manual_seed(0)
         self._tokens = [draw_tokens(self._layout, self._spec, generator) for _ in self._layers]
+        self._sinks = [draw_sinks(specs[group], generator) for group, _ in self._layers]
 
     def play(self) -> list[Output]:
         self._fill_caches(torch.nan if self._hazards.poisoned else 0.0)
@@ -68,7 +69,7 @@ class Player:
             if size := self._captured_size(rows, len(chunks)):
                 operands, run = recorded[size]
             else:
-                operands = [self._operands(rows) for _ in self._layers]
+                operands = [self._operands(rows, sinks) for sinks in self._sinks]
                 run = partial(self._run_layers, self._backends, operands)
             for tensors, tokens in zip(operands, self._tokens, strict=True):
                 for name, values in vars(gather(tokens, chunks)).items():
@@ -76,13 +77,13 @@ class Player:
                 tensors["out"].fill_(torch.nan)
             self._plan(chunks, padding=size - rows if size else 0, captured=bool(size))
             run()
-            for (group, _), tensors, tokens in zip(self._layers, operands, self._tokens, strict=True):
+            layers = zip(self._layers, operands, self._tokens, self._sinks, strict=True)
+            for (group, _), tensors, tokens, sinks in layers:
                 found = tensors["out"][:rows].to("cpu", torch.float32, copy=True)
                 spec = self._backends[group].spec
                 for chunk, part in zip(chunks, found.split([c.stop - c.start for c in chunks]), strict=True):
-                    outputs.append(
-                        Output(step=number, spec=spec, chunk=chunk, tokens=tokens[chunk.sequence], found=part)
-                    )
+                    whole = tokens[chunk.sequence]
+                    outputs.append(Output(step=number, spec=spec, chunk=chunk, tokens=whole, sinks=sinks, found=part))
         self._buffers.check_surroundings()
         return outputs
 
@@ -92,18 +93,19 @@ class Player:
         at_once = min(spec.max_sequences, spec.max_tokens // spec.block_size)
         for first in range(0, self._num_blocks, at_once):
             tables = [[block] for block in range(first, min(first + at_once, self._num_blocks))]
-            tensors = self._operands(len(tables) * spec.block_size, filler)
+            tensors = self._operands(len(tables) * spec.block_size, self._sinks[0], filler)
             backend.plan(batch=make_batch([Chunk("", 0, spec.block_size)] * len(tables), tables, spec.block_size))
             for cache in self._caches:
                 backend.run(cache=cache, **tensors)
 
-    def _operands(self, rows: int, filler: float = 0.0) -> dict[str, torch.Tensor]:
+    def _operands(self, rows: int, sinks: torch.Tensor | None, filler: float = 0.0) -> dict[str, torch.Tensor]:
         spec = self._spec
         heads = {"query": spec.num_heads, "key": spec.num_kv_heads, "value": spec.num_kv_heads, "out": spec.num_heads}
-        return {
+        tensors = {
             name: self._buffers.new(rows, count, spec.head_dim, contiguous_dims=2).fill_(filler)
             for name, count in heads.items()
         }
+        return tensors if sinks is None else tensors | {"sinks": sinks.to(spec.device, copy=True)}
 
     def _copy_blocks(self, chunks: Sequence[Chunk]) -> None:
         if pairs := [pair for ids in self._ids for pair in self._layout.copies(chunks, ids)]:
@@ -129,7 +131,7 @@ class Player:
         return next((size for size in self._sizes if size >= rows), None)
 
     def _record(self, size: int) -> tuple[list[dict[str, torch.Tensor]], Callable[[], None]]:
-        operands = [self._operands(size) for _ in self._layers]
+        operands = [self._operands(size, sinks) for sinks in self._sinks]
         self._plan([], padding=size, captured=True)
         if self._recorder is None:
             # Like a graph, a shallow copy keeps the tensors and numbers of this plan and sees only changes in place.

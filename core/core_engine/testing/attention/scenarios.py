@@ -72,7 +72,12 @@ def scenarios(block: int) -> list[Scenario]:
         Scenario("scores that overflow exp", mixed, {"scale": 8.0}, slack=10.0),
         Scenario("padded steps, replayed after new plans", replays, layers=2, captured_sizes=(2, 4)),
         Scenario("padded steps, replayed under two windows", replays, windows=(None, 5), captured_sizes=(4,)),
+        Scenario("sinks", short, {"sinks": True}),
+        Scenario("sinks of heads that share KV heads", mixed, {"sinks": True, "num_heads": 6}, layers=2),
+        Scenario("sinks with a window and a soft cap", past_window, {"sinks": True, "soft_cap": 1.5}, windows=(5,)),
+        Scenario("sinks in replayed steps", replays, {"sinks": True}, layers=2, captured_sizes=(4,)),
         Scenario("many sequences", [{f"s{i}": 1 + i % 3 for i in range(35)}, {f"s{i}": 1 for i in range(35)}]),
         Scenario("a long window", [{"a": 200}, {"a": 70}, {"a": 1}], windows=(100,)),
         Scenario("a long sequence", [{"a": 400}, {"a": 200, "b": 2}, {"a": 1, "b": 1}], {"num_kv_heads": 1}),
+        Scenario("sinks in a long sequence", [{"a": 600}, {"a": 1}], {"sinks": True, "num_kv_heads": 1}),
     ]

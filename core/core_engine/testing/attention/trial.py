@@ -1,5 +1,6 @@
 """One scenario's data, and what `reference` makes of it when nothing is paged, shared or chunked."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -29,6 +30,7 @@ class Output:
     chunk: Chunk
     tokens: Tokens
     """Of the whole sequence."""
+    sinks: Tensor | None
     found: Tensor
 
     def expected(self, reference: type[AttentionBackend]) -> Tensor:
@@ -46,7 +48,8 @@ class Output:
         query, key, value = self.tokens.query[:length], self.tokens.key[:length], self.tokens.value[:length]
         out = torch.empty_like(query)
         backend.plan(batch=make_batch([Chunk("", 0, length)], [[1]], length))
-        backend.run(query=query, key=key, value=value, cache=backend.allocate_cache(num_blocks=2), out=out)
+        cache, sinks = backend.allocate_cache(num_blocks=2), {} if self.sinks is None else {"sinks": self.sinks}
+        backend.run(query=query, key=key, value=value, cache=cache, out=out, **sinks)
         return out[self.chunk.start :]
 
 
@@ -59,6 +62,13 @@ def draw_tokens(layout: Layout, spec: AttentionSpec, generator: torch.Generator)
     for name, (parent, inherited) in layout.forks.items():
         drawn[name][:inherited] = drawn[parent][:inherited]
     return {name: Tokens(*merged.split(heads, dim=1)) for name, merged in drawn.items()}
+
+
+def draw_sinks(spec: AttentionSpec, generator: torch.Generator) -> Tensor | None:
+    """About as heavy as all the keys of the longest sequence, so that they show there too."""
+    if not spec.sinks:
+        return None
+    return math.log(spec.sliding_window or spec.max_sequence_length) + torch.randn(spec.num_heads, generator=generator)
 
 
 def gather(tokens: dict[str, Tokens], chunks: Sequence[Chunk]) -> Tokens:

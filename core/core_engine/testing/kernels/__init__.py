@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from core_engine.contracts.features import PACKED_WEIGHTS
-from core_engine.contracts.kernels import Kernels, KernelSpec
+from core_engine.contracts.kernels import UNRECORDED_BODIES, Kernels, KernelSpec
 from core_engine.testing.cases import Case, Failed, skip_for
 from core_engine.testing.kernels.mistakes import Mistake, mistakes
 from core_engine.testing.kernels.operands import Operands
@@ -50,11 +49,14 @@ class Experiment:
             expected = self._expected(tokens)
             if wrong := self._difference(self._found(tokens), expected):
                 raise Failed(self._describe(tokens, wrong), partial(self._diagnose, tokens))
-            if self.subject.capture_on(self.device) and (
-                wrong := self._difference(self._found(tokens, captured=True), expected)
-            ):
+            if self._is_recorded and (wrong := self._wrong_in_replay(tokens, expected)):
                 cause = "it is right when called and wrong when replayed: part of it is not recorded"
                 raise Failed(f"{self._describe(tokens, wrong)}\nlikely cause: {cause}")
+
+    @property
+    def _is_recorded(self) -> bool:
+        methods = (getattr(self.subject.implementation, name) for name in self.scenario.methods)
+        return bool(self.subject.capture_on(self.device)) and not any(one in UNRECORDED_BODIES for one in methods)
 
     @property
     def _spec(self) -> KernelSpec:
@@ -70,6 +72,12 @@ class Experiment:
         kernels = self.subject.implementation(spec=self._spec)
         return self._run(kernels, Operands(self._spec, tokens, strided=strided), captured=captured)
 
+    def _wrong_in_replay(self, tokens: int, expected: Tensors) -> str | None:
+        try:
+            return self._difference(self._found(tokens, captured=True), expected)
+        except Failed as failure:
+            return str(failure)
+
     def _expected(self, tokens: int, mistake: Mistake | None = None) -> Tensors:
         exact = replace(self._spec, device="cpu", dtype="float32", activation_dtype="float32")
         kernels = self.subject.reference("kernels")(spec=exact)
@@ -84,13 +92,18 @@ class Experiment:
         operands.refill()
         call()
         operands.buffers.check_surroundings()
-        return {name: tensor.to("cpu", torch.float32) for name, tensor in operands.tensors.items()}
+        for check in operands.checks:
+            check()
+        return {name: tensor.cpu() for name, tensor in operands.tensors.items()}
 
     def _difference(self, found: Tensors, expected: Tensors) -> str | None:
         rounds_to_int8 = self.packed and self.device.dtype != "float32"
         tolerance = self.scenario.slack * (INT8_TOLERANCE if rounds_to_int8 else TOLERANCES[self.device.dtype])
-        for name in found:
-            if wrong := difference(found[name], expected[name], tolerance):
+        for name, tensor in found.items():
+            ours, theirs = tensor.float(), expected[name].float()
+            both_nan = ours.isnan() & theirs.isnan()
+            ours, theirs = ours.masked_fill(both_nan, 0), theirs.masked_fill(both_nan, 0)
+            if wrong := difference(ours, theirs, tolerance if tensor.is_floating_point() else 0):
                 return f"`{name}` {wrong}"
         return None
 
@@ -111,7 +124,7 @@ class Experiment:
             return "`out` is not written, or is added to instead of overwritten"
         if not self._difference({"out": found["out"]}, expected):
             return "an operand other than `out` is left with the wrong values"
-        factor = constant_factor(found["out"], expected["out"])
+        factor = constant_factor(found["out"].float(), expected["out"])
         if not self._difference(found, {**expected, "out": factor * expected["out"]}):
             return f"wrong scale: the result is {factor:.4g} times what it should be"
         return None

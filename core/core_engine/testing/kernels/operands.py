@@ -1,13 +1,15 @@
 """Seeded operands, the same for the kernels under test and for `reference`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from core_engine.contracts.kernels import KernelSpec
 from core_engine.contracts.packed import PackedWeight
+from core_engine.testing.kernels.runs import SLOTS, UNUSED_SLOT, Run, rows_of
 from core_engine.testing.tensors import Buffers, torch_dtype
 
 
@@ -42,6 +44,8 @@ class Operands:
         self.buffers = Buffers(self._device, "float32" if exact else spec.activation_dtype, strided=strided)
         self.tensors: dict[str, Tensor] = {}
         """Everything that an operation may touch, by its argument's name. All of it is compared afterwards."""
+        self.checks: list[Callable[[], None]] = []
+        """For what has more than one right value."""
 
     def refill(self) -> None:
         """New values in the same memory, as before a replay."""
@@ -53,20 +57,55 @@ class Operands:
         tensor = self.buffers.new(self.tokens, *shape)
         return self._track(name, tensor, lambda: self._round(self._normal(*tensor.shape) * size))
 
-    def out(self, *shape: int) -> Tensor:
-        return self._track("out", self.buffers.new(self.tokens, *shape), lambda: torch.tensor(torch.nan))
+    def out(self, *shape: int, filler: float = torch.nan) -> Tensor:
+        return self._track("out", self.buffers.new(self.tokens, *shape), lambda: torch.tensor(filler))
 
     def indices(self, name: str, limit: int) -> Tensor:
         tensor = torch.empty(self.tokens, dtype=torch.int32, device=self._device)
         return self._track(name, tensor, lambda: self._integers(limit, self.tokens))
 
-    def router_logits(self, experts: int) -> Tensor:
-        """Without ties, which may be broken either way."""
+    def router_logits(self, experts: int, *, ties: bool = False, nan: bool = False) -> Tensor:
+        """Exact in every dtype. With `nan`, every other token has one, each at another expert."""
 
         def draw() -> Tensor:
-            return self._normal(self.tokens, experts).argsort() * 0.25
+            ranks = self._normal(self.tokens, experts).argsort()
+            logits = (ranks // 3 if ties else ranks) * (1 / 4 if experts <= 16 else 1 / 32)
+            for token in range(0, self.tokens if nan else 0, 2):
+                logits[token, token // 2 % experts] = torch.nan
+            return logits
 
         return self._track("router_logits", self.buffers.new(self.tokens, experts), draw)
+
+    def choices(self, top_k: int, *, compared: bool) -> dict[str, Tensor]:
+        """For `route` to fill."""
+        choices = {}
+        for name, dtype, filler in ("chosen", torch.int32, -1), ("shares", torch.float32, torch.nan):
+            tensor = self.buffers.new(self.tokens, top_k, dtype=dtype)
+            choices[name] = self._track(name if compared else None, tensor, partial(torch.tensor, filler))
+        return choices
+
+    def floats(self, name: str, *shape: int, mean: float = 0.0, size: float = 1.0) -> Tensor:
+        """A small weight, which is float32 whatever the dtypes."""
+        values = mean + size * self._normal(*shape)
+        return self._track(name, torch.empty(shape, device=self._device), lambda: values)
+
+    def rates(self, heads: int) -> Tensor:
+        """From a long memory to a short one."""
+        return self._track("rates", torch.empty(heads, device=self._device), lambda: torch.logspace(-2, 0, heads))
+
+    def state(self, *shape: int, filler: float) -> Tensor:
+        """Its layout is the kernels' own, so only a slot that no call names is compared."""
+        state = self.buffers.new(1, SLOTS, *shape, contiguous_dims=1 + len(shape), dtype=torch.float32)[0]
+        self._track(None, state, lambda: torch.tensor(filler))
+        self._track(f"state[{UNUSED_SLOT}]", state[UNUSED_SLOT], lambda: torch.tensor(1.0))
+        return state
+
+    def rows(self, runs: Sequence[Run]) -> Tensor:
+        """All padding until `refill`, as when a worker records a step before serving."""
+        values = rows_of(runs)
+        rows = self.buffers.new(3, self.tokens, dtype=torch.int32).T
+        rows = self._track("rows", rows if self._strided else rows.contiguous(), lambda: values)
+        return rows.zero_()
 
     def cos_sin(self, positions: int, head_dim: int) -> Tensor:
         angles = self._normal(positions, head_dim // 2) * 3
@@ -115,10 +154,11 @@ class Operands:
     def _lay_out(self, weight: Tensor) -> Tensor:
         return weight if self._strided else weight.contiguous()
 
-    def _track(self, name: str, tensor: Tensor, draw: Callable[[], Tensor]) -> Tensor:
-        self.tensors[name] = tensor.copy_(draw())
+    def _track(self, name: str | None, tensor: Tensor, draw: Callable[[], Tensor]) -> Tensor:
+        if name is not None:
+            self.tensors[name] = tensor
         self._draws.append((tensor, draw))
-        return tensor
+        return tensor.copy_(draw())
 
     def _round(self, values: Tensor, dtype: str | None = None) -> Tensor:
         rounded = values.to(torch_dtype(dtype or self._spec.activation_dtype))

@@ -2,9 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, Literal
 
-from core_engine.contracts.kernels import Activation, ExpertWeights, Kernels, Routing
+import torch
+from torch import Tensor
+
+from core_engine.contracts.kernels import (
+    Activation,
+    Expert,
+    ExpertActivation,
+    ExpertWeights,
+    GateFunction,
+    Kernels,
+    Projection,
+    Routing,
+)
+from core_engine.testing.cases import require
 from core_engine.testing.kernels.operands import DENSE, Form, Operands
+from core_engine.testing.kernels.runs import Calls, count_tokens
 
 Call = Callable[[], None]
 
@@ -31,8 +46,14 @@ def add_rms_norm(kernels: Kernels, make: Operands, *, width: int, size: float = 
     return partial(kernels.add_rms_norm, x=x, residual=residual, weight=make.norm_weight(width), eps=1e-5, out=out)
 
 
-def rotary(kernels: Kernels, make: Operands, *, heads: int, kv_heads: int, head_dim: int) -> Call:
-    query, key = make.input("query", heads, head_dim), make.input("key", kv_heads, head_dim)
+def rotary(
+    kernels: Kernels, make: Operands, *, heads: int, kv_heads: int, head_dim: int, before: int = 0, after: int = 0
+) -> Call:
+    """`before` and `after` count the elements of each head that do not turn."""
+    query, key = (
+        make.input(name, count, before + head_dim + after)[..., before : before + head_dim]
+        for name, count in (("query", heads), ("key", kv_heads))
+    )
     positions, cos_sin = make.indices("positions", 100), make.cos_sin(100, head_dim)
     return partial(kernels.rotary, query=query, key=key, positions=positions, cos_sin=cos_sin)
 
@@ -43,6 +64,34 @@ def gated_activation(
     gate, up = make.input("gate", width, size=size), make.input("up", width)
     out = gate if in_place else make.out(width)
     return partial(kernels.gated_activation, gate=gate, up=up, activation=activation, out=out)
+
+
+def scale_add(
+    kernels: Kernels, make: Operands, *, width: int, adds: bool = True, out: Literal["out", "x", "addend"] = "out"
+) -> Call:
+    x, addend = make.input("x", width), make.input("addend", width) if adds else None
+    target = make.out(width) if out == "out" else make.tensors[out]
+    return partial(kernels.scale_add, x=x, factor=-1.7, addend=addend, out=target)
+
+
+def gate(
+    kernels: Kernels,
+    make: Operands,
+    *,
+    width: int,
+    function: GateFunction,
+    size: float = 2.0,
+    one_column: bool = False,
+    out: Literal["out", "gate", "up", "both"] = "out",
+) -> Call:
+    gates = make.input("gate", 1 if one_column else width, size=size)
+    up = gates if out == "both" else make.input("up", width)
+    target = make.out(width) if out == "out" else gates if out == "gate" else up
+    return partial(kernels.gate, gate=gates, up=up, function=function, out=target)
+
+
+def soft_cap(kernels: Kernels, make: Operands, *, width: int, size: float = 5.0) -> Call:
+    return partial(kernels.soft_cap, x=make.input("x", width, size=size), cap=3.0)
 
 
 def embed(kernels: Kernels, make: Operands, *, vocabulary: int, width: int) -> Call:
@@ -86,15 +135,158 @@ def experts(
     activation: Activation = "silu",
     width: int = 64,
     inner: int = 96,
+    nan: bool = False,
 ) -> Call:
     shapes = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
     stored = [ExpertWeights(**{name: make.weight(*shape, form) for name, shape in shapes.items()}) for form in forms]
     return partial(
         kernels.experts,
         x=make.input("x", width),
-        router_logits=make.router_logits(len(forms)),
+        router_logits=make.router_logits(len(forms), nan=nan),
         weights=kernels.prepare_experts(experts=stored),
         routing=routing,
         activation=activation,
-        out=make.out(width),
+        out=make.out(width, filler=0.0 if nan else torch.nan),
     )
+
+
+def route(
+    kernels: Kernels,
+    make: Operands,
+    *,
+    experts: int,
+    routing: Routing,
+    bias: bool = False,
+    scales: bool = False,
+    ties: bool = False,
+) -> Call:
+    return partial(
+        kernels.route,
+        router_logits=make.router_logits(experts, ties=ties),
+        routing=routing,
+        bias=make.floats("bias", experts, size=0.2) if bias else None,
+        scales=make.floats("scales", experts, mean=2.0, size=0.5) if scales else None,
+        **make.choices(routing.top_k, compared=True),
+    )
+
+
+def mixture(
+    kernels: Kernels,
+    make: Operands,
+    *,
+    forms: Sequence[Form],
+    routing: Routing,
+    activation: ExpertActivation = "silu",
+    biased: Sequence[str] = (),
+    width: int = 64,
+    inner: int = 32,
+    nan: bool = False,
+) -> Call:
+    """After `route`, as a model calls it. `biased` names the projections that have a bias."""
+
+    def projection(name: str, form: Form) -> Projection:
+        outputs, inputs = (width, inner) if name == "down" else (inner, width)
+        bias = make.bias(outputs) if name in biased else None
+        return Projection(weight=make.weight(outputs, inputs, form), bias=bias)
+
+    stored = [
+        Expert(
+            gate=None if activation == "relu2" else projection("gate", form),
+            up=projection("up", form),
+            down=projection("down", form),
+        )
+        for form in forms
+    ]
+    weights = kernels.prepare_mixture(experts=stored, activation=activation)
+    x, logits = make.input("x", width), make.router_logits(len(forms), nan=nan)
+    choices, out = make.choices(routing.top_k, compared=False), make.out(width, filler=0.0 if nan else torch.nan)
+
+    def call() -> None:
+        kernels.route(router_logits=logits, routing=routing, bias=None, scales=None, **choices)
+        kernels.mixture(x=x, weights=weights, out=out, **choices)
+
+    def check_choices() -> None:
+        chosen = choices["chosen"].unique().tolist()
+        require(set(chosen) <= set(range(len(forms))), f"`route` chose {chosen}, and there are {len(forms)} experts")
+
+    make.checks.append(check_choices)
+    return call
+
+
+def convolve(
+    kernels: Kernels,
+    make: Operands,
+    *,
+    calls: Calls,
+    filler: float = 0.0,
+    channels: int = 32,
+    size: int = 4,
+    bias: bool = True,
+    silu: bool = True,
+) -> Call:
+    return _in_turn(
+        kernels.convolve,
+        make,
+        calls,
+        {"x": make.input("x", channels), "out": make.out(channels)},
+        weight=make.floats("weight", size, channels),
+        bias=make.floats("bias", channels) if bias else None,
+        silu=silu,
+        state=make.state(size - 1, channels, filler=filler),
+    )
+
+
+def gated_delta_rule(kernels: Kernels, make: Operands, *, calls: Calls, heads: int = 2, **sizes: Any) -> Call:
+    by_token, constants = _scan_operands(make, heads, **sizes)
+    return _in_turn(kernels.gated_delta_rule, make, calls, by_token | {"beta": make.input("beta", heads)}, **constants)
+
+
+def selective_scan(
+    kernels: Kernels,
+    make: Operands,
+    *,
+    calls: Calls,
+    heads: int = 2,
+    dt_limits: tuple[float, float] = (0.0, torch.inf),
+    **sizes: Any,
+) -> Call:
+    by_token, constants = _scan_operands(make, heads, **sizes)
+    skip = make.floats("skip", heads, mean=1.0, size=0.3)
+    return _in_turn(kernels.selective_scan, make, calls, by_token, dt_limits=dt_limits, skip=skip, **constants)
+
+
+def _scan_operands(
+    make: Operands,
+    heads: int,
+    *,
+    filler: float = 0.0,
+    groups: int = 2,
+    key_dim: int = 16,
+    value_dim: int = 16,
+    key_size: float = 1.0,
+    dt_size: float = 1.0,
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    by_token = {
+        "query": make.input("query", groups, key_dim, size=key_size),
+        "key": make.input("key", groups, key_dim, size=key_size),
+        "value": make.input("value", heads, value_dim),
+        "dt": make.input("dt", heads, size=dt_size),
+        "out": make.out(heads, value_dim),
+    }
+    state = make.state(heads, key_dim, value_dim, filler=filler)
+    return by_token, {"dt_bias": make.floats("dt_bias", heads), "rates": make.rates(heads), "state": state}
+
+
+def _in_turn(
+    operation: Callable[..., None], make: Operands, calls: Calls, by_token: dict[str, Tensor], **constants: Any
+) -> Call:
+    """Each call takes the next rows of the same tensors, so that one `out` shows what every state held."""
+    by_token = by_token | {"rows": make.rows([run for runs in calls for run in runs])}
+    parts = [tensor.split([count_tokens(runs) for runs in calls]) for tensor in by_token.values()]
+    arguments = [dict(zip(by_token, tensors, strict=True)) for tensors in zip(*parts, strict=True)]
+
+    def call() -> None:
+        for tensors in arguments:
+            operation(**tensors, **constants)
+
+    return call

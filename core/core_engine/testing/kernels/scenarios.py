@@ -1,15 +1,21 @@
 """What kernels are put through, smallest first."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
+from math import nan
 from typing import Any, get_args
 
-from core_engine.contracts.kernels import Activation, Routing
+from core_engine.contracts.kernels import Activation, ClampedSwiGLU, GateFunction, Routing
 from core_engine.testing.kernels import operations as op
 from core_engine.testing.kernels.operands import DENSE, Form
+from core_engine.testing.kernels.runs import PADDING, Calls, Run, count_tokens
 
 TOP_2 = Routing(top_k=2, renormalize=True)
+GROUPED = Routing(top_k=3, renormalize=True, score="sigmoid", groups=4, top_groups=2)
+CLAMPED = ClampedSwiGLU(limit=1.0, alpha=1.3)
+ALL_BIASES = ("gate", "up", "down")
 FOUR_BITS = Form(bits=4)
 ACT_ORDER = Form(bits=4, act_order=True)
 CODE_BOOK = Form(bits=4, code_book=True, group_size=64, scales="float32")
@@ -24,11 +30,17 @@ class Scenario:
     slack: float
     """Rounding errors multiply in a chain of operations."""
 
+    @property
+    def methods(self) -> tuple[str, ...]:
+        """Of `Kernels`: those that a call of it reaches first."""
+        name = self.bind.func.__name__
+        return {"tied": ("embed", "linear"), "mixture": ("route", "mixture")}.get(name, (name,))
+
 
 def _scenario(
     operation: Callable[..., op.Call], detail: str = "", tokens: tuple[int, ...] = (1, 3, 19), **arguments: Any
 ) -> Scenario:
-    slack = 2.0 if operation in (op.gated_linear, op.experts) else 1.0
+    slack = 2.0 if operation in (op.gated_linear, op.experts, op.mixture) else 1.0
     return Scenario(f"{operation.__name__} {detail}".strip(), partial(operation, **arguments), tokens, slack)
 
 
@@ -49,6 +61,9 @@ def dense_scenarios() -> Iterator[Scenario]:
     for heads, kv_heads, head_dim in (2, 2, 16), (9, 3, 64), (3, 1, 20), (4, 1, 128):
         detail = f"of {heads} and {kv_heads} heads of {head_dim}"
         yield _scenario(op.rotary, detail, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
+    yield _scenario(op.rotary, "of the first part of each head", heads=4, kv_heads=2, head_dim=16, after=48)
+    yield _scenario(op.rotary, "of the last part of each head", heads=3, kv_heads=1, head_dim=12, before=32)
+    yield _scenario(op.rotary, "of more keys than queries", tokens=(3,), heads=1, kv_heads=3, head_dim=16)
     for activation in get_args(Activation):
         yield _scenario(op.gated_activation, activation, width=32, activation=activation)
         detail = f"{activation} in place, of values that overflow exp"
@@ -61,11 +76,109 @@ def dense_scenarios() -> Iterator[Scenario]:
     top_3 = Routing(top_k=3, renormalize=False)
     detail = "top 3 of 5, not renormalized"
     yield _scenario(op.experts, detail, forms=[DENSE] * 5, routing=top_3, activation="gelu_tanh", width=40, inner=50)
+    yield _scenario(op.experts, "with NaN among the logits", tokens=(1, 7), forms=[DENSE] * 4, routing=TOP_2, nan=True)
+    yield from _pointwise_scenarios()
+    yield from _routing_scenarios()
+    yield from _mixture_scenarios()
+    yield from _state_scenarios()
     yield _scenario(op.rms_norm, "of wide rows", tokens=(2,), shape=(5000,))
     yield _scenario(op.linear, "of many tokens", tokens=(8, 64, 150), outputs=200, inputs=576, bias=True)
     yield _scenario(op.linear, "of many inputs", tokens=(1, 9), outputs=40, inputs=4200)
     yield _scenario(op.gated_linear, "of many tokens", tokens=(150,), outputs=136, inputs=192)
     yield _scenario(op.experts, "of many tokens", tokens=(150,), forms=[DENSE] * 3, routing=TOP_2)
+
+
+def _pointwise_scenarios() -> Iterator[Scenario]:
+    yield _scenario(op.scale_add, width=32)
+    yield _scenario(op.scale_add, "without an addend", width=77, adds=False)
+    yield _scenario(op.scale_add, "without an addend, in place", width=77, adds=False, out="x")
+    for out in "x", "addend":
+        yield _scenario(op.scale_add, f"into {out}", width=77, out=out)
+    for function in get_args(GateFunction):
+        yield _scenario(op.gate, function, width=32, function=function)
+    for out in "gate", "up":
+        yield _scenario(op.gate, f"into {out}", width=77, function="sigmoid", out=out)
+    yield _scenario(op.gate, "of one tensor in all three places", width=77, function="relu", out="both")
+    yield _scenario(op.gate, "of one column, into up", width=77, function="sigmoid", one_column=True, out="up")
+    yield _scenario(op.gate, "of values that overflow exp", width=77, function="sigmoid", size=100.0)
+    yield _scenario(op.soft_cap, width=32)
+    yield _scenario(op.soft_cap, "of values that overflow exp", width=77, size=500.0)
+    yield _scenario(op.soft_cap, "of wide rows", tokens=(2,), width=9001)
+
+
+def _routing_scenarios() -> Iterator[Scenario]:
+    route = partial(_scenario, op.route)
+    for score in "softmax", "sigmoid":
+        plain = Routing(top_k=3, renormalize=False, score=score)
+        yield route(f"by {score}", experts=7, routing=plain)
+        yield route(f"by {score}, renormalized", experts=8, routing=replace(plain, renormalize=True))
+        yield route(f"by {score}, with a bias", experts=7, routing=plain, bias=True)
+    yield route("with scales", experts=7, routing=TOP_2, scales=True)
+    yield route("among equal logits", experts=9, routing=Routing(top_k=4, renormalize=True), ties=True)
+    yield route("to every expert", experts=3, routing=Routing(top_k=3, renormalize=True))
+    yield route("in groups", experts=12, routing=GROUPED)
+    yield route("in groups of one", experts=4, routing=replace(GROUPED, top_k=2))
+    yield route("in groups, by softmax", experts=12, routing=replace(GROUPED, score="softmax"), bias=True)
+    many = replace(GROUPED, top_k=8, groups=8, top_groups=3)
+    yield route("among many, with everything", tokens=(1, 70), experts=136, routing=many, bias=True, scales=True)
+
+
+def _mixture_scenarios() -> Iterator[Scenario]:
+    mixture = partial(_scenario, op.mixture, tokens=(1, 7), forms=[DENSE] * 3, routing=TOP_2)
+    for activation in get_args(Activation):
+        yield mixture(activation, activation=activation)
+    yield mixture("relu2", activation="relu2")
+    yield mixture("clamped", activation=CLAMPED)
+    for name in ALL_BIASES:
+        yield mixture(f"with a bias on {name}", tokens=(3,), biased=(name,))
+    yield mixture("relu2, of odd sizes with biases", activation="relu2", biased=ALL_BIASES, width=45, inner=50)
+    yield mixture("clamped, of odd sizes with biases", activation=CLAMPED, biased=ALL_BIASES, width=45, inner=50)
+    routings = {
+        "softmax": TOP_2,
+        "sigmoid": replace(TOP_2, score="sigmoid"),
+        "groups": replace(GROUPED, groups=2, top_groups=1, top_k=1),
+    }
+    for name, routing in routings.items():
+        yield mixture(
+            f"with NaN among the logits, by {name}", tokens=(7,), forms=[DENSE] * 4, routing=routing, nan=True
+        )
+    yield mixture("of many tokens", tokens=(150,))
+
+
+def _state_scenarios() -> Iterator[Scenario]:
+    def scenario(operation: Callable[..., op.Call], detail: str, calls: Calls, **arguments: Any) -> Scenario:
+        return _scenario(operation, detail, (sum(map(count_tokens, calls)),), calls=calls, **arguments)
+
+    mixed = [[Run(4, 0, 7), Run(1, 0, 1)], [Run(1, 1, 2), Run(3, 0, 2), Run(4, 7, 12)], [Run(3, 2, 3), Run(4, 12, 13)]]
+    # Snapshots come before a convolution's state is full, in the middle, at the end, and of a lone token.
+    snapshots = [
+        [Run(1, 0, 6, {0: 3, 3: 4, 5: 5})],
+        [Run(4, 4, 7), Run(1, 6, 7, {6: 6}), Run(3, 1, 4), Run(5, 6, 8)],
+        [Run(6, 7, 10), Run(1, 7, 9)],
+    ]
+    for operation in op.convolve, op.gated_delta_rule, op.selective_scan:
+        yield scenario(operation, "of one prompt", [[Run(1, 0, 6)]])
+        yield scenario(operation, "carried across calls", [[Run(1, *ends)] for ends in pairwise([0, 1, 2, 7, 8, 10])])
+        yield scenario(operation, "from a slot of zeros", [[Run(1, 5, 8)]])
+        yield scenario(operation, "in a slot that another sequence has left", [[Run(1, 0, 4)], [Run(1, 0, 3)]])
+        yield scenario(operation, "of prompts and decoding in one call", mixed)
+        yield scenario(operation, "in slots that hold NaN", mixed, filler=nan)
+        yield scenario(operation, "resumed from snapshots", snapshots, filler=nan)
+        yield scenario(operation, "with padding", [[Run(1, at, at + 1), *[PADDING] * 3] for at in range(3)], filler=nan)
+
+    yield scenario(op.convolve, "without a bias or SiLU", mixed, bias=False, silu=False, size=3)
+    for size in 1, 2, 7:
+        yield scenario(op.convolve, f"of size {size} and odd width", snapshots, size=size, channels=45)
+    yield scenario(op.convolve, "of many channels", snapshots, channels=1100)
+    for scan in op.gated_delta_rule, op.selective_scan:
+        yield scenario(scan, "of heads that share groups", mixed, heads=6)
+        yield scenario(scan, "of odd sizes", snapshots, heads=3, groups=1, key_dim=13, value_dim=21)
+        yield scenario(scan, "of large heads", snapshots, key_dim=128, value_dim=136)
+        yield scenario(scan, "of steps that overflow exp", mixed, dt_size=100.0, key_size=0.5)
+    yield scenario(op.gated_delta_rule, "of keys as small as eps", mixed, key_size=3e-4)
+    yield scenario(op.selective_scan, "with limits on dt", mixed, dt_limits=(0.4, 0.9))
+    for operation in op.convolve, op.gated_delta_rule, op.selective_scan:
+        yield scenario(operation, "of many tokens", [[Run(1, 0, 135, {69: 3})], [Run(3, 70, 72), Run(1, 135, 137)]])
 
 
 def packed_scenarios() -> Iterator[Scenario]:
@@ -102,6 +215,11 @@ def packed_scenarios() -> Iterator[Scenario]:
     yield _scenario(
         op.experts, "packed, mixed formats", forms=[ACT_ORDER, DENSE, CODE_BOOK, Form(bits=8)], routing=TOP_2
     )
+    mixture = partial(_scenario, op.mixture, tokens=(1, 7), routing=TOP_2, inner=64)
+    yield mixture("packed, 4 bits", forms=[FOUR_BITS] * 3)
+    yield mixture("packed, mixed formats", forms=[ACT_ORDER, DENSE, CODE_BOOK, Form(bits=8)])
+    yield mixture("packed, relu2", forms=[Form(bits=8)] * 3, activation="relu2")
+    yield mixture("packed, clamped, with biases", forms=[CODE_BOOK] * 3, activation=CLAMPED, biased=ALL_BIASES)
     for name in "4 bits", "8 bits", "a code book":
         detail = f"packed, {name}, of many tokens"
         yield _scenario(op.linear, detail, tokens=(8, 150), outputs=200, inputs=576, form=forms[name], bias=True)
