@@ -4,9 +4,10 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-from core_engine.plugin import AttentionBatch, AttentionSpec, KernelSpec, PackedWeight
+from core_engine.plugin import AttentionBatch, AttentionSpec, Expert, KernelSpec, PackedWeight, Projection
 from core_engine_builtin.cpu.attention import CpuAttention
 from core_engine_builtin.cpu.kernels import CpuKernels
+from core_engine_builtin.cpu.recording import record
 
 
 def kernels(dtype="float32", kind=CpuKernels):
@@ -21,6 +22,13 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def recorded(run):
+    """`record`, for a step that must not fall back to running eagerly."""
+    replay = record(run)
+    assert replay is not run, "the step computes with torch"
+    return replay
 
 
 def output(*shape):
@@ -40,6 +48,19 @@ def packed(outputs, inputs, bits=4, group=32, levels="zeros", scattered=False, s
         zeros=None if levels == "book" else zeros.to(torch.uint8),
         code_book=torch.linspace(-1, 1, 2**bits) ** 3 if levels == "book" else None,
     )
+
+
+def expert(gate, up, down, *, biased=False):
+    def projection(weight):
+        return Projection(weight=weight, bias=torch.randn(weight.shape[0]) / 4 if biased else None)
+
+    return Expert(gate=None if gate is None else projection(gate), up=projection(up), down=projection(down))
+
+
+def state_rows(*runs):
+    """Each run is a slot, a range of positions and perhaps a dictionary from positions to their snapshots' slots."""
+    rows = [[slot, at, dict(*snapshots).get(at, 0)] for slot, positions, *snapshots in runs for at in positions]
+    return torch.tensor(rows, dtype=torch.int32)
 
 
 def relative_error(found, expected):

@@ -17,6 +17,8 @@ SETTINGS = {
     "wide window, odd blocks": {"sliding_window": 300, "block_size": 5, "num_heads": 2, "dtype": "float16"},
     "negative scale": {"scale": -0.3, "num_heads": 2},
     "soft cap, one key head": {"soft_cap": 1.5, "num_heads": 14, "num_kv_heads": 1, "dtype": "float16"},
+    "sinks": {"sinks": True},
+    "sinks, window, soft cap": {"sinks": True, "sliding_window": 37, "soft_cap": 1.5, "dtype": "bfloat16"},
 }
 each_setting = pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
 
@@ -25,12 +27,14 @@ def tokens(spec, count=LENGTH):
     return torch.randn(count, spec.num_heads + 2 * spec.num_kv_heads, spec.head_dim)
 
 
-def step(backend, cache, pieces, rows):
+def step(backend, cache, pieces, rows, sinks=None):
     spec = backend.spec
+    if spec.sinks and sinks is None:
+        sinks = torch.linspace(-2, 8, spec.num_heads)
     query, key, value = rows.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
     out = output(*query.shape)
     backend.plan(batch=batch(spec.block_size, pieces))
-    backend.run(query=query, key=key, value=value, cache=cache, out=out)
+    backend.run(query=query, key=key, value=value, cache=cache, out=out, sinks=sinks)
     return out
 
 
@@ -88,6 +92,15 @@ def test_a_copied_block_continues_its_sequence(settings):
     backend.copy_blocks(cache=cache, sources=np.array([table[1]], np.int32), targets=np.array([1], np.int32))
     original, fork = step(backend, cache, [(table, last), ([table[0], 1], last)], rows[[-1, -1]])
     assert fork.equal(original)
+
+
+def test_a_sink_far_below_the_scores_changes_nothing_and_one_far_above_takes_everything(isa):
+    backend, pieces = attention(), [([1], range(9))]
+    cache, rows = backend.allocate_cache(num_blocks=2), tokens(backend.spec, 9)
+    sinks = torch.tensor([-torch.inf, -1e30, -200, 200, 1e30, torch.inf])
+    found, without = step(backend, cache, pieces, rows, sinks), step(backend, cache, pieces, rows)
+    assert found[:, :3].equal(without[:, :3])
+    assert not found[:, 3:].any()
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 import torch
-from core_engine.plugin import ExpertWeights, PackedWeight, Routing
+from core_engine.plugin import PackedWeight
 from core_engine_builtin.reference.kernels import ReferenceKernels
 
 from tests.cpu.backends import kernels, output, packed, relative_error, threads
@@ -133,35 +133,3 @@ def test_gated_linear_matches_the_reference_whatever_the_two_formats(isa, gate, 
         results.append(output(200, 75))
         backend.gated_linear(x=x, weight=backend.prepare_gated(**weights), activation=activation, out=results[-1])
     assert relative_error(*results) < tolerance
-
-
-def some_experts():
-    forms = [FORMS[form] for form in ("bfloat16", "4 bits", "3 bits, act-order", "bfloat16", "8 bits")]
-    return [ExpertWeights(gate=form(45, 70), up=forms[0](45, 70), down=form(70, 45)) for form in forms]
-
-
-def mix(backend, weights, x, logits, routing):
-    out = output(*x.shape)
-    backend.experts(x=x, router_logits=logits, weights=weights, routing=routing, activation="silu", out=out)
-    return out
-
-
-@each_arithmetic
-@pytest.mark.parametrize(("top_k", "renormalize"), [(1, False), (2, True), (5, False)])
-def test_experts_match_the_reference(isa, top_k, renormalize, dtype, tolerance):
-    experts, x, logits = some_experts(), torch.randn(60, 70) / 4, torch.randn(60, 5)
-    found, expected = (
-        mix(backend, backend.prepare_experts(experts=experts), x, logits, Routing(top_k=top_k, renormalize=renormalize))
-        for backend in (kernels(dtype), kernels(dtype, ReferenceKernels))
-    )
-    assert relative_error(found, expected) < 2 * tolerance
-
-
-def test_a_token_gets_the_same_bits_from_its_experts_alone_and_in_a_batch(isa):
-    backend, routing = kernels("bfloat16"), Routing(top_k=3, renormalize=True)
-    weights, x, logits = backend.prepare_experts(experts=some_experts()), torch.randn(40, 70), torch.randn(40, 5)
-    logits[0], logits[1] = 0, torch.nan
-    alone = [mix(backend, weights, *pair, routing) for pair in zip(x.split(1), logits.split(1), strict=True)]
-    torch.testing.assert_close(
-        torch.cat(alone), mix(backend, weights, x, logits, routing), atol=0, rtol=0, equal_nan=True
-    )

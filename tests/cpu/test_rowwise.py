@@ -38,6 +38,42 @@ def test_activations_match_the_reference_from_tiny_to_huge_inputs(isa, activatio
     assert_close(found, expected, atol=5e-6, rtol=2e-6)
 
 
+@each_width
+@pytest.mark.parametrize("target", ["x", "addend", "out"])
+@pytest.mark.parametrize("adds", [True, False])
+def test_scale_add_has_the_bits_of_the_pytorch_body_into_any_operand(isa, width, target, adds):
+    found = torch.randn(30, 3, width)
+    expected = found.clone()
+    for backend, memory in ((kernels(), found), (kernels(kind=ReferenceKernels), expected)):
+        arrays = dict(zip(("x", "addend", "out"), memory.unbind(1), strict=True))
+        backend.scale_add(x=arrays["x"], factor=-1.7, addend=arrays["addend"] if adds else None, out=arrays[target])
+    assert found.equal(expected)
+
+
+def tiny_to_huge():
+    sizes = torch.cat([torch.linspace(0, 12, 500), torch.logspace(-20, 10, 100), torch.tensor([torch.nan])])
+    return torch.stack([sizes, -sizes])
+
+
+@pytest.mark.parametrize("function", ["identity", "sigmoid", "relu"])
+@pytest.mark.parametrize("one_column", [False, True])
+def test_gates_match_the_pytorch_body_from_tiny_to_huge_inputs_and_pass_on_nan(isa, function, one_column):
+    gate = tiny_to_huge().view(-1, 1) if one_column else tiny_to_huge()
+    found = torch.randn(len(gate), 11 if one_column else gate.shape[1])
+    expected = found.clone()
+    kernels().gate(gate=gate, up=found, function=function, out=found)
+    kernels(kind=ReferenceKernels).gate(gate=gate, up=expected, function=function, out=expected)
+    assert_close(found, expected, atol=1e-6, rtol=2e-6, equal_nan=True)
+
+
+def test_a_soft_cap_matches_the_pytorch_body_on_rows_that_threads_share(isa):
+    found = 10 * tiny_to_huge().repeat(1, 30)
+    expected = found.clone()
+    kernels().soft_cap(x=found[:, 3:-3], cap=30.0)
+    kernels(kind=ReferenceKernels).soft_cap(x=expected[:, 3:-3], cap=30.0)
+    assert_close(found, expected, atol=1e-5, rtol=1e-6, equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_a_tied_matrix_embeds_exactly_and_serves_as_the_head(dtype):
     backend, weight = kernels(), (torch.randn(77, 45) * torch.logspace(-8, 2, 45)).to(dtype)

@@ -8,10 +8,10 @@ import torch
 from core_engine.plugin import DeviceSpec, Placement
 from core_engine.testing import assert_conforms
 from core_engine_builtin.cpu.memory import available_memory
-from core_engine_builtin.cpu.recording import record, submit
+from core_engine_builtin.cpu.recording import submit
 from core_engine_builtin.cpu.worker import CpuWorker
 
-from tests.cpu.backends import attention, kernels, output, threads
+from tests.cpu.backends import attention, kernels, output, recorded, threads
 
 GB = 2**30
 
@@ -26,12 +26,13 @@ def chain(backend, depth=20):
     """A step of many dependent operations, its input and its output."""
     table, weight = backend.prepare_tied(weight=torch.randn(300, 300) / 17)
     token_ids, x, y = torch.zeros(30, dtype=torch.int32), output(30, 300), output(30, 300)
+    ones = torch.ones(300)
 
     def run():
         backend.embed(token_ids=token_ids, table=table, out=x)
         for _ in range(depth):
             backend.linear(x=x, weight=weight, out=y)
-            backend.rms_norm(x=y, weight=torch.ones(300), eps=1e-5, out=x)
+            backend.rms_norm(x=y, weight=ones, eps=1e-5, out=x)
 
     return run, token_ids, x
 
@@ -39,7 +40,7 @@ def chain(backend, depth=20):
 @pytest.mark.parametrize("count", [1, 2, 9])
 def test_a_replay_reads_new_inputs_and_gives_the_bits_of_eager_calls(count):
     run, token_ids, x = chain(kernels())
-    replay = record(run)
+    replay = recorded(run)
     token_ids.random_(300)
     run()
     expected = x.clone()
@@ -53,7 +54,7 @@ def test_a_replay_reads_new_inputs_and_gives_the_bits_of_eager_calls(count):
 
 def test_a_replay_checks_its_indices_again_and_survives():
     run, token_ids, x = chain(kernels(), depth=1)
-    replay = record(run)
+    replay = recorded(run)
     token_ids[3] = 300
     with pytest.raises(ValueError, match="outside the embedding table"):
         replay()
@@ -71,7 +72,7 @@ def test_python_calls_keep_their_place_among_native_ones():
         submit(lambda: x.add_(1))
         backend.linear(x=x, weight=double, out=x)
 
-    record(run)()
+    recorded(run)()
     assert x.tolist() == [[6] * 4]
 
 
@@ -81,7 +82,7 @@ def test_threads_record_and_replay_at_once_without_meeting():
         expected = x.clone()
         for _ in range(5):
             x.fill_(torch.nan)
-            record(run)()
+            recorded(run)()
         return x.equal(expected)
 
     with ThreadPoolExecutor(3) as pool:

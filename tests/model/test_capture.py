@@ -11,27 +11,30 @@ from core_engine_builtin.reference.kernels import ReferenceKernels
 from tests.model.formats import Fields, OwnLayer, quantized_pair
 from tests.model.harness import BLOCK_SIZE, NUM_BLOCKS, TOKENS, Driver, PlainWorker, assert_close, expected_logprobs
 from tests.tiny import tiny_checkpoint
+from tests.zoo.checkpoints import build
 
 DECODE = Capture(feature="replay", sizes=(1, 2, 4, 16), decode_only=True, at_start_up=True)
 ANY_STEP = replace(DECODE, decode_only=False, at_start_up=False)
 OPERATIONS = ("embed", "linear", "rms_norm", "add_rms_norm", "rotary", "gated_activation", "gated_linear", "experts")
+ADDED = ("scale_add", "gate", "route", "mixture", "convolve", "gated_delta_rule", "selective_scan")
+"""Those that kernels of contract 1.0 inherit."""
 
 
 class Replaying(PlainWorker):
     def __init__(self, plan):
         super().__init__(spec=DeviceSpec(dtype="float32"))
         self.capture_plan = lambda: plan
-        self.tape, self.batches, self.recorded_sizes, self.replays = None, [], [], 0
+        self.recording, self.batches, self.recorded_sizes, self.replays = None, [], [], 0
 
     def capture(self, *, run):
-        tape = self.tape = []
+        calls = self.recording = []
         run()
-        self.tape = None
+        self.recording = None
         self.recorded_sizes.append(len(self.batches[-1].slots))
 
         def replay():
             self.replays += 1
-            for call in tape:
+            for call in calls:
                 call()
 
         return replay
@@ -40,7 +43,7 @@ class Replaying(PlainWorker):
         def recorded(method):
             def call(backend, **arguments):
                 bound = partial(method, backend, **arguments)
-                return bound() if self.tape is None else self.tape.append(bound)
+                return bound() if self.recording is None else self.recording.append(bound)
 
             return call
 
@@ -121,3 +124,33 @@ def test_what_cannot_be_recorded_runs_eagerly(tmp_path, cause):
     driver = Driver(quantized_pair(dense), method=method, enforce_eager=cause == "enforce_eager", **backends)
     assert_close(driver.logprobs(), expected_logprobs(dense))
     assert not worker.recorded_sizes
+
+
+@pytest.mark.parametrize(
+    ("case", "inherited"),
+    [
+        ("granite", "scale_add"),
+        ("lfm2", "gate"),
+        ("lfm2", "convolve"),
+        ("gpt_oss", "route"),
+        ("gpt_oss", "mixture"),
+        ("qwen3_5_text", "gated_delta_rule"),
+        ("nemotron_h", "selective_scan"),
+    ],
+)
+def test_one_inherited_pytorch_body_keeps_a_model_from_being_recorded(tmp_path, case, inherited):
+    build(case, tmp_path)
+    worker = Replaying(DECODE)
+    backends = worker.backends([name for name in (*OPERATIONS, *ADDED) if name != inherited])
+    assert_close(Driver(tmp_path, **backends).logprobs(), expected_logprobs(tmp_path))
+    assert not worker.recorded_sizes
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_moe_text", "granitemoehybrid", "gpt_oss"])
+def test_kernels_that_write_every_operation_are_replayed_with_padding_and_match_transformers(tmp_path, case):
+    build(case, tmp_path)
+    worker = Replaying(replace(ANY_STEP, sizes=(4, 16)))
+    driver = Driver(tmp_path, max_sequences=12, **worker.backends((*OPERATIONS, *ADDED)))
+    at_start_up = worker.replays
+    assert_close(driver.logprobs(), expected_logprobs(tmp_path))
+    assert worker.replays - at_start_up == 4

@@ -1,16 +1,19 @@
-"""On a tape, operations hand their outputs to the next product and skip writes that nothing reads. It must not show."""
+"""In a recording, an operation writes the next product's input and skips writes that nothing reads. None may show."""
 
 import random
 from functools import partial
 
 import pytest
 import torch
-from core_engine.plugin import ExpertWeights, Routing
-from core_engine_builtin.cpu.recording import record
+from core_engine.plugin import Routing
 
-from tests.cpu.backends import attention, batch, kernels, packed, threads
+from tests.cpu.backends import attention, batch, expert, kernels, packed, recorded, state_rows, threads
 
 HEADS = 2
+KINDS = (
+    *("linear", "gated") * 4,
+    *("norm", "add", "heads", "attend", "rotate", "embed", "scale", "gate", "cap", "mix", "convolve", "scan"),
+)
 
 
 def random_weight(rng, width):
@@ -28,20 +31,34 @@ def random_step(rng, rows, width):
     memory = torch.randn(4, rows + 1, width)
     positions, cos_sin = torch.arange(rows).int(), torch.randn(rows, width // HEADS) / 2
     table = backend.prepare_embedding(weight=torch.randn(rows, width))
+    experts = backend.prepare_mixture(experts=[expert(*torch.randn(3, width, width) / width)] * 2, activation="silu")
+    chosen, slots = torch.randint(2, (rows, 1)).int(), state_rows((1, range(rows)))
 
     def heads(x):
         return x.unflatten(1, (HEADS, -1))
 
     def operation(x, other, out):
         weight, scale = random_weight(rng, width), rng.choice([torch.rand(width), other[0]])
-        kind = rng.choice(["linear", "linear", "gated", "gated", "norm", "add", "heads", "attend", "rotate", "embed"])
+        kind = rng.choice(KINDS)
         if kind == "linear":
             bias = rng.choice([None, torch.randn(width)])
             return partial(backend.linear, x=x, weight=backend.prepare_linear(weight=weight, bias=bias), out=out)
         if kind == "gated":
             both = backend.prepare_gated(gate=rng.choice([weight, random_weight(rng, width)]), up=weight)
             return partial(backend.gated_linear, x=x, weight=both, activation="silu", out=out)
+        if kind == "convolve":
+            taps, state = torch.randn(3, width) / 2, torch.empty(2, 2, width)
+            return partial(backend.convolve, x=x, weight=taps, bias=scale, silu=True, state=state, rows=slots, out=out)
+        if kind == "scan":
+            tensors = {"query": heads(other), "key": heads(other), "value": heads(x), "out": heads(out)}
+            by_head = {"beta": x[:, :HEADS], "dt": x[:, -HEADS:], "dt_bias": scale[:HEADS], "rates": torch.rand(HEADS)}
+            state = torch.empty(2, HEADS, width // HEADS, width // HEADS)
+            return partial(backend.gated_delta_rule, **tensors, **by_head, state=state, rows=slots)
         return {
+            "scale": partial(backend.scale_add, x=x, factor=0.5, addend=rng.choice([None, other, out]), out=out),
+            "gate": partial(backend.gate, gate=other, up=x, function="sigmoid", out=out),
+            "cap": partial(backend.soft_cap, x=x, cap=2.0),
+            "mix": partial(backend.mixture, x=x, chosen=chosen, shares=other[:, :1], weights=experts, out=out),
             "norm": partial(backend.rms_norm, x=x, weight=scale, eps=1e-5, out=out),
             "add": partial(backend.add_rms_norm, x=x, residual=other, weight=torch.rand(width), eps=1e-5, out=out),
             "heads": partial(backend.rms_norm, x=heads(x), weight=scale[: width // HEADS], eps=1e-5, out=heads(out)),
@@ -56,7 +73,7 @@ def random_step(rng, rows, width):
         return memory[index, 1:] if rng.random() < 0.1 else memory[index, :-1]
 
     operations, last, last_index = [], array(0), 0
-    for _ in range(14):
+    for _ in range(20):
         other, index = rng.sample([index for index in range(4) if index != last_index], 2)
         out = array(index)
         operations.append(operation(last if rng.random() < 0.9 else array(last_index), array(other), out))
@@ -78,52 +95,82 @@ def test_a_replay_leaves_all_memory_as_eager_calls_do(isa, rows, width):
         expected = memory.clone()
         memory.copy_(before)
         with threads(1 + seed % 2):
-            record(run)()
+            recorded(run)()
         torch.testing.assert_close(memory, expected, rtol=0, atol=0, msg=f"seed {seed} differs")
 
 
-def readers(backend, array, out):
-    """Operations that read `array`, each in another of its arguments, and write `out`."""
-    rows, width = array.shape
-    other, weight, positions = torch.randn(rows, width), torch.randn(width, width) / 8, torch.arange(rows).int()
-    attender = attention(num_heads=1, num_kv_heads=1, head_dim=width)
-    attender.plan(batch=batch(16, [([1, 2], range(rows))]))
-    experts = backend.prepare_experts(experts=[ExpertWeights(gate=weight, up=weight, down=weight)] * 2)
-    attend = partial(attender.run, cache=attender.allocate_cache(num_blocks=3), out=out[:, None])
-    mix = partial(
-        backend.experts, weights=experts, routing=Routing(top_k=1, renormalize=False), activation="silu", out=out
-    )
-    gate = partial(backend.gated_activation, activation="silu", out=out)
-    norm = partial(backend.add_rms_norm, eps=1e-5, out=out)
-    rotate = partial(backend.rotary, key=other[:, None], positions=positions)
-    for operation, arguments in [
-        (attend, dict.fromkeys(("query", "key", "value"), other[:, None])),
-        (mix, {"x": other, "router_logits": other[:, :2]}),
-        (gate, {"gate": other, "up": other}),
-        (norm, {"x": other, "residual": torch.zeros(rows, width), "weight": other[0]}),
-    ]:
-        for name, like in arguments.items():
-            view = {1: array[0], 2: array[:, : like.shape[-1]], 3: array[:, None]}[like.ndim]
-            yield partial(operation, **arguments | {name: view})
-    yield partial(rotate, query=out[:, None], cos_sin=array)
-    yield partial(backend.linear, x=array, weight=backend.prepare_linear(weight=weight, bias=None), out=out)
+ROWS, WIDTH = 20, 64
 
 
-def test_a_write_is_kept_for_any_later_reader():
-    backend, (x, middle, product, out) = kernels(), torch.randn(4, 20, 64)
-    layer = backend.prepare_linear(weight=torch.randn(64, 64) / 8, bias=None)
+def reading_calls(backend, out):
+    """By operation, arguments with which it leaves in `out` something of every array of floats that it reads."""
+    matrix, heads, positions = torch.rand(ROWS, WIDTH), torch.rand(ROWS, 1, WIDTH), torch.arange(ROWS).int()
+    weight, vector, one = torch.randn(WIDTH, WIDTH) / 8, torch.rand(WIDTH), torch.rand(1)
+    attender = attention(num_heads=1, num_kv_heads=1, head_dim=WIDTH, sinks=True)
+    attender.plan(batch=batch(16, [([1, 2], range(ROWS))]))
+    chosen, rows = torch.zeros(ROWS, 2, dtype=torch.int32), state_rows((1, range(1, 1 + ROWS)))
+    experts = backend.prepare_mixture(experts=[expert(weight, weight, weight)], activation="silu")
+    attended = {"query": heads, "key": heads, "value": heads}
+    by_head = {"dt": matrix[:, :1], "dt_bias": one, "rates": one, "rows": rows, "out": out[:, None]}
+    scan = by_head | {"query": heads[..., :4], "key": heads[..., :4], "value": heads}
+    routing = Routing(top_k=2, renormalize=False)
+    return {
+        attender.run: attended | {"sinks": one, "cache": attender.allocate_cache(num_blocks=3), "out": out[:, None]},
+        backend.linear: {"x": matrix, "weight": backend.prepare_linear(weight=weight, bias=None), "out": out},
+        backend.rotary: {"query": out[:, None], "key": heads.clone(), "positions": positions, "cos_sin": matrix},
+        backend.gated_activation: {"gate": matrix, "up": matrix, "activation": "silu", "out": out},
+        backend.add_rms_norm: {"x": matrix, "residual": matrix.clone(), "weight": vector, "eps": 1e-5, "out": out},
+        backend.scale_add: {"x": matrix, "factor": 2.0, "addend": matrix, "out": out},
+        backend.gate: {"gate": matrix[:, :1], "up": matrix, "function": "sigmoid", "out": out},
+        backend.route: {"router_logits": matrix, "routing": routing, "bias": vector, "scales": vector}
+        | {"chosen": chosen.clone(), "shares": out[:, :2]},
+        backend.mixture: {"x": matrix, "chosen": chosen, "shares": matrix[:, :2], "weights": experts, "out": out},
+        backend.convolve: {"x": matrix, "weight": matrix[:3], "bias": vector, "silu": True, "rows": rows, "out": out}
+        | {"state": torch.zeros(2, 2, WIDTH)},
+        backend.gated_delta_rule: scan | {"beta": matrix[:, :1], "state": torch.zeros(2, 1, 4, WIDTH)},
+        backend.selective_scan: scan | {"skip": one, "dt_limits": (0, 9), "state": torch.zeros(2, 1, 4, WIDTH)},
+    }
 
-    def run(reader):
+
+READS = {
+    "run": "query key value sinks",
+    "linear": "x",
+    "rotary": "cos_sin",
+    "gated_activation": "gate up",
+    "add_rms_norm": "x residual weight",
+    "scale_add": "x addend",
+    "gate": "gate up",
+    "route": "router_logits bias scales",
+    "mixture": "x shares",
+    "convolve": "x weight bias state",
+    "gated_delta_rule": "query key value beta dt dt_bias rates state",
+    "selective_scan": "query key value dt dt_bias rates skip state",
+}
+
+
+@pytest.mark.parametrize(("operation", "argument"), [(one, name) for one in READS for name in READS[one].split()])
+def test_a_write_is_kept_for_any_later_reader(operation, argument):
+    backend, (x, middle, product, out) = kernels(), torch.rand(4, ROWS, WIDTH)
+    layer = backend.prepare_linear(weight=torch.rand(WIDTH, WIDTH) / 16, bias=None)
+    [(reader, arguments)] = [pair for pair in reading_calls(backend, out).items() if pair[0].__name__ == operation]
+    like = arguments[argument]
+    arguments[argument] = middle.flatten()[: like.numel()].view(like.shape)
+
+    def run():
         backend.linear(x=x, weight=layer, out=middle)
         backend.linear(x=middle, weight=layer, out=product)
-        reader()
+        reader(**arguments)
         backend.linear(x=x, weight=layer, out=middle)
 
-    for reader in readers(backend, middle, out):
+    def result(step):
+        for name in {"state", "residual"} & set(arguments):
+            arguments[name].zero_()
         middle.fill_(torch.nan)
         out.fill_(1)
-        record(partial(run, reader))()
-        assert out.isfinite().all(), reader
+        step()
+        return out.clone()
+
+    assert result(recorded(run)).equal(result(run))
 
 
 VIEWS = {
@@ -154,21 +201,22 @@ def test_another_view_from_the_same_start_is_not_taken_for_the_output(view, view
 
     results = [start.clone(), start.clone()]
     run(*results[0])
-    record(partial(run, *results[1]))()
+    recorded(partial(run, *results[1]))()
     assert results[1].equal(results[0])
 
 
 def test_a_write_that_only_the_next_product_reads_is_skipped():
     backend, x, (middle, out) = kernels(), torch.randn(20, 64), torch.zeros(2, 20, 64)
     table, layer = backend.prepare_tied(weight=torch.eye(64))
+    unknown = torch.full((20,), 64).int()
 
     def run():
         backend.linear(x=x, weight=layer, out=middle)
         backend.linear(x=middle, weight=layer, out=out)
-        backend.embed(token_ids=torch.full((20,), 64).int(), table=table, out=middle)  # fails before it overwrites
+        backend.embed(token_ids=unknown, table=table, out=middle)  # fails before it overwrites
 
     with pytest.raises(ValueError, match="outside the embedding table"):
-        record(run)()
+        recorded(run)()
     assert out.equal(x)
     assert not middle.any()
 
@@ -196,13 +244,13 @@ def test_products_that_fetch_the_next_attentions_history_keep_their_bits(isa, le
 
     def run():
         backend.linear(x=x, weight=up, out=inner)
-        backend.linear(x=inner, weight=down, out=heads.flatten(1))
+        backend.linear(x=inner, weight=down, out=heads.view(rows, width))
         attender.run(query=heads, key=heads, value=heads, cache=cache, out=out)
 
     run()
     expected = out.clone()
     with threads(count):
-        replay = record(run)
+        replay = recorded(run)
         out.zero_()
         replay()
     assert torch.equal(out, expected)
