@@ -12,6 +12,7 @@ from torch import Tensor
 from core_engine.contracts import plain
 from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.kernels import (
+    UNRECORDED_BODIES,
     Activation,
     Expert,
     ExpertActivation,
@@ -30,11 +31,6 @@ Operation = Callable[[Tensor, Tensor], None]
 """From its first argument into its second."""
 ExpertMatrices = tuple[Matrix | None, Matrix, Matrix]
 """The gate, up and down projections."""
-
-_PLAIN_BODIES = (
-    *(Kernels.scale_add, Kernels.gate, Kernels.route, Kernels.mixture),
-    *(Kernels.convolve, Kernels.gated_delta_rule, Kernels.selective_scan),
-)
 
 
 class Operations:
@@ -58,7 +54,7 @@ class Operations:
 
     def note_call(self, function: Callable[..., None]) -> None:
         """A PyTorch body that the kernels inherit may wait for the device, or be invisible to a recording."""
-        if getattr(function, "__func__", None) in _PLAIN_BODIES:
+        if getattr(function, "__func__", None) in UNRECORDED_BODIES:
             self.recordable = False
 
     def linear(self, *parts: Matrix) -> Operation:

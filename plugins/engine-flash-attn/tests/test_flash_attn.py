@@ -64,7 +64,8 @@ def test_the_backend_conforms_through_a_stand_in_for_flash_attn(stand_in):
     )
     report = check_subject("attention", subject)
     assert report.passed, str(report)
-    assert all("a multiple of" in result.detail for result in report.results if result.status == "skipped")
+    skipped = [result.detail for result in report.results if result.status == "skipped"]
+    assert all("a multiple of" in reason or "sinks is not claimed" in reason for reason in skipped)
 
 
 def test_it_sets_its_own_block_size_and_refuses_a_smaller_one():

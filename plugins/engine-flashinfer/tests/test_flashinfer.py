@@ -82,7 +82,8 @@ def test_the_backend_conforms_through_a_stand_in_for_flashinfer(stand_in):
     )
     report = check_subject("attention", subject)
     assert report.passed, str(report)
-    assert all("head size" in result.detail for result in report.results if result.status == "skipped")
+    skipped = [result.detail for result in report.results if result.status == "skipped"]
+    assert all("head size" in reason or "sinks is not claimed" in reason for reason in skipped)
 
 
 def test_float32_and_other_head_sizes_are_refused_with_reasons():
