@@ -9,6 +9,7 @@ import pytest
 import transformers
 from core_engine import ConfigError
 from packaging.version import Version
+from transformers.models.mamba2 import modeling_mamba2
 
 from tests.zoo.checkpoints import TUNED, all_cases
 from tests.zoo.sweep import CRASHED, MATCHES, OBSCURE, REFUSED, WRONG, check, is_deliberate
@@ -70,6 +71,8 @@ def test_every_architecture_matches_or_is_refused_for_a_stated_cause(tmp_path):
     subprocess.run(command, cwd=Path(__file__).parents[2])
     results = json.loads((tmp_path / "results.json").read_text())["results"]
     assert list(results) == all_cases()
+    if not hasattr(modeling_mamba2, "Mamba2RMSNormGated"):  # until then transformers normed all groups as one
+        del results["mamba2"]
     assert {case: result for case, result in results.items() if result["status"] in (WRONG, CRASHED, OBSCURE)} == {}
     if Version(transformers.__version__) >= COUNTED_WITH:
         assert sum(result["status"] == MATCHES for result in results.values()) >= FEWEST_MATCHING

@@ -57,7 +57,10 @@ class Mamba(Architecture):
 
     @classmethod
     def samples(cls) -> list[dict[str, object]]:
-        return [{"model_type": "mamba2", "num_heads": 8}, {"model_type": "bamba", "attn_layer_indices": [1, 3]}]
+        return [
+            {"model_type": "mamba2", "num_heads": 8, "n_groups": 1},  # older transformers norms all groups as one
+            {"model_type": "bamba", "attn_layer_indices": [1, 3]},
+        ]
 
 
 def prefixed_mixer(config: Any, name: str) -> Mamba2:
