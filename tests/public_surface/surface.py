@@ -17,7 +17,7 @@ from core_engine.cli.main import build_parser
 from core_engine.config.aliases import ALIASES
 from core_engine.config.args import EngineArgs
 from core_engine.contracts import hooks
-from core_engine.contracts.growth import FEATURE_METHODS
+from core_engine.contracts.growth import FEATURE_ARGUMENTS, FEATURE_METHODS
 from core_engine.registry.report import DISABLE_VARIABLE
 from core_engine.server.app import build_app
 from core_engine.server.settings import ServerSettings
@@ -46,13 +46,16 @@ def python_names():
     for (kind, feature), methods in FEATURE_METHODS.items():
         for method in methods:
             yield f"core_engine.plugin.features.{feature.upper()}({kind}.{method})", {"abstract": True}
+    for (kind, method), claimed in FEATURE_ARGUMENTS.items():
+        for feature in claimed:
+            yield f"core_engine.plugin.features.{feature.upper()}({kind}.{method} takes {feature})", {"abstract": True}
     yield "entry-point group", {"value": hooks.ENTRY_POINT_GROUP}
     yield f"environment {DISABLE_VARIABLE}", {}
 
 
 def describe(key, value):
     if inspect.ismodule(value):
-        for name in filter(str.isupper, vars(value)):
+        for name in getattr(value, "__all__", None) or filter(str.isupper, vars(value)):
             yield from describe(f"{key}.{name}", getattr(value, name))
     elif inspect.isclass(value):
         yield from _class(key, value)
