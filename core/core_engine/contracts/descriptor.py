@@ -26,6 +26,8 @@ class Descriptor:
     """For an architecture: the `model_type`s that it describes, of text models and of checkpoints that wrap one."""
     side_files: tuple[str, ...] = ()
     """For a quantization method: files that hold its settings where config.json has none."""
+    weight_files: tuple[str, ...] = ()
+    """For a quantization method: patterns for the names that its libraries give to pickled weights."""
     settings_keys: tuple[str, ...] = ()
     """For a quantization method: settings that show a checkpoint to be its own, whatever `quant_method` says."""
     aliases: tuple[str, ...] = ()

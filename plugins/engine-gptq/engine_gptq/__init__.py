@@ -39,6 +39,7 @@ def core_engine_quantization() -> list[Descriptor]:
             implementation="engine_gptq.method:Gptq",
             contract="1.1",
             side_files=("quantize_config.json",),
+            weight_files=("gptq_model*.bin",),
             aliases=("gptq_marlin",),
             features=frozenset({features.WRITE_CHECKPOINTS, features.CALIBRATION}),
             libraries=(GPTQMODEL, AUTO_GPTQ),

@@ -97,7 +97,7 @@ class _Loader:
         linear = self._linears[name]
         outputs, inputs = module.weight.T.shape if linear.transposed else module.weight.shape
         linears = [linear]
-        if name.endswith(".gate_up_proj") and not self._weights.checkpoint.under(name):  # a quantizer took it apart
+        if name.endswith(".gate_up_proj") and not self._weights.checkpoint.under(name):  # stored apart
             linears = [replace(linear, name=name.replace("gate_up_proj", half)) for half in ("gate_proj", "up_proj")]
         parts = [self._weights.matrix(part, (outputs // len(linears), inputs)) for part in linears]
         return _Linear(self._operations.gathered_linear(*parts), outputs, self._like)

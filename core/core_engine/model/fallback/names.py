@@ -25,8 +25,7 @@ class Names:
         converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
         self._renamings = [transform for transform in transforms if not isinstance(transform, WeightConverter)]
         self._cuts = [converter for converter in converters if _cuts_outputs(converter)]
-        # Experts that are stored one by one are read so, and need no merging.
-        self._others = [one for one in converters if one not in self._cuts and _steps(one)[0] != "MergeModulelist"]
+        self._others = [one for one in converters if one not in self._cuts and not _is_read_in_parts(one)]
         self._decoder = next(name for name, module in model.named_modules() if module is decoder_of(model))
         base = model.base_model
         self._under_root = {name for name, _ in base.named_children()} if base is not model else set()
@@ -61,6 +60,12 @@ class Names:
 
 def _steps(converter: Any) -> list[str]:
     return [type(operation).__name__ for operation in converter.operations]
+
+
+def _is_read_in_parts(converter: Any) -> bool:
+    """Experts that are stored one by one, or an MLP's gate and up projections."""
+    joins_outputs = _steps(converter) == ["Concatenate"] and converter.operations[0].dim == 0
+    return _steps(converter)[0] == "MergeModulelist" or (joins_outputs and "gate_up_proj" in converter.target_patterns[0])
 
 
 def _cuts_outputs(converter: Any) -> bool:

@@ -17,8 +17,6 @@ from core_engine.model.program import Buffer
 def attention(build: Builder, part: Attention, x: Buffer, out: Buffer) -> None:
     size, share = part.head_dim, build.ranks.share(part.heads, part.head_dim)
     order = halves_order(part.rope, size)
-    if order and part.norms_span_heads:
-        raise ConfigError("interleaved rope cannot be combined with norms that span the heads")
 
     def read(linear: Linear, heads: int, order: list[int] | None = None) -> Matrix:
         return _reordered(build.matrix(linear, heads * size, x.width), order).outputs(build.ranks.share(heads, size))

@@ -11,7 +11,6 @@ from core_engine.model.program import Buffer
 
 
 def experts(build: Builder, part: Experts, x: Buffer, out: Buffer) -> None:
-    _check(part)
     router = build.matrix(part.router, part.count, x.width, precise=True)
     [logits] = build.project("router", _normed(build, part.router_norm, x), router)
     x, result = _normed(build, part.norm, x), out
@@ -57,13 +56,3 @@ def _normed(build: Builder, norm: Norm | None, x: Buffer) -> Buffer:
         return x
     build.norm(norm, x, normed := build.buffer("normed for experts", x.width))
     return normed
-
-
-def _check(part: Experts) -> None:
-    routing = part.routing
-    if not 1 <= routing.top_groups <= routing.groups or part.count % routing.groups:
-        raise ConfigError(f"config.json takes {routing.top_groups} of {routing.groups} groups of {part.count} experts")
-    if not 1 <= routing.top_k <= part.count // routing.groups * routing.top_groups:
-        raise ConfigError(f"config.json sends a token to {routing.top_k} experts, and it cannot have that many")
-    if (part.gate is None) != (part.activation == "relu2"):
-        raise ConfigError("experts have a gate unless their activation is relu2")

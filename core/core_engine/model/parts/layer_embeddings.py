@@ -22,8 +22,7 @@ def embed(build: Builder, part: LayerEmbeddings, embedded: Buffer) -> None:
 
 
 def layer_embedding(build: Builder, part: LayerEmbedding, x: Buffer, out: Buffer) -> None:
-    if build.spec.layer_embeddings is None:
-        raise ConfigError("a LayerEmbedding needs the model's layer_embeddings")
+    assert build.spec.layer_embeddings  # checked with the description
     width = build.spec.layer_embeddings.width
     own = build.buffer("layer embeddings", len(build.spec.layers) * width).columns(
         build.layer * width, (build.layer + 1) * width

@@ -14,8 +14,6 @@ def mlp(build: Builder, part: MLP, x: Buffer, out: Buffer) -> None:
     gate = build.matrix(part.gate, part.width, x.width).outputs(share) if part.gate else None
     up = build.matrix(part.up, part.width, x.width).outputs(share)
     if part.activation == "relu2":
-        if gate:
-            raise ConfigError("an MLP whose activation is relu2 cannot have a gate")
         build.add(build.operations.linear(up), x, inner)
         build.add(build.kernels.gate, gate=inner, up=inner, function="relu", out=inner)
     elif gate:

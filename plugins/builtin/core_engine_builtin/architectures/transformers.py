@@ -37,7 +37,7 @@ class Transformers(Architecture):
             raise Unsupported("attention code of its own, outside transformers' attention interface")
         for name in ("vocab_size", "hidden_size", "num_attention_heads", "max_position_embeddings"):
             if not hasattr(first, name):
-                raise Unsupported(f"a configuration without {name}")
+                raise Unsupported(f"its own name for {name}")
             if not isinstance(size := getattr(first, name), int) or size < 1:
                 raise ConfigError(f"config.json of '{config.model_type}' needs a positive {name}, and has {size}")
         caches = (_cache(layer, index, sinks="s_aux=" in (source or "")) for index, layer in enumerate(layers))
