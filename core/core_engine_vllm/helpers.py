@@ -30,7 +30,7 @@ def get_tokenizer(
 ) -> Any:
     if tokenizer_mode != "auto":
         raise ConfigError(lacks(f"tokenizer_mode={tokenizer_mode!r}"))
-    files = ModelFiles.locate(str(tokenizer_name), revision)
+    files = ModelFiles.locate(str(tokenizer_name), revision, with_weights=False)
     return read_tokenizer(files, trust_remote_code=trust_remote_code, **{"truncation_side": "left", **options})
 
 

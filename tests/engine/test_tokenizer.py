@@ -2,6 +2,7 @@
 
 import base64
 import codecs
+import errno
 import io
 import json
 import shutil
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import core_engine_vllm
 import pytest
-from core_engine import ConfigError
+from core_engine import LLM, ConfigError
 from core_engine.config.args import EngineArgs
 from core_engine.config.model import describe_model
 from core_engine.engine.tokenizer import load_tokenizer
@@ -184,3 +185,12 @@ def test_a_model_without_a_tokenizer_is_told_to_name_one(bare, folder):
     with pytest.raises(ConfigError, match="has no tokenizer files"):
         load(bare)
     assert_follows(load(bare, folder), folder / "tokenizer.json")
+
+
+def test_a_full_temporary_folder_is_named_with_the_remedy(llama, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("pathlib.Path.write_bytes", full)
+    with pytest.raises(ConfigError, match="No space left on device; set TMPDIR"):
+        LLM(llama)

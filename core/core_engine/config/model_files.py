@@ -29,14 +29,14 @@ class ModelFiles:
     """That commit's files, so that nobody asks the hub about the others."""
 
     @classmethod
-    def locate(cls, source: str, revision: str | None) -> "ModelFiles":
+    def locate(cls, source: str, revision: str | None, *, with_weights: bool = True) -> "ModelFiles":
         """Settle on an absolute folder or on one commit, so that every worker reads the same files."""
         folder = Path(source).expanduser()
         if source and folder.is_dir():
             return cls(str(folder.resolve()))
         if folder.is_file():
             raise ConfigError(f"'{source}' is a file; give the folder that holds it and the model's other files")
-        return cls(source, *hub.list_files(source, revision))
+        return cls(source, *hub.list_files(source, revision, with_weights=with_weights))
 
     @property
     def folder(self) -> Path:
@@ -89,7 +89,12 @@ class ModelFiles:
             for name in self.names(*patterns):
                 if (content := self.read(name)) is not None:
                     (folder / name).parent.mkdir(exist_ok=True)
-                    (folder / name).write_bytes(content)
+                    try:
+                        (folder / name).write_bytes(content)
+                    except OSError as error:
+                        raise ConfigError(
+                            f"cannot copy {name} to {scratch}: {error.strerror}; set TMPDIR to a folder with room"
+                        ) from error
             yield folder
 
     def config(self, *, trust_remote_code: bool) -> Any:

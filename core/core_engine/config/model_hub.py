@@ -23,7 +23,7 @@ _COMMIT = re.compile("[0-9a-f]{40}")
 _NEARLY_UNIVERSAL = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
 
 
-def list_files(repository: str, revision: str | None) -> tuple[str, frozenset[str]]:
+def list_files(repository: str, revision: str | None, *, with_weights: bool) -> tuple[str, frozenset[str]]:
     """The commit that a revision stands for, and its files. The cache answers if the hub does not."""
     from huggingface_hub import HfApi
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
@@ -37,13 +37,14 @@ def list_files(repository: str, revision: str | None) -> tuple[str, frozenset[st
     cached = cache.commit(revision)
     if cached == revision and (names := cache.listing(revision)):
         return revision, names
-    patience, hub = _PATIENCE_WITH_A_CACHE if cached else PATIENCE, HfApi()
+    is_usable = cached is not None and (not with_weights or cache.has_weights(cached))
+    patience, hub = _PATIENCE_WITH_A_CACHE if is_usable else PATIENCE, HfApi()
     try:
         answer = _within(patience, lambda: hub.model_info(repository, revision=revision, timeout=PATIENCE))
         if not (answer.sha and _COMMIT.fullmatch(answer.sha) and answer.siblings):
             raise ValueError("its answer lists no files")
     except Exception as error:  # the hub's client lets its transport's errors through
-        if cached is None:
+        if cached is None or not (is_usable or cache.listing(cached)):  # a guessed list must not guide a download
             raise ConfigError(
                 f"'{repository}' at revision '{revision}' is no folder here and could not be fetched from the hub "
                 f"({_cause(error)}); {_remedy(error)}"
@@ -92,9 +93,25 @@ class _Cache:
         self.folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"))
 
     def commit(self, revision: str) -> str | None:
-        with suppress(OSError, ValueError):
-            revision = (self.folder / "refs" / revision).read_text().strip()
-        return revision if _COMMIT.fullmatch(revision) and any(self.folder.glob(f"snapshots/{revision}/*")) else None
+        """While an update is unfinished, the commit before it."""
+        commits = [revision]
+        for kind in ("refs", "earlier"):
+            with suppress(OSError, ValueError):
+                commits.append((self.folder / kind / revision).read_text().strip())
+        cached = [one for one in commits if _COMMIT.fullmatch(one) and any(self.folder.glob(f"snapshots/{one}/*"))]
+        return next(filter(self._is_whole, cached), cached[0] if cached else None)
+
+    def has_weights(self, commit: str) -> bool:
+        return any(path.suffix in (".safetensors", ".bin") for path in self.folder.glob(f"snapshots/{commit}/*"))
+
+    def _is_whole(self, commit: str) -> bool:
+        """The weights are fetched last."""
+        root = self.folder / "snapshots" / commit
+        for index in root.glob("*.index.json"):
+            with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+                if all((root / name).exists() for name in {*json.loads(index.read_bytes())["weight_map"].values()}):
+                    return True
+        return self.has_weights(commit) and not any(root.glob("*.index.json"))
 
     def listing(self, commit: str) -> frozenset[str] | None:
         for kind in ("listings", "trees"):  # ours, and the one that `hf download` leaves
@@ -109,14 +126,16 @@ class _Cache:
         logger.warning("the cache has no list of the files of '%s'; one start online makes it", self._repository)
         if (self.folder / ".no_exist" / commit).is_dir():  # whatever notes absences would have noted this one
             names.add("chat_template.jinja")
-        if not any(name.endswith((".safetensors", ".bin", ".index.json")) for name in names):
-            names |= {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"}
+        if "tokenizer_config.json" not in names:  # nobody has looked for its template
+            names |= {"chat_template.jinja", "chat_template.json"}
         return frozenset({*names, *_NEARLY_UNIVERSAL})
 
     def record(self, revision: str, commit: str, names: frozenset[str]) -> None:
         (self.folder / "snapshots" / commit).mkdir(parents=True, exist_ok=True)
         self._write(self.folder / "listings" / f"{commit}.json", json.dumps({"files": sorted(names)}))
         if revision != commit:  # files are fetched by commit, which leaves no reference
+            if (earlier := self.commit(revision)) and earlier != commit:
+                self._write(self.folder / "earlier" / revision, earlier)
             self._write(self.folder / "refs" / revision, commit)
 
     def _write(self, path: Path, text: str) -> None:

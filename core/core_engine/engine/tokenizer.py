@@ -21,7 +21,7 @@ _REMEDY = "name a model or folder that has one with `tokenizer`"
 
 
 def load_tokenizer(model: ModelDescription, other_source: str | None) -> Any:
-    files = ModelFiles.locate(other_source, None) if other_source else model.files
+    files = ModelFiles.locate(other_source, None, with_weights=False) if other_source else model.files
     return read_tokenizer(files, trust_remote_code=model.trust_remote_code)
 
 
