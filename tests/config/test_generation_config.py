@@ -44,6 +44,10 @@ def tokens(folder, params=None, **options):
         ({"repetition_penalty": 0.2}, {"repetition_penalty": 0.2}),
         ({"do_sample": False, "temperature": 0.7, "top_k": 50}, {"temperature": 0}),
         ({"max_new_tokens": 5}, {"max_tokens": 5}),
+        ({"max_tokens": 5}, {"max_tokens": 5}),
+        ({"stop": list(ascii_letters)}, {"stop": list(ascii_letters)}),
+        ({"repeat_penalty": 0.2}, {"repetition_penalty": 0.2}),
+        ({"typical_p": 0.9, "do_sample": False, "min_length": 1}, {"temperature": 0}),
         ({"stop_strings": list(ascii_letters)}, {"stop": list(ascii_letters)}),
         ({"suppress_tokens": list(range(200))}, {"logit_bias": dict.fromkeys(range(200), -100)}),
     ],
@@ -110,6 +114,11 @@ def test_a_least_length_above_the_default_limit_is_cut_to_it(stating):
         ({"no_repeat_ngram_size": 3}, "sets no_repeat_ngram_size"),
         ({"bad_words_ids": [[5]]}, "sets bad_words_ids"),
         ({"forced_bos_token_id": 0}, "sets forced_bos_token_id"),
+        ({"max_time": 10}, "sets max_time"),
+        ({"num_return_sequences": 2}, "sets num_return_sequences"),
+        ({"temprature": 0}, "did you mean 'temperature'"),
+        ({"eos_token_id": "."}, "eos_token_id must be"),
+        ({"do_sample": "false"}, "do_sample must be"),
         ({"temperature": "hot"}, "temperature must be"),
         ({"min_new_tokens": "few", "max_new_tokens": 9}, "fix: correct it"),
         ({"top_p": 95}, "top_p must be"),
@@ -125,3 +134,44 @@ def test_settings_that_are_written_out_at_their_neutral_values_change_nothing(st
     plain = tokens(stating())
     neutral = {"num_beams": 1, "typical_p": 1.0, "min_length": 0, "bad_words_ids": None, "temperature": None}
     assert tokens(stating(do_sample=True, max_length=20, use_cache=True, **neutral)) == plain
+
+
+USUAL = {
+    "llama 2": {"do_sample": True, "max_length": 4096, "temperature": 0.6, "top_p": 0.9, "pad_token_id": 0},
+    "llama 3": {"do_sample": True, "eos_token_id": [1, 128008, 128009], "temperature": 0.6, "top_p": 0.9},
+    "qwen": {"chat_format": "chatml", "max_window_size": 6144, "max_new_tokens": 512, "top_k": 0, "top_p": 0.8},
+    "qwen base": {"do_sample": False, "max_new_tokens": 2048, "stop_words_ids": [[151643]]},
+    "qwen 2.5": {"do_sample": True, "repetition_penalty": 1.05, "temperature": 0.7, "top_k": 20, "top_p": 0.8},
+    "gemma": {"cache_implementation": "hybrid", "do_sample": True, "top_k": 64, "top_p": 0.95},
+    "mistral, phi, granite": {"_from_model_config": True, "pad_token_id": 32000, "use_cache": False},
+    "mistral small": {"do_sample": True, "temperature": 0.15, "max_length": 262144},
+    "gpt-oss": {"do_sample": True, "eos_token_id": [200002, 199999, 1], "pad_token_id": 199999},
+    "deepseek": {"_from_model_config": True, "do_sample": True, "temperature": 0.6, "top_p": 0.95},
+}
+
+
+@pytest.mark.parametrize("family", USUAL)
+def test_the_settings_that_checkpoints_usually_have_start(stating, family):
+    assert tokens(stating(bos_token_id=0, transformers_version="4.45.0", **USUAL[family]))
+
+
+def test_max_length_limits_nothing_and_says_so_if_it_is_below_the_models(stating, caplog):
+    assert tokens(stating(max_length=4096)) == tokens(stating()) and "max_length" not in caplog.text
+    assert tokens(stating(max_length=8)) == tokens(stating()) and "max_length=8" in caplog.text
+
+
+def test_config_json_stands_in_only_for_a_missing_generation_config(stating, tmp_path):
+    folder = tiny_checkpoint(tmp_path)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"top_k": 1, "repetition_penalty": 0.2}))
+    assert tokens(folder) == tokens(stating())
+    (folder / "generation_config.json").unlink()
+    assert tokens(folder) == tokens(stating(top_k=1, repetition_penalty=0.2))
+
+
+def test_the_checkpoints_stops_give_way_to_a_request_that_they_would_spoil(stating):
+    with LLM(stating(stop_strings=[" "]), **SMALL) as llm:
+        params = llm.engine.sampling_defaults.params
+        [result] = llm.generate(PROMPT, params(structured_outputs={"choice": ["a b"]}), use_tqdm=False)
+        assert result.outputs[0].text == "a b"
+        assert llm.generate(PROMPT, params(detokenize=False), use_tqdm=False)

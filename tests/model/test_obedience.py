@@ -175,3 +175,10 @@ def test_the_weight_file_that_config_json_names_is_the_one_read(tmp_path):
     (other / "model.safetensors").rename(folder / "tuned.safetensors")
     edit_json(folder / "config.json", transformers_weights="tuned.safetensors")
     assert_close(Driver(folder).logprobs(), expected_logprobs(folder))
+
+
+@pytest.mark.parametrize("others", [{}, {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}])
+def test_a_rope_factor_without_a_type_is_refused(tmp_path, others):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "rope_scaling": {"factor": 4.0}} | others))
+    with pytest.raises(ConfigError, match="a factor and no rope_type"):
+        describe(tmp_path)

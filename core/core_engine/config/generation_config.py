@@ -1,5 +1,6 @@
 """The sampling defaults that a checkpoint states in generation_config.json."""
 
+import logging
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field
@@ -8,8 +9,12 @@ from typing import Any
 from core_engine.config.model import ModelDescription
 from core_engine.config.sampling import SamplingParams, checked
 from core_engine.contracts.errors import ConfigError, RequestError
+from core_engine.spelling import misspelt
+
+logger = logging.getLogger(__name__)
 
 _RANDOMNESS = ("temperature", "top_k", "top_p", "min_p")
+_ENDINGS = ("min_tokens", "stop", "stop_token_ids")
 _SAME_NAME = (*_RANDOMNESS, "repetition_penalty", "presence_penalty", "frequency_penalty", "skip_special_tokens")
 _OUR_NAMES = {
     **{name: name for name in _SAME_NAME},
@@ -17,6 +22,10 @@ _OUR_NAMES = {
     "min_new_tokens": "min_tokens",
     "stop_strings": "stop",
 }
+_ALSO_READ = {"repeat_penalty": "repetition_penalty"} | {
+    n: n for n in ("max_tokens", "min_tokens", "stop", "stop_token_ids")
+}
+"""What people write in generation_config.json by hand."""
 _NOT_IMPLEMENTED: Mapping[str, Any] = {
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
@@ -30,9 +39,11 @@ _NOT_IMPLEMENTED: Mapping[str, Any] = {
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
     "guidance_scale": 1,
+    "max_time": None,
     "min_length": 0,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
+    "num_return_sequences": 1,
     "penalty_alpha": 0,
     "sequence_bias": [],
     "token_healing": False,
@@ -41,6 +52,7 @@ _NOT_IMPLEMENTED: Mapping[str, Any] = {
     "watermarking_config": None,
 }
 """Each with the value at which it changes nothing."""
+_ONLY_WHEN_SAMPLING = ("epsilon_cutoff", "eta_cutoff", "top_h", "typical_p")
 _SUPPRESSED = -1e9
 _REMEDY = 'pass generation_config="vllm" (--generation-config vllm) to run without the checkpoint\'s sampling defaults'
 
@@ -57,12 +69,13 @@ class SamplingDefaults:
         # A default gives way where it would make the request contradict itself.
         if stated.get("use_beam_search"):
             values = {name: value for name, value in values.items() if name in stated or name not in _RANDOMNESS}
-        if "min_tokens" in self.values and "min_tokens" not in stated:
-            limit = values.get("max_tokens", SamplingParams.max_tokens)
-            if "structured_outputs" in stated:
-                del values["min_tokens"]
-            elif isinstance(limit, int):
-                values["min_tokens"] = min(values["min_tokens"], limit)
+        limit = values.get("max_tokens", SamplingParams.max_tokens)
+        if "structured_outputs" in stated:
+            values = {name: value for name, value in values.items() if name in stated or name not in _ENDINGS}
+        elif "min_tokens" in self.values and "min_tokens" not in stated and isinstance(limit, int):
+            values["min_tokens"] = min(values["min_tokens"], limit)
+        if stated.get("detokenize") is False and "stop" not in stated:
+            values.pop("stop", None)
         if "logit_bias" in self.values and isinstance(bias := stated.get("logit_bias", {}), Mapping):
             values["logit_bias"] = {**self.values["logit_bias"], **bias}
         return SamplingParams(**values)
@@ -72,20 +85,48 @@ class SamplingDefaults:
 
 
 def read_sampling_defaults(model: ModelDescription) -> SamplingDefaults:
-    stored = model.files.json("generation_config.json") or {}
+    file, names = "generation_config.json", _ALSO_READ | _OUR_NAMES
+    if (stored := model.files.json(file)) is None:  # older checkpoints keep them there, and transformers looks
+        file, names = "config.json", _OUR_NAMES
+        stored = model.files.json(file) or {}
     stored = {name: value for name, value in stored.items() if value is not None}
-    place = f"generation_config.json of '{model.source}'"
-    for name, neutral in _NOT_IMPLEMENTED.items():
-        if stored.get(name, neutral) != neutral:
-            raise ConfigError(f"{place} sets {name}, which core-engine does not implement\n  fix: {_REMEDY}")
+    place = f"{file} of '{model.source}'"
 
-    values = {ours: stored[theirs] for theirs, ours in _OUR_NAMES.items() if theirs in stored}
+    values = {ours: stored[theirs] for theirs, ours in names.items() if theirs in stored}
     if stored.get("do_sample") is False:
         values["temperature"] = 0
+    for name, neutral in _NOT_IMPLEMENTED.items():
+        value, is_greedy = stored.get(name, neutral), values.get("temperature") == 0
+        # min_length counts the prompt, which has a token.
+        is_idle = (name in _ONLY_WHEN_SAMPLING and is_greedy) or (name, value) == ("min_length", 1)
+        if value != neutral and not is_idle:
+            raise ConfigError(f"{place} sets {name}, which core-engine does not implement\n  fix: {_REMEDY}")
     try:
+        if file != "config.json":
+            _check_what_was_typed(stored, [*names, "do_sample"])
         if suppressed := stored.get("suppress_tokens"):
             values["logit_bias"] = dict.fromkeys(suppressed, _SUPPRESSED)
         checked(SamplingDefaults(values).params(max_tokens=None), model.vocab_size)
     except (RequestError, TypeError) as error:
         raise ConfigError(f"cannot use {place}: {error}\n  fix: correct it, or {_REMEDY}") from error
+
+    if values and file == "config.json":
+        logger.info("'%s' has no generation_config.json, so its config.json stands in for it", model.source)
+    if (
+        "max_tokens" not in values
+        and isinstance(stated := stored.get("max_length"), int)
+        and stated < model.max_positions
+    ):
+        logger.warning("max_length=%d in %s limits nothing; use max_model_len or max_tokens", stated, place)
     return SamplingDefaults(values)
+
+
+def _check_what_was_typed(stored: Mapping[str, Any], known: list[str]) -> None:
+    for name in stored:
+        if name not in known and (meant := misspelt(name, known)):
+            raise RequestError(f"there is no setting {name!r}; did you mean {meant!r}?")
+    if not isinstance(stored.get("do_sample", True), bool):
+        raise RequestError(f"do_sample must be true or false, not {stored['do_sample']!r:.60}")
+    ends = stored.get("eos_token_id", [])
+    if not all(type(end) is int for end in (ends if isinstance(ends, list) else [ends])):
+        raise RequestError(f"eos_token_id must be a token id or a list of them, not {ends!r:.60}")

@@ -39,6 +39,8 @@ def _by_layer_type(rope: dict[str, Any]) -> bool:
 def _scaled(parameters: dict[str, Any], scaling: dict[str, Any]) -> dict[str, Any]:
     before, after = (rope.get("rope_type") or rope.get("type") for rope in (parameters, scaling))
     if after is None:
+        if before in (None, "default") and scaling.get("factor") not in (None, 1):
+            raise ValueError('rope_scaling has a factor and no rope_type; name one, such as "linear" or "yarn"')
         return parameters | scaling
     if before not in (None, "default", after):
         parameters = {key: value for key, value in parameters.items() if key in _KEPT_BY_ANY_SCALING}
