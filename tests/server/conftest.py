@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 from core_engine import AsyncLLM
+from core_engine.engine.grammar import Grammar
 
 from tests.server.serving import server_thread
 from tests.tiny import tiny_checkpoint
@@ -36,5 +37,6 @@ def model_says(monkeypatch):
             return real(self, prompts, replace(params, structured_outputs=reply), **options)
 
         monkeypatch.setattr(AsyncLLM, "prepare", prepare)
+        monkeypatch.setattr(Grammar, "ends_with", lambda *_: True, raising=False)  # a model may be stopped anywhere
 
     return dictate

@@ -10,6 +10,7 @@ from core_engine.server.vocabulary import Vocabulary, prompt_logprobs
 from openai.types import Completion
 
 from tests.server.serving import post, stream, streamed_texts
+from tests.tiny import EOS
 
 PATH = "/v1/completions"
 PROMPT = "The capital of France is"
@@ -58,7 +59,8 @@ def test_batches_of_text_and_of_ids_number_their_choices_by_prompt_then_sample(c
 
 
 def test_no_part_of_a_stop_string_that_spans_tokens_is_streamed(client):
-    body = {"prompt": PROMPT, "seed": 0, "guided_regex": "ab#x#yz#@~cd", "stop": "#@~", "max_tokens": 30}
+    body = {"prompt": PROMPT, "seed": 0, "guided_regex": "ab#x#yz(#@~cd)?", "stop": "#@~", "max_tokens": 30}
+    body["logit_bias"] = {EOS: -100}
     chunks = stream(client, PATH, **body)
     assert streamed_texts(chunks) == ["ab#x#yz"]
     assert chunks[-1]["choices"][0]["stop_reason"] == "#@~"

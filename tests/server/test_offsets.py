@@ -6,7 +6,7 @@ import pytest
 from core_engine.engine.grammar import Grammar
 
 from tests.server.serving import TEXT, post, stream, streamed_texts
-from tests.tiny import BOS
+from tests.tiny import BOS, EOS
 
 
 def text_and_offsets(client, **body):
@@ -35,8 +35,8 @@ def a_chunk_for_each_token(monkeypatch):
         ({"guided_choice": ["é😀#"]}, "é😀#", [0, 0, 1, 1, 1, 1, 2, 3]),
         ({"guided_choice": ["#😀"], "max_tokens": 3}, "#\ufffd", [0, 1, 1]),
         ({"guided_choice": ["é#"], "return_tokens_as_token_ids": True}, "é#", [0, 0, 1, 2]),
-        ({"guided_choice": ["é#@~%"], "stop": "#@~"}, "é", [0, 0, 1, 1, 1]),
-        ({"guided_choice": ["é#@~%"], "stop": "#@~", "include_stop_str_in_output": True}, "é#@~", [0, 0, 1, 2, 3]),
+        ({"guided_choice": ["é", "é#@~%"], "stop": "#@~", "logit_bias": {EOS: -100}}, "é", [0, 0, 1, 1, 1]),
+        ({"guided_choice": ["é#@~"], "stop": "#@~", "include_stop_str_in_output": True}, "é#@~", [0, 0, 1, 2, 3]),
         ({"guided_choice": ["é#@%"], "stop": "#@~"}, "é#@%", [0, 0, 1, 2, 3, 4]),
     ],
 )

@@ -84,13 +84,13 @@ def test_a_strict_schema_that_cannot_be_checked_is_refused(client):
 )
 def test_a_stop_string_that_cuts_json_short_is_an_error(client, path, fields):
     body = INPUT[path] | fields | {"seed": 0, "max_tokens": 100, "stop": "unit"}
-    assert "the stop 'unit' cut the JSON short" in failure(client, path, **body)
+    assert "the stop 'unit' cut the structured output short" in failure(client, path, **body)
 
 
 def test_a_stop_token_that_cuts_json_short_is_an_error(client, llm):
     brace = llm.get_tokenizer().encode("}", add_special_tokens=False)
     body = {"guided_json": {"const": {"a": 1}}, "stop_token_ids": brace, "seed": 0}
-    assert "cut the JSON short" in failure(client, TEXT, **INPUT[TEXT], **body)
+    assert "cut the structured output short" in failure(client, TEXT, **INPUT[TEXT], **body)
 
 
 def test_a_stop_string_inside_a_chosen_call_is_an_error(client, model_says):

@@ -23,6 +23,7 @@ from core_engine.engine.request import Request
 from core_engine.engine.router import Router
 from core_engine.engine.scheduler import Scheduler
 from core_engine.engine.startup import start
+from core_engine.engine.structured.stops import StopCheck
 from core_engine.engine.text import Detokenizer
 
 logger = logging.getLogger(__name__)
@@ -61,6 +62,7 @@ class Engine:
         self._router = Router(len(started.executors))
         detokenizer = Detokenizer(self.tokenizer)
         grammars = GrammarCompiler(self.tokenizer, self.model.vocab_size, self._eos_token_ids)
+        self._stop_check = StopCheck(grammars, self._deliver)
         self._replicas: list[Replica] = []
         for executor in started.executors:
             scheduler = Scheduler(
@@ -75,7 +77,7 @@ class Engine:
                     Batcher(scheduler, detokenizer, self.model.dtype),
                     grammars,
                     run_ahead=started.asynchronous,
-                    deliver=self._deliver,
+                    deliver=self._stop_check,
                     on_failure=self._replace,
                 )
             )
@@ -156,6 +158,7 @@ class Engine:
             failure = self.failure = self.failure or EngineError("it was closed")
         for replica in self._replicas:
             replica.close()
+        self._stop_check.close()
         self._deliver([(request, EngineError(f"the engine has stopped: {failure}")) for request in list(self._tickets)])
 
     def _check_beams_fit(self, request: Request) -> None:

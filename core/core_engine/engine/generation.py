@@ -4,7 +4,6 @@ import time
 from dataclasses import replace
 from os.path import commonprefix
 
-from core_engine.contracts.errors import RequestError
 from core_engine.contracts.step import Scores
 from core_engine.engine.completion import Completion, logprob_table
 from core_engine.engine.job import Job
@@ -47,11 +46,14 @@ class Generation:
             if not completion.finish_reason:
                 completion.finish(reason)
 
-    def outcome(self) -> RequestOutput | RequestError:
+    def outcome(self) -> RequestOutput:
         result = self.output()
-        if result.finished and self.request.wants_json:
-            for stop in (output.stop_reason for output in result.outputs if output.stop_reason is not None):
-                return RequestError(f"the stop {stop!r:.60} cut the JSON short; leave it out, as JSON ends by itself")
+        if self.request.params.structured_outputs and not result.finished:  # a stop is judged when all have ended
+            held = [
+                replace(o, finish_reason=None, stop_reason=None) if o.stop_reason is not None else o
+                for o in result.outputs
+            ]
+            return replace(result, outputs=held)
         return result
 
     def output(self) -> RequestOutput:

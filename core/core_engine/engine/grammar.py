@@ -81,6 +81,15 @@ class Grammar:
             )
         raise RequestError("the structured output cannot be continued: no token of this model fits the grammar")
 
+    def ends_with(self, token_ids: list[int], rest: bytes) -> bool:
+        """Whether the text is whole and valid after these tokens and bytes."""
+        last = self._vocabulary.tokens.greedy_tokenize(rest.decode(errors="ignore"))
+        return self._matcher.consume_tokens([*token_ids, *last]) and self._matcher.is_accepting() and not self._miss()
+
+    def spelling(self, token_id: int, *, skip_special: bool) -> bytes:
+        tokens = self._vocabulary.tokens
+        return b"" if skip_special and tokens.is_special_token(token_id) else tokens.decode_bytes([token_id])
+
     def _respelt(self, mask: IntArray) -> IntArray:
         """Text that must come is tokenized ahead, and the tokenizer may normalize it or find a special token in it."""
         words = np.flatnonzero(mask)

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from core_engine.config.sampling import SamplingParams, StructuredOutputs
+from core_engine.config.sampling import SamplingParams
 from core_engine.contracts.step import DrawSettings
 
 
@@ -34,13 +34,6 @@ class Request:
     def ranked(self) -> bool:
         """Whether the outputs are picked, at the end, from among what was explored."""
         return self.params.use_beam_search or self.width > self.params.n
-
-    @property
-    def wants_json(self) -> bool:
-        form = self.params.structured_outputs
-        return isinstance(form, StructuredOutputs) and (
-            form.json is not None or form.json_object or "%json" in str(form.grammar)
-        )
 
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:

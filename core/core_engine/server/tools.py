@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from core_engine.contracts.errors import RequestError
-from core_engine.engine.structured.schema import COMPOSING, plain_schema, prepared_schema
+from core_engine.engine.structured.schema import COMPOSING, plain_schema, prepared_schema, require_keywords
 from core_engine.engine.structured.schema_check import SchemaCheck
 from core_engine.server.protocol import Function
 
@@ -54,6 +54,7 @@ class StrictCalls:
 
 def _arguments_schema(parameters: dict[str, Any]) -> dict[str, Any]:
     """A function takes only the parameters it lists, unless its schema says otherwise."""
+    require_keywords(parameters)
     elsewhere = parameters.keys() & {*COMPOSING, "dependencies", "propertyNames", "unevaluatedProperties"}
     required, listed = parameters.get("required"), parameters.get("properties")
     names = listed if isinstance(listed, dict) else {}

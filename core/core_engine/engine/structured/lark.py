@@ -48,7 +48,7 @@ def source_of(structured: StructuredOutputs) -> str:
                 raise RequestError("choice must be a list of one or more strings")
             return f"start: CHOICE\nCHOICE: {choices}"
         if structured.grammar is not None:
-            return str.encode(structured.grammar).decode()
+            return str.encode(structured.grammar).decode("utf-8-sig")
         return f"start: %json {prepared_schema({'type': 'object'} if structured.json is None else structured.json)}"
     except RequestError:
         raise

@@ -10,7 +10,8 @@ MAX_UNROLLED = 250_000
 _MOST_LOOK_AHEADS = 8
 
 _ESCAPE = (
-    r"\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\[pPux]\{[\w=]++\}|\\u\w{4}|\\x\w\w|\\c[A-Za-z]|\\k<\w++>|\\[1-9]\d*|\\."
+    r"\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\[pPux]\{[\w=]++\}|\\[pP][A-Z]|\\u\w{4}|\\x\w\w|\\c[A-Za-z]|\\k<\w++>"
+    r"|\\[1-9]\d*|\\."
 )
 _COUNT = r"\{(\d+)(?:,\d*)?\}"
 _TOKEN = re.compile(
@@ -105,7 +106,7 @@ def _character_class(token: str) -> str:
 
 
 def _is_set(member: str) -> bool:
-    return member in _SETS or member.startswith((r"\p{", r"\P{", "[:"))
+    return member in _SETS or (len(member) > 2 and member.startswith((r"\p", r"\P", "[:")))
 
 
 def _member(spelling: str) -> str:

@@ -27,6 +27,7 @@ _REFUSED = {"$dynamicRef", "$recursiveRef", "divisibleBy", "disallow", "extends"
 _KEYWORDS = {*_ONE_SCHEMA, *_SCHEMA_LISTS, *_SCHEMA_MAPS, *_COUNTS, *_NUMBERS, *_VALUES, *_REFUSED}
 _KEYWORDS |= {"type", "required", "dependentRequired"}
 _NOTES = {"title", "description", "default", "$schema", "$defs", "definitions", "x-guidance"}
+_ANNOTATIONS = {"examples", "example", "deprecated", "readOnly", "writeOnly", "nullable"}
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 
 
@@ -43,7 +44,7 @@ class PlainSchema:
 def prepared_schema(schema: Mapping[str, Any] | str) -> str:
     """The schema as JSON text, checked against the limits, with the compiler's options inside it."""
     try:
-        parsed = json.loads(schema) if isinstance(schema, str) else schema
+        parsed = json.loads(schema.removeprefix("\N{BYTE ORDER MARK}")) if isinstance(schema, str) else schema
         if not isinstance(parsed, Mapping):
             raise TypeError(f"found {type(parsed).__name__}")
         _check_depth(parsed)
@@ -57,7 +58,20 @@ def prepared_schema(schema: Mapping[str, Any] | str) -> str:
 def plain_schema(document: Any) -> PlainSchema:
     """Raises ValueError for a schema that is malformed or cannot be enforced."""
     _check_depth(document)
+    require_keywords(document)
     return _Reader(document).read()
+
+
+def require_keywords(document: Any) -> None:
+    """Unknown keys mean nothing, so a wrapper around a schema, or its properties alone, would allow any JSON."""
+    if not isinstance(document, dict) or _current(dict(document)).keys() & _KEYWORDS:
+        return
+    for key, value in document.items():
+        is_note = key in _NOTES | _ANNOTATIONS or str(key).startswith(("x-", "$"))
+        if not is_note or (key in ("title", "description") and isinstance(value, dict)):
+            inner = next((name for name in ("schema", "json_schema", "parameters") if name in document), None)
+            remedy = f"give what is under {inner!r}" if inner else 'write {"type": "object", "properties": {...}}'
+            raise RequestError(f"the JSON schema has {key!r:.60} and no keyword, so it would allow anything; {remedy}")
 
 
 def _check_depth(value: object) -> None:

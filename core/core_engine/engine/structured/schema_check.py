@@ -51,7 +51,7 @@ class SchemaCheck:
         """What is wrong with the text, if anything."""
         self._run.deadline, self._run.known = time.thread_time() + CHECK_SECONDS, {}
         try:
-            error = next(self._validator.iter_errors(json.loads(text)), None)
+            error = next(self._validator.iter_errors(json.loads(text, object_pairs_hook=_each_key_once)), None)
             error = error and best_match([error])
         except ValueError as cause:
             return f"it cannot be read as JSON: {cause}"
@@ -115,6 +115,16 @@ class SchemaCheck:
                     yield ValidationError(f"the property {key!r:.100} is not allowed")
                 else:
                     yield from validator.descend(instance[key], others, path=key)
+
+
+def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A reader would keep one of the values and say nothing."""
+    members = {}
+    for key, value in pairs:
+        if key in members:
+            raise ValueError(f"the key {key!r:.100} is repeated")
+        members[key] = value
+    return members
 
 
 def _multiple_of(validator: Any, step: float, instance: Any, _: Any) -> Errors:
