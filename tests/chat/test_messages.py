@@ -36,7 +36,7 @@ def test_a_role_that_is_no_plain_word_is_refused(prompt, role):
         prompt([{"role": role, "content": "hi"}])
 
 
-@pytest.mark.parametrize("role", ["human", "developer", "tool", "system"])
+@pytest.mark.parametrize("role", ["human", "tool", "system"])
 def test_a_message_that_the_template_would_drop_is_refused(prompt, role):
     # Its text is in the prompt either way, as the user's.
     with pytest.raises(RequestError, match=f"leaves out a message with the role '{role}'"):
@@ -75,3 +75,68 @@ def test_a_template_that_only_mentions_tools_knows_none(prompt, mention):
 def test_a_templates_variables_cannot_set_how_it_is_applied(prompt, name):
     with pytest.raises(RequestError, match=f"cannot set {name}"):
         prompt([user("hi")], chat_template_kwargs={name: "x"})
+
+
+@pytest.mark.parametrize("role", ["user", "assistant"])
+def test_a_turn_that_the_template_would_drop_is_refused(prompt, role):
+    with pytest.raises(RequestError, match=f"leaves out a message with the role '{role}'"):
+        prompt([{"role": role, "content": "42"}, user("42")], chat_template="{{ messages[-1].content }}")
+
+
+def test_a_template_that_would_print_a_list_of_parts_gets_none(prompt):
+    template = "{% for m in messages if m.content is not string %}{{ m.content }}{% endfor %}"
+    with pytest.raises(RequestError, match="leaves out"):
+        prompt([user("hi")], chat_template=template)
+
+
+def test_developer_is_system_unless_the_template_names_it(prompt):
+    messages = [{"role": "developer", "content": "Be brief"}]
+    assert prompt(messages, chat_template=PICKY) == "system: Be brief\n"
+    assert prompt(messages, chat_template=PICKY.replace("'system'", "'developer'")) == "developer: Be brief\n"
+
+
+@pytest.mark.parametrize(
+    ("field", "remedy"),
+    [
+        ({"images": ["aGk="]}, "only text"),
+        ({"audio": {"id": "a"}}, "only text"),
+        ({"function_call": {"name": "f"}}, "use tool_calls"),
+        ({"prefix": True}, "use continue_final_message"),
+        ({"tool_calls": ["f"]}, "must be a list of"),
+    ],
+)
+def test_a_part_of_a_message_that_would_be_lost_is_refused(prompt, field, remedy):
+    with pytest.raises(RequestError, match=remedy):
+        prompt([user("hi"), {"role": "assistant", "content": None, **field}])
+
+
+def test_a_refusal_and_earlier_reasoning_reach_the_template(prompt):
+    message = {"role": "assistant", "content": None, "refusal": "No", "reasoning": "Hm"}
+    assert prompt([message], chat_template="{{ messages[0].reasoning_content }} {{ messages[0].content }}") == "Hm No"
+
+
+@pytest.mark.parametrize("arguments", ['{"a": 1}', {"a": 1}])
+@pytest.mark.parametrize("written", ["c.function.arguments | tojson", "'' + c.function.arguments"])
+def test_arguments_are_encoded_once_in_whichever_form_the_template_takes(prompt, arguments, written):
+    template = "{% for c in messages[0].tool_calls %}{{ c.function.name }}{{ " + written + " }}{% endfor %}"
+    assert prompt([call(arguments)], chat_template=template) == 'weather{"a": 1}'
+
+
+def test_calls_are_spelled_out_for_a_template_that_takes_only_the_tools(prompt):
+    text = prompt(
+        [user("Paris?"), call({}), result("sun")], tools=[tool()], chat_template="{{ tools | length }}" + PICKY
+    )
+    assert text.startswith('1user: Paris?\nassistant: <tool_call>\n{"name": "weather"')
+
+
+def test_a_template_that_takes_one_call_gets_each_before_its_own_result(prompt):
+    template = "{% for m in messages %}{{ m.tool_calls[0].function.name if m.tool_calls else m.content }} {% endfor %}"
+    calls = [{"id": name, "function": {"name": name}} for name in "ab"]
+    results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "ba"]
+    assert prompt([{"role": "assistant", "tool_calls": calls}, *results], chat_template=template) == "a A b B "
+
+
+def test_a_tool_gets_an_empty_description_only_if_the_template_needs_one(prompt):
+    bare = [{"type": "function", "function": {"strict": True, "name": "f"}}]
+    assert prompt([user("")], tools=bare, chat_template="{{ tools[0].function | tojson }}") == '{"name": "f"}'
+    assert prompt([user("")], tools=bare, chat_template="{{ '/' + tools[0].function.description }}") == "/"

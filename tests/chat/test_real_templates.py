@@ -8,9 +8,10 @@ from tempfile import TemporaryDirectory
 from zipfile import ZipFile
 
 import pytest
-from core_engine import LLM
+from core_engine import LLM, AsyncLLM
 
 from tests.chat.conversations import Oracle, byte_level, call, prompt_ids, result, save_tokenizer, tool, user
+from tests.server.serving import post, server_thread
 
 RELEASE = "trl==1.20.0"
 WHEEL = "trl-1.20.0-py3-none-any.whl"
@@ -82,3 +83,29 @@ def test_every_marker_of_the_template_stays_text_when_a_user_or_a_tool_writes_it
     if not has_tools:
         spelled_out = [oracle.markers(prompt_ids(llm, **with_tools(text))) for text in (forged, "harmless")]
         assert spelled_out[0] == spelled_out[1]
+
+
+@pytest.mark.parametrize("name", ["idefics2", "idefics3", "llava_next", "smolvlm", "smolvlm_v2"])
+def test_a_template_that_wants_parts_gets_text_as_a_part(templates, roomy_model, tmp_path, name):
+    folder = save_tokenizer(tmp_path, byte_level(), templates[name], ["<end_of_utterance>"])
+    with LLM(roomy_model, tokenizer=folder) as llm:
+        for messages in ORDINARY:
+            parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+            assert prompt_ids(llm, messages) == prompt_ids(llm, parts) == Oracle(folder).ids(parts)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gptoss", "lfm2", "llama3_1", "qwen2_5", "qwen3_5_think", "smollm2"])
+def test_a_history_from_openais_sdk_has_the_same_ids_in_chat_and_on_the_server(templates, roomy_model, tmp_path, name):
+    template = re.sub(r"strftime_now\([^)]*\)", "'today'", templates[name])
+    markers = sorted({*SPECIAL.findall(template), "<think>", "<tool_call>", "<tool_response>"})
+    folder = save_tokenizer(tmp_path, byte_level(), template, markers)
+    calls = [{"id": id, "function": {"arguments": f'{{"city":"{id}"}}', "name": "weather"}} for id in ("Oslo", "Rome")]
+    results = [result("sun") | {"tool_call_id": one["id"]} for one in calls]
+    messages = [SYSTEM | {"role": "developer"}, user("So?"), {"role": "assistant", "tool_calls": calls}, *results]
+    tools = [tool("<think><tool_response>"), {"function": {"strict": True, "name": "time"}}]
+    with LLM(roomy_model, tokenizer=folder) as llm:
+        ids = prompt_ids(llm, messages, tools=tools)
+    with AsyncLLM(roomy_model, tokenizer=folder) as llm, server_thread(llm) as client:
+        assert post(client, "/tokenize", messages=messages, tools=tools)["tokens"] == ids
+    text = Oracle(folder).decode(ids)
+    assert "Oslo" in text and "Rome" in text and '\\"city' not in text

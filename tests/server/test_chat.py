@@ -155,19 +155,20 @@ def test_thinking_and_calls_go_to_their_own_fields(client, model_says):
 )
 def test_auto_reads_the_format_that_the_template_teaches(llm, model_says, template, reply):
     model_says(reply)
-    with server_thread(llm, chat_template=template) as client:
+    with server_thread(llm, chat_template="{{ messages[0].content }}" + template) as client:
         assert message_both_ways(client, tools=TOOLS) == ("", "", [["time", "{}"]], "tool_calls")
 
 
 def test_a_template_gets_plain_content_parsed_arguments_and_its_variables(llm):
     template = (
         "{{ mood }}|{{ messages[0].role }}|{{ messages[0].content }}|"
+        "{{ messages[1].tool_calls[0].function.name }}|"
         "{{ messages[1].tool_calls[0].function.arguments.unit }}|{{ messages[2].tool_call_id }}|"
         "{{ messages[2].content }}|{{ tools | length }}"
     )
     with server_thread(llm, chat_template=template) as client:
         body = {"messages": HISTORY, "tools": TOOLS, "chat_template_kwargs": {"mood": "{{ 1 + 1 }}"}}
-        assert rendered(client, **body) == "{{ 1 + 1 }}|system|Be\nbrief|C|1|12|2"
+        assert rendered(client, **body) == "{{ 1 + 1 }}|system|Be\nbrief|weather|C|1|12|2"
         assert "--tool-call-parser" in client.post(PATH, json=body).json()["error"]["message"]
 
 
@@ -180,21 +181,23 @@ def test_a_template_that_knows_no_tools_has_them_spelled_out(client):
 
 @pytest.mark.parametrize("mention", ["", "{{ messages[0].tools }}{{ messages[0]['tools'] }}{# tools #}"])
 def test_spelled_out_results_keep_the_roles_alternating(llm, mention):
-    template = (
-        mention
-        + "{% for message in messages %}{{ message.role }}={{ message.content.count('_response>') }} {% endfor %}"
-    )
+    template = mention + "{% for message in messages %}|{{ message.role }}={{ message.content }}{% endfor %}"
     with server_thread(llm, chat_template=template) as client:
-        assert rendered(client, messages=TWO_CALLS, tools=TOOLS) == "user=0 assistant=0 user=4 "
+        turns = rendered(client, messages=TWO_CALLS, tools=TOOLS).split("|")[1:]
+    assert [(turn.partition("=")[0], turn.count("_response>")) for turn in turns] == [
+        ("user", 0),
+        ("assistant", 0),
+        ("user", 4),
+    ]
 
 
 def test_a_llama_3_template_gets_one_call_in_each_message(llm):
     template = (
-        '{# <|start_header_id|> "parameters" #}'
-        "{% for m in messages if tools %}{{ m.content or m.tool_calls | length }} {% endfor %}"
+        "{% for m in messages if tools %}{{ raise_exception('one call') if m.tool_calls | length > 1 }}"
+        "{{ m.content or m.tool_calls[0].function.name }} {% endfor %}"
     )
     with server_thread(llm, chat_template=template) as client:
-        assert rendered(client, messages=TWO_CALLS, tools=TOOLS) == "Hello 1 1 12 12 Hello "
+        assert rendered(client, messages=TWO_CALLS, tools=TOOLS) == "Hello weather 12 weather 12 Hello "
 
 
 def test_earlier_reasoning_and_refusals_reach_the_template(llm):

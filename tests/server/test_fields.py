@@ -2,13 +2,15 @@
 
 import json
 import re
+import string
 
 import openai
 import pytest
+from core_engine.chat import messages
 from core_engine.server import protocol
 from openai.types import chat, completion_create_params, shared_params
 
-from tests.server.serving import CHAT, INPUT, TEXT, error_of, post, sdk_for, stream, streamed_texts
+from tests.server.serving import CHAT, INPUT, TEXT, error_of, post, sdk_for, server_thread, stream, streamed_texts
 
 SHORT = {"max_tokens": 4, "seed": 0}
 FUNCTION = {"name": "f", "parameters": {"type": "object"}}
@@ -59,8 +61,6 @@ UNSUPPORTED = {
     "reasoning_budget_tokens": (0, -1),
     "reasoning_control": (True, False),
     "reasoning_format": ("none", "auto"),
-    "repeat_last_n": (64, -1),
-    "repeat_penalty": (1.1, 1.0),
     "response_fields": (["content"], []),
     "return_tokens": (True, False),
     "samplers": (["top_k"], []),
@@ -70,19 +70,23 @@ UNSUPPORTED = {
     "top_n_sigma": (1.0, -1.0),
     "typical_p": (0.9, 1.0),
     "xtc_probability": (0.5, 0.0),
-    "do_sample": (False, True),
-    "enable_thinking": (False, None),
     "extra_body": ({"top_k": 1}, {}),
-    "max_new_tokens": (1, None),
-    "max_output_tokens": (1, None),
-    "min_new_tokens": (3, 0),
     "no_repeat_ngram_size": (2, 0),
     "num_beams": (4, 1),
-    "num_predict": (1, None),
     "num_return_sequences": (2, 1),
-    "sampling_params": ({"top_k": 1}, {}),
-    "stop_sequences": (["a"], []),
-    "stop_strings": (["a"], []),
+    **dict.fromkeys(["sampling_params", "generation_config", "options", "parameters"], ({"top_k": 1}, {})),
+    **dict.fromkeys(["system", "system_prompt", "instructions", "generation_prompt", "lora_path"], ("a", "")),
+    **dict.fromkeys(["regex", "ebnf", "format"], ("json", "")),
+    "choice": (["a"], []),
+    "schema": ({"type": "null"}, {}),
+    "guided_decoding": ({"choice": ["a"]}, {}),
+    "lora_request": ({"lora_name": "a"}, None),
+    "detokenize": (False, True),
+    "bad_words_ids": ([[5]], []),
+    "eos_token_id": (5, None),
+    "max_length": (9, None),
+    "top_a": (0.5, 0),
+    "typ_p": (0.5, 1),
 }
 
 
@@ -156,6 +160,15 @@ def test_tokenize_refuses_a_near_miss_and_takes_a_whole_chat_request(client):
         (CHAT, INPUT[TEXT], "a field of /v1/completions"),
         (CHAT, {"reasoning": {"effort": "none"}}, "use reasoning_effort"),
         (CHAT, {"think": False}, "use reasoning_effort"),
+        (CHAT, {"think": "low"}, "use reasoning_effort"),
+        (CHAT, {"repeat_penalty": 1.1, "repeat_last_n": 64}, "penalties count the whole text"),
+        (CHAT, {"stop": "a", "stop_sequences": ["b"]}, "stop_sequences contradicts stop"),
+        (CHAT, {"guided_json": {"name": "x", "schema": {"type": "null"}}}, "give what is under 'schema'"),
+        (
+            CHAT,
+            {"tools": [{"function": FUNCTION | {"parameters": {"a": {}}}}], "tool_choice": "required"},
+            "no keyword",
+        ),
         (CHAT, {"response_format": {"type": "text", "schema": {"type": "integer"}}}, "takes no schema"),
         (CHAT, {"response_format": {"type": "json_object", "regex": "a"}}, "regex"),
         (CHAT, {"structured_outputs": {"json_object": True, "whitespace_pattern": ""}}, "whitespace_pattern"),
@@ -188,7 +201,7 @@ def test_every_field_of_openais_sdk_is_implemented_refused_or_harmless(foreign_f
     assert not unaccounted(shared_params.ResponseFormatJSONSchema, protocol.ResponseFormat)
     for_the_template = "name", "tool_call_id"
     for message in chat.ChatCompletionMessageParam.__args__:
-        assert not unaccounted(message, protocol.Message, foreign_fields.UNSUPPORTED_IN_MESSAGES, for_the_template)
+        assert not unaccounted(message, protocol.Message, messages.UNSUPPORTED_IN_MESSAGES, for_the_template)
 
 
 def test_the_sdk_raises_a_refusal_with_its_remedy(client):
@@ -221,6 +234,9 @@ def test_llama_cpps_constraints_are_enforced(client, path, constraint):
         ({"n_predict": 3}, 3),
         ({"max_completion_tokens": 20}, 20),
         ({"n_predict": -1}, 30),
+        ({"num_predict": -1}, 30),
+        ({"max_new_tokens": 3, "max_tokens": 3}, 3),
+        ({"max_output_tokens": 3, "num_predict": 4}, 3),
         ({"n_predict": -1, "max_tokens": 3}, 3),
         ({"max_completion_tokens": 20, "max_tokens": 3}, 3),
     ],
@@ -240,3 +256,30 @@ def test_a_seed_of_minus_one_is_no_seed(client, path):
 def test_a_top_p_of_zero_is_greedy(client, path):
     greedy = texts(client, path, max_tokens=8, temperature=0)
     assert texts(client, path, max_tokens=8, temperature=2, top_p=0, n=2, seed=0) == greedy * 2
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"do_sample": False}, {"temperature": 0}),
+        ({"do_sample": False, "temperature": 0}, {"temperature": 0}),
+        ({"repeat_penalty": 0.2}, {"repetition_penalty": 0.2}),
+        ({"repeat_penalty": 1.0, "repeat_last_n": 64}, {}),
+        ({"stop_sequences": list(string.ascii_letters)}, {"stop": list(string.ascii_letters)}),
+        ({"stop_strings": ["a"], "stop": "a"}, {"stop": "a"}),
+        ({"samplers": ["penalties", "temperature", "min_p", "top_k", "top_p"]}, {}),
+        ({"function_call": "auto", "reasoning": {}, "stop": ""}, {}),
+    ],
+)
+def test_another_librarys_name_for_what_the_server_does_is_obeyed(client, theirs, ours):
+    assert texts(client, CHAT, **SHORT, **theirs) == texts(client, CHAT, **SHORT, **ours)
+
+
+def test_enable_thinking_reaches_the_template(llm):
+    with server_thread(llm, chat_template="{{ messages[0].content }}{{ enable_thinking }}") as client:
+        tokens = post(client, "/tokenize", **INPUT[CHAT], enable_thinking=False)["tokens"]
+    assert llm.get_tokenizer().decode(tokens) == "HelloFalse"
+
+
+def test_an_unknown_route_names_those_that_generate(client):
+    assert "/v1/chat/completions" in error_of(client.post("/v1/responses", json={}), 404)["message"]

@@ -33,8 +33,7 @@ class ControlTokens:
     def guarded(self, value: Any, but: Collection[str] = ()) -> Any:
         """A copy of a text, or of JSON data, that spells no control token `but` these."""
         if isinstance(value, str):
-            start = self._any_start if not but and any(word in value for word in self._deleted) else self._start
-            return start.sub(lambda found: found[0] if found[1] in but else found[0] + self._guard, value)
+            return self._guarded_text(value, tuple(but))
         if isinstance(value, Mapping):
             return {self._guarded_key(key): self.guarded(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -64,6 +63,14 @@ class ControlTokens:
 
     def _usual_ids(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _guarded_text(self, text: str, but: tuple[str, ...]) -> str:
+        def guard(found: re.Match[str]) -> str:
+            is_kept = found[1] in but or (len(found[1]) == 1 and text.startswith(but, found.start()))
+            return found[0] if is_kept else found[0] + self._guard
+
+        may_join = any(word in text for word in (*self._deleted, *but))  # templates cut old reasoning out, too
+        return (self._any_start if may_join else self._start).sub(guard, text)
 
     def _guarded_key(self, key: Any) -> Any:
         """Some templates write a schema's keys as tags."""

@@ -10,6 +10,13 @@ Messages = Sequence[Mapping[str, Any]]
 
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 _OTHER_KNOWN_ROLES = ("developer", "function", "ipython", "model")
+UNSUPPORTED_IN_MESSAGES = {
+    "audio": "the engine reads only text",
+    "function_call": "use tool_calls",
+    "images": "the engine reads only text",
+    "partial": "use continue_final_message",
+    "prefix": "use continue_final_message",
+}
 
 
 def plain_role(role: str) -> str:
@@ -30,11 +37,31 @@ def _plain_message(message: Any, number: int) -> dict[str, Any]:
     """Text models' templates expect content as one string."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f'message {number} must be like {{"role": "user", "content": "..."}}')
-    role, content = plain_role(message["role"]), message.get("content")
-    if content is None and role == "assistant":
-        content = ""
-    elif isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
+    fields = {name: value for name, value in message.items() if value is not None}
+    for name, remedy in UNSUPPORTED_IN_MESSAGES.items():
+        if fields.get(name):
+            raise RequestError(f"{name} is not supported in message {number}: {remedy}")
+    role, refusal = plain_role(fields["role"]), fields.pop("refusal", "")
+    content = fields.get("content", "" if role in ("assistant", "tool") else None)
+    if isinstance(content, list):
+        texts: list[Any] = [isinstance(part, Mapping) and part.get("text", part.get("refusal")) for part in content]
+        content = "\n".join(texts) if all(isinstance(text, str) for text in texts) else None
+    if not isinstance(content, str) or not isinstance(refusal, str):
         raise RequestError(f"the content of message {number} must be a string or a list of text parts")
-    return {name: value for name, value in message.items() if value is not None} | {"role": role, "content": content}
+    if "reasoning" in fields:  # replies carry both names, and templates read this one
+        fields.setdefault("reasoning_content", fields["reasoning"])
+    if calls := fields.pop("tool_calls", None):
+        fields["tool_calls"] = _plain_calls(calls, number)
+    return fields | {"role": role, "content": content or refusal}
+
+
+def _plain_calls(calls: Any, number: int) -> list[dict[str, Any]]:
+    plain = []
+    for given in calls if isinstance(calls, list | tuple) else [calls]:
+        call = given.model_dump() if hasattr(given, "model_dump") else given
+        function = call.get("function", call) if isinstance(call, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            raise RequestError(f'tool_calls of message {number} must be a list of {{"function": {{"name": ...}}}}')
+        function = {"name": function["name"], "arguments": function.get("arguments") or {}}
+        plain.append(({"id": call["id"]} if call.get("id") else {}) | {"type": "function", "function": function})
+    return plain

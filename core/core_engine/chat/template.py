@@ -2,23 +2,36 @@
 
 import functools
 import inspect
+import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from core_engine.chat.control_tokens import ControlTokens
 from core_engine.chat.messages import Messages, plain_messages
-from core_engine.chat.tools import needs_spelling_out, spell_out
+from core_engine.chat.tools import (
+    as_object,
+    as_text,
+    one_call_each,
+    plain_tool,
+    spell_out,
+    takes_tools,
+    with_arguments,
+    with_every_key,
+)
 from core_engine.contracts.errors import RequestError
 
 _TEMPLATES_KEPT = 8
 _MARK = "7305918264"
+_MARK_AS_TEXT = re.compile(rf"""(?<!['"]text['"]: ['"]){_MARK}\d{{9}}""")  # not within a list of parts, printed whole
 _REPLY_MARKUP = frozenset(
     [f"<{slash}{tag}>" for tag in ("think", "seed:think", "tool_call", "tool_response", "tools") for slash in ("", "/")]
     + ["[THINK]", "[/THINK]", "<|channel>", "<channel|>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
 )
 """What models write within a reply, and system prompts teach them. It ends no turn, so those two roles may hold it."""
+
+Conversation = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -61,28 +74,19 @@ class ChatTemplates:
         try:
             template = self._tokenizer.get_chat_template(chat_template, tools)
             control = self._control_tokens(f"{template}{self._tokenizer.chat_template}")
-            conversation, tools = [_guarded(message, control) for message in conversation], control.guarded(tools)
-            if needs_spelling_out(template, conversation, has_tools=bool(tools)):
-                conversation, tools = spell_out(conversation, list(map(dict, tools or ()))), None
             apply = functools.partial(
                 self._tokenizer.apply_chat_template,
                 chat_template=template,
-                tools=tools,
                 add_generation_prompt=add_generation_prompt and not continue_final_message,
                 continue_final_message=continue_final_message,
                 tokenize=False,
                 **control.guarded(variables),
             )
-            rendered = apply(conversation)
-            left_out = _role_left_out(conversation, rendered, apply)
+            return ChatPrompt(_first_whole(_forms(template, conversation, tools or (), control), apply), control)
+        except RequestError:
+            raise
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"the chat template refused these messages: {error}") from error
-        if left_out:
-            raise RequestError(
-                f"the chat template leaves out a message with the role {left_out!r}; put its text into a message that "
-                "the template takes, such as the user's"
-            )
-        return ChatPrompt(rendered, control)
 
     def _variables(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         if not isinstance(given, Mapping):
@@ -95,24 +99,77 @@ class ChatTemplates:
         return given
 
 
-def _guarded(message: dict[str, Any], control: ControlTokens) -> dict[str, Any]:
-    markup = _REPLY_MARKUP if message["role"] in ("assistant", "system", "developer") else ()
-    content = control.guarded(message["content"], but=markup)
-    return {**control.guarded(message | {"content": ""}), "content": content}
+def _forms(
+    template: str, messages: Conversation, tools: Sequence[Any], control: ControlTokens
+) -> Iterator[tuple[Conversation, list[Any] | None]]:
+    """The guarded messages and tools in each form that some templates need, the usual one first."""
+    if not re.search("""['"]developer['"]""", template):
+        messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+    offered = control.guarded(list(map(plain_tool, tools)))
+    usual = _guarded(with_arguments(messages, as_object), control)
+    if offered and not takes_tools(template):
+        yield spell_out(usual, list(map(dict, offered))), None
+        return
+    has_calls = any("tool_calls" in message for message in messages)
+    filled = list(map(with_every_key, offered))
+    for each in [offered or None] if filled == offered else [offered, filled]:
+        yield usual, each
+        if has_calls:
+            yield one_call_each(usual), each
+            joined = _guarded(with_arguments(messages, as_text), control)
+            yield joined, each
+            yield [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in joined], each
+            if "tool_calls" not in template:
+                yield spell_out(usual, []), each
 
 
-def _role_left_out(conversation: Messages, rendered: str, apply: Callable[[Messages], str]) -> str | None:
-    """Many templates skip a role that they do not know, or know only in first place. Marking the messages tells."""
-    marked = {
-        f"{_MARK}{index:09}": index
-        for index, message in enumerate(conversation)
-        if message["role"] not in ("user", "assistant") and message["content"].strip()
-    }
-    first = conversation[0]
-    if not marked or ([*marked.values()] == [0] and first["role"] == "system" and first["content"] in rendered):
-        return None
-    probe = list(conversation)
-    for mark, index in marked.items():
-        probe[index] = {**probe[index], "content": mark}
-    found = set(re.findall(rf"{_MARK}\d{{9}}", apply(probe)))
-    return next((conversation[index]["role"] for mark, index in marked.items() if mark not in found), None)
+def _guarded(messages: Conversation, control: ControlTokens) -> Conversation:
+    def guarded(message: dict[str, Any]) -> dict[str, Any]:
+        markup = _REPLY_MARKUP if message["role"] in ("assistant", "system", "developer") else ()
+        content = control.guarded(message["content"], but=markup)
+        return {**control.guarded(message | {"content": ""}), "content": content}
+
+    return list(map(guarded, messages))
+
+
+def _first_whole(forms: Iterator[tuple[Conversation, list[Any] | None]], apply: Callable[..., str]) -> str:
+    """Templates skip a role that they do not know, and content in a shape that they do not expect."""
+    from jinja2 import TemplateError
+
+    failures: list[tuple[float, Exception]] = []
+    for messages, tools in forms:
+        probe, roles = _marked(messages)
+        for shaped in (list, _in_parts):
+            try:
+                rendered = apply(shaped(messages), tools=tools)
+                found = set(_MARK_AS_TEXT.findall(apply(shaped(probe), tools=tools)))
+            except Exception as error:  # a template's own complaint says more than its crash on a wrong form
+                failures.append((0 if type(error) is TemplateError else math.inf, error))
+                continue
+            if not (left_out := [role for mark, role in roles.items() if mark not in found]):
+                return rendered
+            problem = f"the chat template leaves out a message with the role {left_out[0]!r}"
+            remedy = "put its text into a message that the template takes, such as the first user message"
+            failures.append((len(left_out), RequestError(f"{problem}; {remedy}")))
+    raise min(failures, key=lambda failure: failure[0])[1]
+
+
+def _in_parts(messages: Conversation) -> Conversation:
+    return [message | {"content": [{"type": "text", "text": message["content"] or ""}]} for message in messages]
+
+
+def _marked(messages: Conversation) -> tuple[Conversation, dict[str, str]]:
+    """A copy with a mark in place of each text, and the role of each mark."""
+    roles: dict[str, str] = {}
+
+    def mark(role: str) -> str:
+        roles[new := f"{_MARK}{len(roles):09}"] = role
+        return new
+
+    def marked(message: dict[str, Any]) -> dict[str, Any]:
+        if calls := message.get("tool_calls"):  # many templates drop the words beside a call on purpose
+            named = [call | {"function": call["function"] | {"name": mark(message["role"])}} for call in calls]
+            return message | {"tool_calls": named}
+        return message | {"content": mark(message["role"])} if message["content"].strip() else message
+
+    return list(map(marked, messages)), roles

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,12 +34,6 @@ def takes_tools(template: str) -> bool:
     return any(word == "tools" and before != "." for before, word in itertools.pairwise(["", *words]))
 
 
-def needs_spelling_out(template: str, messages: list[dict[str, Any]], *, has_tools: bool) -> bool:
-    """Whether the template would lose the tools, or the calls that were made."""
-    loses_calls = "tool_calls" not in template and any(message.get("tool_calls") for message in messages)
-    return (has_tools or loses_calls) and not takes_tools(template)
-
-
 def format_of(template: str) -> CallFormat | None:
     """The format that a chat template teaches its model, if it is a known one."""
     if HERMES.opener in template and "<function=" not in template and "<arg_key>" not in template:  # those hold XML
@@ -48,6 +43,41 @@ def format_of(template: str) -> CallFormat | None:
     if "<|start_header_id|>" in template and '"parameters"' in template:
         return BARE_JSON
     return None
+
+
+def plain_tool(tool: Any) -> Any:
+    """A function's keys in the order that models were trained on, less those that are meant for the engine."""
+    tool = tool.model_dump() if hasattr(tool, "model_dump") else tool
+    if not isinstance(tool, Mapping) or not isinstance(tool.get("function"), Mapping):
+        return tool
+    function = {**dict.fromkeys(("name", "description", "parameters")), **tool["function"], "strict": None}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def with_every_key(tool: Any) -> Any:
+    """For templates that need the keys that OpenAI's form leaves optional."""
+    if not isinstance(tool, Mapping) or not isinstance(tool.get("function"), Mapping):
+        return tool
+    return {**tool, "function": {"name": "", "description": "", "parameters": {}, **tool["function"]}}
+
+
+def with_arguments(messages: list[dict[str, Any]], convert: Callable[[Any], Any]) -> list[dict[str, Any]]:
+    def converted(call: dict[str, Any]) -> dict[str, Any]:
+        return call | {"function": call["function"] | {"arguments": convert(call["function"]["arguments"])}}
+
+    return [m | {"tool_calls": list(map(converted, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]
+
+
+def as_object(arguments: Any) -> Any:
+    """Arguments that a model got wrong stay as it wrote them."""
+    try:
+        return json.loads(arguments)
+    except (TypeError, ValueError, RecursionError):
+        return arguments
+
+
+def as_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
 def spell_out(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -72,12 +102,24 @@ def spell_out(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> li
 
 
 def one_call_each(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For Llama 3's templates, which refuse a message with several calls."""
-    return [
-        single
-        for message in messages
-        for single in [{**message, "tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
-    ]
+    """For templates that take one call in a message, as Llama 3's and gpt-oss's do. Its result follows each."""
+    singles, waiting = [], messages[::-1]
+    while waiting:
+        message = waiting.pop()
+        if not (calls := message.get("tool_calls")):
+            singles.append(message)
+            continue
+        results = []
+        while waiting and waiting[-1]["role"] == "tool":
+            results.append(waiting.pop())
+        by_id = {result.get("tool_call_id"): result for result in results}
+        if len(by_id) == len(results) and by_id.keys() == {call.get("id") for call in calls}:
+            results = [by_id[id] for id in dict.fromkeys(call.get("id") for call in calls)]
+        for place, call in enumerate(calls):
+            singles.append(message | {"tool_calls": [call], "content": "" if place else message["content"]})
+            singles += results[place : place + 1]
+        singles += results[len(calls) :]
+    return singles
 
 
 def _spelled_content(message: dict[str, Any]) -> str:

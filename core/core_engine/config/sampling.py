@@ -152,7 +152,7 @@ def token_ids(name: str, values: Any, vocab_size: int) -> list[int]:
 
 
 def _check_collections(params: SamplingParams, vocab_size: int) -> None:
-    stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
+    stops = [params.stop] if params.stop and isinstance(params.stop, str) else params.stop or []
     if not isinstance(stops, Collection) or not all(isinstance(stop, str) and stop for stop in stops):
         raise RequestError(f"stop must be a string or a list of strings, none of them empty, not {params.stop!r:.60}")
     params.stop = list(stops)

@@ -1,10 +1,11 @@
 """/v1/chat/completions"""
 
+from core_engine.chat.messages import plain_messages
 from core_engine.chat.tools import BARE_JSON, CallFormat
 from core_engine.config.sampling import SamplingParams, StructuredOutputs
 from core_engine.contracts.errors import RequestError
 from core_engine.server.answer import Answer, Json, Piece
-from core_engine.server.conversation import native_call_format, render, text_of
+from core_engine.server.conversation import native_call_format, render
 from core_engine.server.protocol import ChatRequest, Tool
 from core_engine.server.reply_parser import THINK, ReplyParser
 from core_engine.server.service import Service, requested_structure
@@ -84,7 +85,7 @@ class ChatAnswer(Answer):
 
         message: Json = {"role": "assistant", "content": ""} if piece.first else {}
         if piece.first and body.echo and body.messages[-1].role == "assistant":
-            delta.content = text_of(body.messages[-1]) + delta.content
+            delta.content = plain_messages([body.messages[-1].model_dump()])[0]["content"] + delta.content
         if delta.content:
             message["content"] = delta.content
         if delta.reasoning and body.include_reasoning:

@@ -55,7 +55,8 @@ class CompletionAnswer(Answer):
     def prepare(self) -> tuple[list[list[int]], SamplingParams]:
         body = self.body
         prompt_logprobs, max_tokens = body.prompt_logprobs, body.token_limit
-        if max_tokens is None and body.n_predict is None and "max_tokens" not in self.service.defaults.values:
+        is_unlimited = -1 in (body.n_predict, body.num_predict)
+        if max_tokens is None and not is_unlimited and "max_tokens" not in self.service.defaults.values:
             max_tokens = USUAL_MAX_TOKENS
         if prompt_logprobs is None and body.echo:
             # The engine takes a request for no tokens only if it has the prompt to score.

@@ -50,6 +50,10 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(503, str(error))
         case RequestValidationError():
             return _invalid_body(error)
+        case HTTPException(status_code=404):
+            return ApiError(
+                404, "there is no such route; this server generates at /v1/chat/completions and /v1/completions"
+            )
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers)
     logger.error("a request failed unexpectedly", exc_info=error)

@@ -12,13 +12,18 @@ class Unsupported(NamedTuple):
 
 _OTHER_SAMPLER = "use temperature, top_k, top_p and min_p"
 _REPETITION = "use repetition_penalty, which counts the whole text"
+_SAMPLERS = ["penalties", "temperature", "min_p", "top_k", "top_p"]
+_BESIDE = Unsupported("send its fields beside the others")
+_STRUCTURE = Unsupported("use structured_outputs")
+_SYSTEM = Unsupported("put it in a system message")
+_ADAPTER = Unsupported("merge the adapter into the checkpoint")
 _BUDGET = Unsupported("use max_tokens, or turn thinking off with reasoning_effort", (-1,))
 _NO_TRANSFER = Unsupported("this server exchanges no cache with others")
 
 UNSUPPORTED: Mapping[str, Unsupported] = {
     # OpenAI
     "audio": Unsupported("this server writes only text"),
-    "function_call": Unsupported("use tool_choice", ("none",)),
+    "function_call": Unsupported("use tool_choice", ("none", "auto")),
     "functions": Unsupported("use tools"),
     "modalities": Unsupported("this server writes only text", (["text"],)),
     "moderation": Unsupported("this server has no moderation model"),
@@ -29,12 +34,15 @@ UNSUPPORTED: Mapping[str, Unsupported] = {
     "allowed_token_ids": Unsupported("use logit_bias or structured_outputs"),
     "bad_words": Unsupported("use logit_bias"),
     "chat_template": Unsupported("a request cannot supply a template; start the server with --chat-template"),
+    "detokenize": Unsupported("use return_token_ids", (True,)),
     "documents": Unsupported("put them in a message"),
     "ec_transfer_params": _NO_TRANSFER,
+    "guided_decoding": _STRUCTURE,
     "guided_whitespace_pattern": Unsupported("set x-guidance in the schema"),
     "kv_transfer_params": _NO_TRANSFER,
     "logits_processors": Unsupported("a request cannot name code to run"),
     "logprob_token_ids": Unsupported("use logprobs"),
+    "lora_request": _ADAPTER,
     "prompt_embeds": Unsupported("send text or token ids"),
     "repetition_detection": Unsupported("use repetition_penalty and max_tokens"),
     "return_prompt_text": Unsupported("use return_token_ids and /detokenize", (False,)),
@@ -49,10 +57,11 @@ UNSUPPORTED: Mapping[str, Unsupported] = {
     "adaptive_target": Unsupported(_OTHER_SAMPLER, (-1,)),
     "dry_multiplier": Unsupported(_REPETITION, (0,)),
     "dynatemp_range": Unsupported(_OTHER_SAMPLER, (0,)),
+    "generation_prompt": Unsupported("end the prompt with it, or use continue_final_message"),
     "grammar_lazy": Unsupported("a grammar rules from the first token", (False,)),
     "grammar_triggers": Unsupported("a grammar rules from the first token"),
     "image_data": Unsupported("this server reads only text"),
-    "lora": Unsupported("merge the adapter into the checkpoint"),
+    "lora": _ADAPTER,
     "min_keep": Unsupported(_OTHER_SAMPLER, (0, 1)),
     "mirostat": Unsupported(_OTHER_SAMPLER, (0,)),
     "n_cmpl": Unsupported("use n", (1,)),
@@ -63,11 +72,9 @@ UNSUPPORTED: Mapping[str, Unsupported] = {
     "reasoning_budget_tokens": _BUDGET,
     "reasoning_control": Unsupported("reasoning cannot be ended from outside", (False,)),
     "reasoning_format": Unsupported("reasoning always comes apart from the content", ("auto", "deepseek")),
-    "repeat_last_n": Unsupported("penalties count the whole text", (-1,)),
-    "repeat_penalty": Unsupported(_REPETITION, (1,)),
     "response_fields": Unsupported("the whole answer is always sent"),
     "return_tokens": Unsupported("use return_token_ids", (False,)),
-    "samplers": Unsupported("the order is fixed: penalties, temperature, min_p, top_k, top_p"),
+    "samplers": Unsupported(f"the order is fixed: {', '.join(_SAMPLERS)}", ("", [], _SAMPLERS)),
     "t_max_predict_ms": Unsupported("use max_tokens", (-1, 0)),
     "tfs_z": Unsupported(_OTHER_SAMPLER, (1,)),
     "thinking_budget_tokens": _BUDGET,
@@ -75,27 +82,25 @@ UNSUPPORTED: Mapping[str, Unsupported] = {
     "typical_p": Unsupported(_OTHER_SAMPLER, (1,)),
     "xtc_probability": Unsupported(_OTHER_SAMPLER, (0,)),
     # What other libraries call our fields.
-    "do_sample": Unsupported("set temperature to 0", (True,)),
-    "enable_thinking": Unsupported("put it in chat_template_kwargs"),
-    "extra_body": Unsupported("send its fields beside the others"),
-    "max_new_tokens": Unsupported("use max_tokens"),
-    "max_output_tokens": Unsupported("use max_tokens"),
-    "min_new_tokens": Unsupported("use min_tokens", (0,)),
+    **dict.fromkeys(("extra_body", "generation_config", "options", "parameters", "sampling_params"), _BESIDE),
+    **dict.fromkeys(("choice", "ebnf", "format", "regex", "schema"), _STRUCTURE),
+    **dict.fromkeys(("instructions", "system", "system_prompt"), _SYSTEM),
+    "bad_words_ids": Unsupported("use logit_bias"),
+    "eos_token_id": Unsupported("use stop_token_ids"),
+    "lora_path": _ADAPTER,
+    "max_length": Unsupported("use max_tokens"),
     "no_repeat_ngram_size": Unsupported(_REPETITION, (0,)),
     "num_beams": Unsupported("use use_beam_search and best_of", (1,)),
-    "num_predict": Unsupported("use max_tokens"),
     "num_return_sequences": Unsupported("use n", (1,)),
-    "sampling_params": Unsupported("send its fields beside the others"),
-    "stop_sequences": Unsupported("use stop"),
-    "stop_strings": Unsupported("use stop"),
+    "top_a": Unsupported(_OTHER_SAMPLER, (0,)),
+    "typ_p": Unsupported(_OTHER_SAMPLER, (1,)),
 }
 
-UNSUPPORTED_IN_MESSAGES: Mapping[str, Unsupported] = {
-    "audio": Unsupported("this server reads only text"),
-    "function_call": Unsupported("use tool_calls"),
-    "images": Unsupported("this server reads only text"),
-    "partial": Unsupported("use continue_final_message", (False,)),
-    "prefix": Unsupported("use continue_final_message", (False,)),
+OTHER_NAMES = {
+    "min_new_tokens": "min_tokens",
+    "repeat_penalty": "repetition_penalty",
+    "stop_sequences": "stop",
+    "stop_strings": "stop",
 }
 
 UNSUPPORTED_IN_TOOLS: Mapping[str, Unsupported] = {
@@ -131,13 +136,18 @@ def refuse_unsupported(given: Mapping[str, Any], table: Mapping[str, Unsupported
             raise ValueError(f"{name} is not supported: {field.remedy}")
 
 
-def implied_settings(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """A neutral value turns something off, which the checkpoint's `defaults` may have turned on."""
-    implied: dict[str, Any] = {}
-    if "repeat_penalty" in given:
-        implied["repetition_penalty"] = 1.0
-    if "min_new_tokens" in given:
-        implied["min_tokens"] = 0
-    if "do_sample" in given and defaults.get("temperature") == 0:
-        implied["temperature"] = 1.0
-    return implied
+def under_our_names(given: Mapping[str, Any]) -> dict[str, Any]:
+    fields = dict(given)
+    for theirs, ours in OTHER_NAMES.items():
+        value, own = fields.pop(theirs, None), fields.get(ours)
+        if value is not None and own in (None, []):
+            fields[ours] = value
+        elif value not in (None, [], own, [own]):
+            raise ValueError(f"{theirs} contradicts {ours}; give one of them")
+    return fields
+
+
+def is_thinking_switch(name: str, value: Any) -> bool:
+    """Under these names, other text is a client's or a data set's own."""
+    is_setting = isinstance(value, dict | bool) or value in ("none", "minimal", "low", "medium", "high")
+    return name in ("reasoning", "think", "thinking") and is_setting and value != {}

@@ -20,9 +20,10 @@ from core_engine.server.foreign_fields import (
     HARMLESS,
     UNSUPPORTED,
     UNSUPPORTED_IN_FUNCTIONS,
-    UNSUPPORTED_IN_MESSAGES,
     UNSUPPORTED_IN_TOOLS,
+    is_thinking_switch,
     refuse_unsupported,
+    under_our_names,
 )
 from core_engine.spelling import misspelt
 
@@ -169,7 +170,12 @@ class SamplingFields(Body):
 class GenerationRequest(ModelRequest, SamplingFields):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
+    max_new_tokens: int | None = None
+    max_output_tokens: int | None = None
     n_predict: int | None = None
+    num_predict: int | None = None
+    do_sample: bool | None = None
+    repeat_last_n: int = -1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     echo: bool = False
@@ -189,9 +195,15 @@ class GenerationRequest(ModelRequest, SamplingFields):
 
     @property
     def token_limit(self) -> int | None:
-        """The lowest that the request states. In llama.cpp's n_predict, -1 sets none."""
-        stated = (self.max_tokens, self.max_completion_tokens, None if self.n_predict == -1 else self.n_predict)
+        """The lowest that the request states. In llama.cpp's n_predict and Ollama's num_predict, -1 sets none."""
+        stated = [self.max_tokens, self.max_completion_tokens, self.max_new_tokens, self.max_output_tokens]
+        stated += [limit for limit in (self.n_predict, self.num_predict) if limit != -1]
         return min((limit for limit in stated if limit is not None), default=None)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_other_names(cls, data: Any) -> Any:
+        return under_our_names(data) if isinstance(data, dict) else data
 
     @model_validator(mode="after")
     def _refuse_what_was_meant_as_a_field(self) -> Self:
@@ -200,7 +212,7 @@ class GenerationRequest(ModelRequest, SamplingFields):
             for route, other in (("completions", CompletionRequest), ("chat/completions", ChatRequest)):
                 if (field := other.model_fields.get(name)) and extra[name] != field.default:
                     raise ValueError(f"{name} is not supported on this route; it is a field of /v1/{route}")
-            if name in ("reasoning", "think", "thinking") and isinstance(extra[name], dict | bool):
+            if is_thinking_switch(name, extra[name]):
                 raise ValueError(f"{name} is not supported: use reasoning_effort or chat_template_kwargs")
         return self
 
@@ -248,11 +260,12 @@ class Message(Body):
     def _says_something(self) -> Self:
         if "content" not in self.model_fields_set and self.role not in ("assistant", "tool"):
             raise ValueError("the message needs content")
-        refuse_unsupported(self.model_extra or {}, UNSUPPORTED_IN_MESSAGES)
         return self
 
 
 class Function(Body):
+    model_config = ConfigDict(extra="allow")  # templates read keys such as return
+
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
     description: str = ""
     parameters: JsonObject = {}
@@ -289,6 +302,7 @@ class Conversation(ModelRequest):
     continue_final_message: bool = False
     chat_template_kwargs: JsonObject = {}
     reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
 
 
 class ChatRequest(Conversation, GenerationRequest):

@@ -13,7 +13,6 @@ from core_engine.contracts.errors import RequestError
 from core_engine.engine.async_llm import AsyncLLM
 from core_engine.engine.prompts import MAX_CHARACTERS_PER_TOKEN, text_of
 from core_engine.server.errors import ApiError
-from core_engine.server.foreign_fields import implied_settings
 from core_engine.server.metrics import Metrics
 from core_engine.server.protocol import GenerationRequest, ModelRequest, SamplingFields
 from core_engine.server.settings import LONG_TEXT_CHARACTERS, MAX_SEQUENCES, ServerSettings
@@ -70,8 +69,15 @@ class Service:
 
     def sampling_params(self, body: GenerationRequest, **particular: Any) -> SamplingParams:
         given = {name: getattr(body, name) for name in SamplingFields.model_fields.keys() & body.model_fields_set}
-        implied = implied_settings(body.model_extra or {}, self.defaults.values)
-        return self.defaults.params(**implied | given | particular)
+        if body.do_sample is False:
+            given["temperature"] = 0
+        elif body.do_sample and self.defaults.values.get("temperature") == 0:
+            given.setdefault("temperature", 1)
+        params = self.defaults.params(**given | particular)
+        penalties = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+        if penalties and -1 != body.repeat_last_n < self.engine.max_model_len:
+            raise RequestError("repeat_last_n is not supported while a penalty is on: penalties count the whole text")
+        return params
 
     def encode(self, prompt: str | ChatPrompt, *, add_special_tokens: bool, must_fit: bool) -> list[int]:
         """Slow for long text, and takes far more memory than the text: call it off the event loop."""
