@@ -10,6 +10,8 @@ _BOM = "\N{BYTE ORDER MARK}"
 _BETWEEN_RECORDS = re.compile(rf"[\s,{_BOM}]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _NOT_IN_JSON = {"```": "a code fence", "//": "a comment", "#": "a comment", "'": "a single quote"}
+_COMPRESSED = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY", b"PAR1\x15")
+"""How gzip, zip, zstd, xz, bzip2 and Parquet files begin."""
 NOT_UTF_8 = "it is not UTF-8; save the file as UTF-8"
 
 
@@ -23,6 +25,8 @@ class Record:
 
 def decode(data: bytes) -> str:
     """Bytes that are not UTF-8 are kept, for `is_text` to find, so that they spoil only their own line."""
+    if data.startswith(_COMPRESSED):
+        raise ValueError("it is compressed, or in a binary format; unpack it, or save it as JSON Lines")
     return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data), "surrogateescape"))
 
 

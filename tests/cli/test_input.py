@@ -1,3 +1,4 @@
+import gzip
 import io
 import json
 import shutil
@@ -72,10 +73,11 @@ def test_a_broken_list_is_refused_whole_with_the_place(generate):
 def test_a_line_may_bring_tools_variables_and_a_role_in_capitals(generate, long_model, tmp_path):
     model = shutil.copytree(long_model, tmp_path / "model")
     template = "{{ mood }} {{ tools[0].function.name }} {{ messages[0].role }} {{ add_generation_prompt }}"
+    template += " {{ messages[0].content }}"
     (model / "chat_template.jinja").write_text(template)
     line = {"messages": [{"role": " User", "content": "hi"}], "tools": [TOOL], "chat_template_kwargs": {"mood": "calm"}}
     run = generate([line, line | {"add_generation_prompt": False}, {"body": line}], *GREEDY, model=model)
-    assert [result.get("prompt") for result in run.results] == [f"calm f user {b}" for b in (True, False, True)]
+    assert [result.get("prompt") for result in run.results] == [f"calm f user {b} hi" for b in (True, False, True)]
 
 
 def test_lines_in_openais_batch_format_run(generate, llm):
@@ -111,6 +113,7 @@ def test_a_lines_constraint_replaces_that_of_the_flag_in_any_spelling(generate):
 def test_the_users_own_fields_come_out_again(generate):
     own = {"id": 7, "label": None, "source": {"page": [1]}, "speed": 2, "tool": "saw", "step": 3, "model": "other"}
     own |= {"completion_tokens": 9, "generation_prompt": "g", "body": {"a": 1}}
+    own |= {"documents": ["d"], "audio": "a.wav", "options": ["A"], "schema": "CREATE", "reasoning": "Because"}
     good, bad = generate([{"prompt": "a", **own}, {"prompt": "", **own}], *GREEDY).results
     assert good.items() >= own.items() and "error" not in good
     assert bad.items() >= own.items() and "empty" in bad["error"]
@@ -130,6 +133,7 @@ def test_an_own_field_with_the_name_of_one_of_ours_gets_a_prefix(generate, llm):
 def test_a_near_miss_of_a_parameter_is_refused(generate):
     meant = {"temprature": "temperature", "maxTokens": "max_tokens", "top-p": "top_p", "Seed": "seed"}
     meant |= {"sotp": "stop", "cachesalt": "cache_salt", "tool_choise": "tool_choice"}
+    meant |= {"max_new_token": "max_new_tokens", "guided_choise": "guided_choice", "n_predic": "n_predict"}
     run = generate([{"prompt": "a", name: 1} for name in meant], *GREEDY)
     assert run.status == 1
     assert [result.get("error") for result in run.results] == [
@@ -184,3 +188,55 @@ def test_the_checkpoints_defaults_apply_to_typed_text_unless_a_flag_states_the_v
         monkeypatch.setattr("sys.stdin", io.StringIO("hi\n"))
         assert main([*words, "--ignore-eos", *flags]) == 0
         assert capsys.readouterr().out == f"{expected}\n"
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"thinking": {"type": "disabled"}},
+        {"lora_request": "a"},
+        {"system": "Be brief"},
+        {"regex": "a"},
+        {"suffix": "b"},
+    ],
+    ids=lambda field: next(iter(field)),
+)
+def test_a_field_that_asks_for_what_is_not_done_is_refused_and_may_be_renamed(generate, field):
+    error = generate([{"messages": HI, **field}], *GREEDY).results[0]["error"]
+    assert error.startswith(f"{next(iter(field))} is not supported") and error.endswith("If it is yours, rename it")
+
+
+def test_a_parameter_beside_a_body_is_refused(generate):
+    [result] = generate([{"max_tokens": 1, "body": {"prompt": "a"}}], *GREEDY).results
+    assert "max_tokens belongs inside body" in result["error"]
+
+
+def test_another_name_of_a_parameter_replaces_the_flag(generate, llm):
+    line = {"prompt": "one", "max_new_tokens": 9, "repeat_penalty": 0.2}
+    [result] = generate([line], *GREEDY, "--repetition-penalty=3").results
+    assert result["text"] == answer(llm, "one", max_tokens=9, repetition_penalty=0.2).text
+
+
+def test_a_prompt_comes_out_as_it_was_given_in_every_form_of_line(generate):
+    lines = [{"prompt": "Hi"}, {"prompt": "Hi", "n_predict": 1}, {"body": {"prompt": "Hi"}}]
+    assert [result["prompt"] for result in generate(lines, *GREEDY).results] == ["Hi"] * 3
+
+
+def test_a_conversation_given_as_a_prompt_is_sent_to_messages(generate):
+    assert "under messages" in generate([{"prompt": HI}], *GREEDY).results[0]["error"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(gzip.compress(b'"a"', mtime=0), "it is compressed"), (b"id,prompt\n1,Hi\n", "CSV")],
+    ids=["gzip", "csv"],
+)
+def test_a_file_in_another_format_is_refused_whole(generate, content, cause):
+    run = generate(content)
+    assert (run.status, run.out) == (1, "") and cause in run.err
+
+
+def test_a_constraint_that_is_not_json_gets_an_example(generate, capsys):
+    with pytest.raises(SystemExit):
+        generate(["a"], "--structured-outputs", "@schema.json")
+    assert "is not JSON; give the JSON itself" in capsys.readouterr().err

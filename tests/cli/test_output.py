@@ -1,6 +1,7 @@
 import hashlib
 import itertools
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -190,7 +191,7 @@ def test_a_file_that_something_else_wrote_is_refused_and_kept(generate, output, 
 @pytest.mark.parametrize(("name", "cause"), [(".", "no regular file"), ("absent/out", "cannot write")])
 def test_a_place_that_cannot_be_written_is_refused_before_anything_is_generated(generate, tmp_path, name, cause):
     run = generate(LINES, "--output", tmp_path / name)
-    assert run.status == 1 and cause in run.err and "Generating" not in run.err
+    assert run.status == 1 and cause in run.err and "Generating" not in run.err and "is kept" not in run.err
 
 
 def test_a_file_of_the_first_release_with_output_still_resumes(generate, output, tmp_path):
@@ -213,3 +214,23 @@ def test_a_file_of_the_first_release_with_output_still_resumes(generate, output,
         [["dtype", "bfloat16"], ["seed", 7], ["stop", ["."]], ["temperature", 0.5]],
     ]
     assert stored == "-".join(hashlib.sha256(json.dumps(part).encode()).hexdigest()[:12] for part in parts)
+
+
+def test_the_input_is_not_taken_for_an_output_to_delete(generate, tmp_path):
+    run = generate(LINES, "--output", tmp_path / "in.jsonl")
+    assert run.status == 1 and "are the same file" in run.err and "delete" not in run.err
+
+
+def test_a_pipe_is_no_file_to_resume(generate):
+    ends = os.pipe()
+    run = generate(LINES, "--output", f"/dev/fd/{ends[1]}")
+    for end in ends:
+        os.close(end)
+    assert run.status == 1 and "no regular file" in run.err
+
+
+def test_other_code_in_a_trusted_folder_is_another_model(generate, long_model, output, tmp_path):
+    model = shutil.copytree(long_model, tmp_path / "model")
+    for code, status in (("a = 1", 0), ("a = 2", 1)):
+        (model / "tokenization_mine.py").write_text(code)
+        assert generate(LINES, *FLAGS, "--trust-remote-code", "--output", output, model=model).status == status

@@ -10,12 +10,13 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 from core_engine import ConfigError
+from core_engine.cli.batch.identity import identify
 from core_engine.config.args import EngineArgs
 from core_engine.config.model import describe_model
 from core_engine.engine.tokenizer import load_tokenizer
 from core_engine.model.checkpoint import Checkpoint
 from huggingface_hub import constants
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.model.harness import Driver, assert_close, edit_json, expected_logprobs
 from tests.model.hub import EVERYTHING, REPOSITORY, StandInHub
@@ -207,3 +208,44 @@ def test_a_repository_with_an_adapter_is_refused(hub, alone):
         (hub.folder / "config.json").unlink()
     with pytest.raises(ConfigError, match=r"adapter_config\.json"):
         start()
+
+
+LIST_OF_FILES = ""
+
+
+def test_a_cached_configuration_is_no_cached_model_when_only_the_list_of_files_fails(hub):
+    AutoConfig.from_pretrained(REPOSITORY)
+    hub.faults[LIST_OF_FILES] = 429
+    with pytest.raises(ConfigError, match=r"429.*try again"):
+        start()
+
+
+def test_a_template_that_nobody_has_looked_for_is_not_taken_for_absent(hub):
+    for name in hub.files():
+        if name.startswith(("config", "model")):
+            huggingface_hub.hf_hub_download(REPOSITORY, name)
+    hub.faults[LIST_OF_FILES] = 429
+    assert start() == WHOLE
+
+
+def test_a_cached_tokenizer_needs_no_weights(hub, original):
+    AutoTokenizer.from_pretrained(REPOSITORY)
+    hub.faults[EVERYTHING] = 503
+    assert load_tokenizer(describe_model(EngineArgs(model=str(original))), REPOSITORY).chat_template == CHAT_TEMPLATE
+
+
+def test_updates_that_fail_leave_the_model_that_was_whole(hub):
+    start()
+    edit_json(hub.folder / "generation_config.json", eos_token_id=9)
+    for letter in "bc":
+        hub.commit, hub.faults = letter * 40, {SHARD: 503}
+        with pytest.raises(ConfigError, match=f"cannot fetch {SHARD}"):
+            start()
+    hub.faults = {EVERYTHING: "reset"}
+    assert start() == WHOLE
+
+
+def test_a_run_knows_a_tokenizer_on_the_hub_by_its_commit(hub, original):
+    args = EngineArgs(model=str(original), tokenizer=REPOSITORY)
+    before, hub.commit = identify([], args, {}), "b" * 40
+    assert identify([], args, {}).model != before.model

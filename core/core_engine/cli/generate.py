@@ -1,12 +1,13 @@
 """Complete prompts from the command line or from a file."""
 
 import json
+import os
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack, closing
 from typing import Any
 
-from core_engine import LLM, AsyncLLM, EngineError, RequestOutput
+from core_engine import LLM, AsyncLLM, ConfigError, EngineError, RequestOutput
 from core_engine.cli.batch.identity import identify
 from core_engine.cli.batch.result_file import ResultFile
 from core_engine.cli.batch.running import run_all
@@ -79,6 +80,8 @@ def _complete_lines(name: str, output: str | None, options: dict[str, Any], samp
     from core_engine.cli.batch.lines import LineReader, read_input, result_line  # pydantic is slow to import
 
     records = read_input(name)
+    if output and name != "-" and os.path.exists(output) and os.path.samefile(name, output):
+        raise ConfigError(f"--input and --output are the same file, {output}; name another --output")
     failed: list[int] = []
 
     def write(index: int, outcome: RequestOutput | EngineError) -> None:

@@ -2,11 +2,20 @@
 
 import json
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
 from core_engine.cli.engine_flags import spellings
 from core_engine.config.sampling import SamplingParams, checked
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        example = """'{"choice": ["yes", "no"]}', or from a file "$(cat FILE)\""""
+        raise ArgumentTypeError(f"{text!r:.60} is not JSON; give the JSON itself, such as {example}") from None
+
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "max_tokens": {"type": int, "help": "The most new tokens."},
@@ -20,7 +29,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "repetition_penalty": {"type": float, "help": "Above 1 discourages tokens of the prompt and the output."},
     "stop": {"action": "append", "metavar": "TEXT", "help": "Stop at this text. May be repeated."},
     "ignore_eos": {"action": "store_true", "default": None, "help": "Go on past the end-of-text token."},
-    "structured_outputs": {"type": json.loads, "metavar": "JSON", "help": 'Such as {"choice": ["yes", "no"]}.'},
+    "structured_outputs": {"type": _json, "metavar": "JSON", "help": 'Such as {"choice": ["yes", "no"]}.'},
 }
 
 

@@ -47,7 +47,7 @@ class Prompts:
             raise RequestError(f"a prompt has no key {unknown[0]!r}; it takes {', '.join(PROMPT_KEYS)}")
         text, ids, salt = (given.get(key) for key in PROMPT_KEYS)
         if not isinstance(text, str | None) or not isinstance(salt, str | None):
-            raise RequestError("prompt and cache_salt must be strings")
+            raise RequestError("prompt and cache_salt must be strings; a conversation goes under messages, or to chat")
         if ids is None and text:
             ids = self._encode_prompt(text, add_special_tokens=True, truncating=truncating)
         ids = token_ids("the prompt", [] if ids is None else ids, self._vocab_size)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from core_engine.config.args import EngineArgs
 from core_engine.config.model import describe_model
+from core_engine.config.model_files import ModelFiles
 from core_engine.records import Record
 
 _SAME_BITS = frozenset(
@@ -21,7 +22,7 @@ _SAME_BITS = frozenset(
 """Engine arguments that may differ, so that a run which ran out of memory can go on with less."""
 _MODEL_FILES = (
     *("*.safetensors", "*model*.bin", "*.index.json", "*config*.json", "*token*.json", "tekken.json", "vocab.*"),
-    *("merges.txt", "*.model", "*.tiktoken", "chat_template.*", "*/*.jinja", "configuration_*.py", "modeling_*.py"),
+    *("merges.txt", "*.model", "*.tiktoken", "chat_template.*", "*/*.jinja"),
 )
 
 
@@ -43,19 +44,24 @@ def identify(records: Sequence[Record], args: EngineArgs, sampling: Mapping[str,
     chosen = {name: value for name, value in asdict(args).items() if value != usual[name] and name not in _SAME_BITS}
     for name in ("revision", "tokenizer"):
         chosen.pop(name, None)
+    patterns = (*_MODEL_FILES, "*.py") if args.trust_remote_code else _MODEL_FILES
+    tokenizer: Any = None
+    if args.tokenizer:
+        commit = ModelFiles.locate(args.tokenizer, None, with_weights=False).revision
+        tokenizer = [args.tokenizer, commit] if commit else _contents(args.tokenizer, patterns)
     return Identity(
         input=_digest([[record.number, record.value] for record in records]),
-        model=_digest([_contents(model.source), model.revision, args.tokenizer and _contents(args.tokenizer)]),
+        model=_digest([_contents(model.source, patterns), model.revision, tokenizer]),
         settings=_digest(sorted({**chosen, **sampling, "dtype": model.dtype}.items())),
     )
 
 
-def _contents(source: str) -> str | dict[str, str]:
+def _contents(source: str, patterns: Sequence[str]) -> str | dict[str, str]:
     """A folder may be moved, and another model may be saved in its place, so it is known by its files."""
     if not (folder := Path(source).expanduser()).is_dir():
         return source
     digests = {}
-    for path in sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()}):
+    for path in sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}):
         with path.open("rb") as file:
             digests[path.relative_to(folder).as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()
     return digests

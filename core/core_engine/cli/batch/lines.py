@@ -1,5 +1,6 @@
 """What a line of the input asks for, and the line that answers it."""
 
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
@@ -13,7 +14,7 @@ from core_engine import AsyncLLM, ConfigError, EngineError, RequestError, Reques
 from core_engine.engine.prompts import PROMPT_KEYS
 from core_engine.engine.request import Request
 from core_engine.records import Record, decode, read_records
-from core_engine.server.foreign_fields import UNSUPPORTED
+from core_engine.server.foreign_fields import OTHER_NAMES, UNSUPPORTED, is_thinking_switch
 from core_engine.server.protocol import ChatRequest, CompletionRequest
 from core_engine.spelling import misspelt
 
@@ -22,13 +23,20 @@ _SAMPLING = frozenset(field.name for field in fields(SamplingParams))
 _CHAT = frozenset(("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"))
 _PLAIN = _SAMPLING | _CHAT | {*_SOURCES, *PROMPT_KEYS}
 _LABELS = frozenset(("model", "user", "request_id", "stream", "stream_options"))
-_SERVER = {*ChatRequest.model_fields, *CompletionRequest.model_fields, *UNSUPPORTED} - _PLAIN - _LABELS
-_MISTYPED = sorted(
-    {*_SAMPLING, *_CHAT, "cache_salt", "max_completion_tokens", "reasoning_effort", "response_format", "tool_choice"}
+_COLUMNS = frozenset(
+    [
+        *("audio", "choice", "documents", "format", "generation_prompt", "instructions", "max_length", "options"),
+        *("parameters", "schema"),
+    ]
 )
+"""Fields that the server refuses, and that on a line are far more often a data set's."""
+_SERVER = {*ChatRequest.model_fields, *CompletionRequest.model_fields, *UNSUPPORTED, *OTHER_NAMES}
+_SERVER -= _PLAIN | _LABELS | _COLUMNS
+_MISTYPED = sorted({*_SAMPLING, *_CHAT, "cache_salt", *(name for name in _SERVER if "_" in name)})
 """The parameters that a field of the user's own must not nearly spell."""
 _OTHER_SPELLINGS = {
-    "max_tokens": {"max_completion_tokens", "n_predict"},
+    "max_tokens": {"max_completion_tokens", "max_new_tokens", "max_output_tokens", "n_predict", "num_predict"},
+    **{ours: {theirs for theirs in OTHER_NAMES if OTHER_NAMES[theirs] == ours} for ours in OTHER_NAMES.values()},
     "structured_outputs": {
         *("response_format", "grammar", "json_schema"),
         *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
@@ -46,6 +54,11 @@ def read_input(name: str) -> list[Record]:
         raise ConfigError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
     if not records:
         raise RequestError(f'{name} is empty; write one {{"prompt": "..."}} on each line')
+    if len(records) > 1 and all(record.problem for record in records):
+        raise RequestError(
+            f"{name} has no line of JSON: {records[0].problem}; CSV and plain text are not read, so write one "
+            '{"prompt": "..."} on each line'
+        )
     return records
 
 
@@ -88,8 +101,15 @@ class LineReader:
         given = {name: value for name, value in entry.items() if value is not None and name in _PLAIN | _SERVER}
         if len(given.keys() & _SOURCES) != 1:
             raise RequestError('it must have one of "prompt", "prompt_token_ids" or "messages"')
-        if given.keys() & _SERVER:
-            return self._as_the_server_would({"prompt" if n == "prompt_token_ids" else n: v for n, v in given.items()})
+        given |= {name: value for name, value in entry.items() if is_thinking_switch(name, value)}
+        if foreign := given.keys() - _PLAIN:
+            try:
+                return self._as_the_server_would(
+                    {"prompt" if n == "prompt_token_ids" else n: v for n, v in given.items()}
+                )
+            except RequestError as error:
+                is_named = re.split("[ :.]", str(error))[0] in foreign
+                raise RequestError(f"{error}. If it is yours, rename it" if is_named else str(error)) from None
 
         engine = self.llm.engine
         params = engine.sampling_defaults.params(**{**self.flags, **{n: given[n] for n in given.keys() & _SAMPLING}})
@@ -106,6 +126,8 @@ class LineReader:
         url, body = entry.get("url"), entry["body"]
         if url is not None and _ROUTES.get(str(url).removeprefix("/v1")) not in body:
             raise RequestError(f"its url must be {' or '.join(f'/v1{u} with {n}' for u, n in _ROUTES.items())}")
+        if misplaced := sorted(name for name in entry.keys() & (_PLAIN | _SERVER) if entry[name] is not None):
+            raise RequestError(f"{misplaced[0]} belongs inside body. If it is yours, rename it")
         return self._as_the_server_would({name: value for name, value in body.items() if value is not None})
 
     def _as_the_server_would(self, body: dict[str, Any]) -> Request:
@@ -126,14 +148,17 @@ class LineReader:
             else:
                 requests = CompletionAnswer(self._service, CompletionRequest.model_validate(body)).requests()
         except ValidationError as error:
-            raise RequestError(str(invalid_fields(error.errors()[:5]))) from None
+            raise RequestError(str(invalid_fields(error.errors()[:5])).removeprefix("body: ")) from None
         except ApiError as error:
             raise RequestError(str(error)) from None
         if len(requests) > 1:
             raise RequestError(f"it has {len(requests)} prompts; give each a line of its own")
-        return replace(
-            requests[0], prompt=self._service.vocabulary.detokenizer.decode(requests[0].prompt_token_ids, False)
-        )
+        text = body.get("prompt")
+        if "messages" in body:
+            text = self._service.vocabulary.detokenizer.decode(requests[0].prompt_token_ids, False)
+        elif isinstance(text, list):
+            text = text[0]
+        return replace(requests[0], prompt=text if isinstance(text, str) else None)
 
     @cached_property
     def _service(self) -> Any:

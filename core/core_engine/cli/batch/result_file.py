@@ -21,7 +21,7 @@ class ResultFile:
         self._name, self._path, self._identity = name, Path(name).resolve(), identity
         self._lines: dict[int, bytes] = {}
         with self._naming_the_file():
-            if self._path.exists() and not self._path.is_file():
+            if Path(name).exists() and not Path(name).is_file():
                 raise ConfigError(f"{name} is no regular file; leave out --output to write to standard output")
             self._file = self._locked(self._path, "a+b")
             try:
@@ -99,7 +99,8 @@ class ResultFile:
         try:
             yield
         except OSError as error:
-            raise ConfigError(f"cannot write {self._name}: {error.strerror}; what it holds is kept") from error
+            kept = "; what it holds is kept" if os.path.exists(self._path) else ""
+            raise ConfigError(f"cannot write {self._name}: {error.strerror}{kept}") from error
 
 
 def _is_cut_off(line: bytes) -> bool:
