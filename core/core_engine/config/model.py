@@ -7,6 +7,7 @@ from typing import Any
 
 from core_engine.config.caches import CacheGroup, group_caches
 from core_engine.config.model_files import ModelFiles
+from core_engine.contracts.descriptor import Descriptor
 from core_engine.contracts.model.caches import StateCache
 from core_engine.contracts.model.spec import ModelSpec, TransformersSpec
 
@@ -25,6 +26,8 @@ class ModelDescription:
     quantization: str | None
     quantization_settings: Mapping[str, Any]
     quantize_on_load: bool
+    stored_with: Descriptor | None = None
+    """The installed method that the checkpoint is stored in."""
     trust_remote_code: bool = False
     load_format: str = "auto"
     passed_over: tuple[tuple[str, str], ...] = ()

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from core_engine.config.model_files import ModelFiles, first_line
 from core_engine.config.model_task import MERGE_THE_ADAPTER
+from core_engine.contracts.descriptor import Descriptor
 from core_engine.contracts.errors import ConfigError
 from core_engine.model.memory import is_out_of_memory
 
@@ -62,9 +63,12 @@ class _PickleFile:
 
 
 class Checkpoint:
-    def __init__(self, files: ModelFiles, *, load_format: str, show_progress: bool) -> None:
+    def __init__(
+        self, files: ModelFiles, *, load_format: str, show_progress: bool, method: Descriptor | None = None
+    ) -> None:
+        """`method` is the quantization method that it is stored in."""
         self.source = files.source
-        paths, index = _weight_files(files, load_format)
+        paths, index = _weight_files(files, load_format, method)
         self._homes: dict[str, tuple[_SafetensorsFile | _PickleFile, str]] = {}
         for path in paths:
             with _reading(path):
@@ -175,13 +179,14 @@ def _reading(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _weight_files(files: ModelFiles, load_format: str) -> tuple[list[Path], dict[str, Path]]:
+def _weight_files(files: ModelFiles, load_format: str, method: Descriptor | None) -> tuple[list[Path], dict[str, Path]]:
     """The files to read and, where there is an index, the file of each tensor."""
     usual = [name for kind, name in USUAL_FILES.items() if load_format == kind or load_format not in USUAL_FILES]
     suffixes = [Path(name).suffix for name in usual]
-    # auto-gptq names its file after its settings, and a dense model's files or index may lie beside it.
-    stem = (files.json("quantize_config.json") or {}).get("model_file_base_name")
-    stated = [Path(stem).name + suffix for suffix in suffixes] if isinstance(stem, str) else []
+    side_files, pickles = (method.side_files, method.weight_files) if method else ((), ())
+    # A quantizer may name its file after its settings, and a dense model's files or index may lie beside it.
+    stems = [(files.json(name) or {}).get("model_file_base_name") for name in side_files]
+    stated = [Path(stem).name + suffix for stem in stems if isinstance(stem, str) for suffix in suffixes]
     if isinstance(chosen := (files.json("config.json") or {}).get("transformers_weights"), str):
         stated.append(Path(chosen).name.removesuffix(".index.json"))
         _listed(files, Path(chosen).name)
@@ -195,7 +200,7 @@ def _weight_files(files: ModelFiles, load_format: str) -> tuple[list[Path], dict
             shards = {shard: _listed(files, shard) for shard in sorted(set(homes.values()))}
             return list(shards.values()), {t.replace(COMPILED, ""): shards[shard] for t, shard in homes.items()}
     for suffix in suffixes:  # a .bin of any other name is more likely a trainer's state than weights
-        others = files.names("gptq_model*.bin" if suffix == ".bin" else f"*{suffix}")
+        others = files.names(*(pickles if suffix == ".bin" else [f"*{suffix}"]))
         if len(others) == 1:
             return [_listed(files, others[0])], {}
         if others:

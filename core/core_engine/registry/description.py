@@ -47,6 +47,7 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
         quantization=method,
         quantization_settings=settings,
         quantize_on_load=method != stored_method,
+        stored_with=next((one for one in methods if one.name == stored_method), None),
         trust_remote_code=args.trust_remote_code,
         load_format=args.load_format,
     )

@@ -94,7 +94,9 @@ class ModelRunner:
     @_on_device
     def load(self, *, show_progress: bool) -> None:
         setup, model = self._setup, self._setup.model
-        with Checkpoint(model.files, load_format=model.load_format, show_progress=show_progress) as checkpoint:
+        with Checkpoint(
+            model.files, load_format=model.load_format, show_progress=show_progress, method=model.stored_with
+        ) as checkpoint:
             weights = Weights(
                 checkpoint=checkpoint,
                 method=self._quantization(spec=setup.quantization_spec()) if self._quantization else None,

@@ -65,7 +65,9 @@ def _steps(converter: Any) -> list[str]:
 def _is_read_in_parts(converter: Any) -> bool:
     """Experts that are stored one by one, or an MLP's gate and up projections."""
     joins_outputs = _steps(converter) == ["Concatenate"] and converter.operations[0].dim == 0
-    return _steps(converter)[0] == "MergeModulelist" or (joins_outputs and "gate_up_proj" in converter.target_patterns[0])
+    return _steps(converter)[0] == "MergeModulelist" or (
+        joins_outputs and "gate_up_proj" in converter.target_patterns[0]
+    )
 
 
 def _cuts_outputs(converter: Any) -> bool:

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.model.mixers import Attention, LatentAttention
 from core_engine.contracts.model.tensors import Linear, Norm
 from core_engine.contracts.quantization import CustomLinear

@@ -2,7 +2,6 @@
 
 import torch
 
-from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.model.feed_forward import Experts
 from core_engine.contracts.model.tensors import Linear, Norm
 from core_engine.model.builder import Builder

@@ -1,6 +1,5 @@
 """A second embedding of each token for every layer. Its projections are small, and every rank runs them whole."""
 
-from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.model.feed_forward import LayerEmbedding, LayerEmbeddings
 from core_engine.model.builder import Builder
 from core_engine.model.program import Buffer

@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.model.feed_forward import MLP, CustomPart
 from core_engine.model.builder import Builder
 from core_engine.model.program import Buffer

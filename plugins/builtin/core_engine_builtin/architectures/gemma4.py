@@ -50,18 +50,10 @@ class Gemma4(Architecture):
         def norm(part: str) -> Norm:
             return usual.norm(config, f"{name}.{part}")
 
-        attention = usual.attention(
-            own,
-            f"{name}.self_attn",
-            bias=config.attention_bias,
-            scale=1.0,
-            rope=usual.rope(own, kind),
-            window=usual.window(config, index),
-            query_norm=norm("self_attn.q_norm"),
-            key_norm=norm("self_attn.k_norm"),
-            value_norm=Norm(None, config.rms_norm_eps),
-            keys_from=keys_from,
-        )
+        rope, window = usual.rope(own, kind), usual.window(config, index)
+        attention = usual.attention(own, f"{name}.self_attn", bias=config.attention_bias, rope=rope, window=window)
+        attention = replace(attention, query_norm=norm("self_attn.q_norm"), key_norm=norm("self_attn.k_norm"))
+        attention = replace(attention, scale=1.0, value_norm=Norm(None, config.rms_norm_eps), keys_from=keys_from)
         if config.attention_k_eq_v and kind == "full_attention":
             attention = replace(attention, value=attention.key)
 
