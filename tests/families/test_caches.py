@@ -1,4 +1,4 @@
-"""States, shared caches and windows, through the whole engine. Logprobs are compared exactly, unless with transformers."""
+"""States, shared caches and windows, through the whole engine. Our own logprobs are compared exactly."""
 
 import random
 import shutil
