@@ -77,12 +77,13 @@ def head_dim(config: Any) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
-def window(config: Any, index: int) -> int | None:
-    """`sliding_window`, for the layers that `layer_types` gives it to, or else for all."""
+def window(config: Any, index: int | None = None) -> int | None:
+    """`sliding_window`. Give the layer's `index` only if the family reads `layer_types`, which then says who has it."""
     kinds = getattr(config, "layer_types", None)
-    if kinds and kinds[index] not in ("sliding_attention", "full_attention"):
-        raise Unsupported(f"layers of type {kinds[index]}")
-    return None if kinds and kinds[index] == "full_attention" else getattr(config, "sliding_window", None) or None
+    kind = kinds[index] if kinds and index is not None else "sliding_attention"
+    if kind not in ("sliding_attention", "full_attention"):
+        raise Unsupported(f"layers of type {kind}")
+    return None if kind == "full_attention" else getattr(config, "sliding_window", None) or None
 
 
 def attention(config: Any, name: str, *, bias: bool = False, **fields: Any) -> Attention:

@@ -10,7 +10,7 @@ from core_engine.runner.runner import ModelRunner
 
 from tests.engine.test_same_bits import bits, mixed_requests, threads  # noqa: F401
 from tests.families.test_features import logprobs_of
-from tests.model.harness import edit_tensors
+from tests.model.harness import edit_json, edit_tensors
 
 STATES = ["qwen3_5_moe_text", "granitemoehybrid", "lfm2", "mamba2"]
 SHARED, WINDOWED, LATENT = "gemma4_text", "gpt_oss", "deepseek_v3"
@@ -148,3 +148,14 @@ def test_a_sequence_that_crosses_the_rope_switch_is_computed_again(checkpoint, o
             assert result.logprobs[index][token].logprob == pytest.approx(expected.item(), abs=1e-3)
     assert (longer.num_cached_tokens, shorter.num_cached_tokens) == (256, 192)
     assert [result.outputs for result in both] == [shorter.outputs, longer.outputs]
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_text", SHARED])
+def test_a_length_that_is_lowered_to_fit_leaves_room_for_a_batch_and_for_snapshots(checkpoint, case, tmp_path, rows):
+    folder = shutil.copytree(checkpoint(case)[0], tmp_path / "model")
+    edit_json(folder / "config.json", max_position_embeddings=262144)
+    with LLM(folder, kv_cache_memory_bytes=2**24) as llm:
+        assert llm.max_model_len < 262144
+        llm.generate([{"prompt_token_ids": tokens(20, seed)} for seed in range(8)], GREEDY)
+        assert len(rows) == GREEDY.max_tokens
+        assert [answer(llm, tokens(1000, 99)).num_cached_tokens for _ in "ab"] == [0, 992]

@@ -11,7 +11,7 @@ from core_engine_builtin.cpu.kernels import CpuKernels
 from safetensors.torch import load_file
 
 from tests.model.formats import Fields, OwnLayer, quantized_pair
-from tests.model.harness import TOKENS, Driver, assert_close
+from tests.model.harness import TOKENS, Driver, assert_close, edit_json
 from tests.model.ranks import parallel_logprobs
 from tests.model.test_runner import PretendAccelerator
 
@@ -103,3 +103,12 @@ def test_a_hybrid_runs_in_two_processes(checkpoint):
     tokens = list(first.outputs[0].token_ids)
     assert tokens == logprobs_of(model, PROMPT + tokens)[len(PROMPT) - 1 : -1].argmax(1).tolist()
     assert again.outputs == first.outputs and again.num_cached_tokens == 20
+
+
+@pytest.mark.parametrize("case", ["phi3", "qwen3_moe:window", "mixtral", "ministral3"])
+def test_layer_types_are_ignored_where_transformers_ignores_them(checkpoint, case, tmp_path):
+    folder, model = checkpoint(case)
+    folder = shutil.copytree(folder, tmp_path / "model")
+    edit_json(folder / "config.json", sliding_window=6, layer_types=["sliding_attention", "full_attention"] * 2)
+    expected = logprobs_of(type(model).from_pretrained(folder, attn_implementation="eager"))
+    assert_close(Driver(folder).logprobs(PROMPT), expected)

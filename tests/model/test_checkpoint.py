@@ -61,6 +61,7 @@ def test_auto_gptqs_pickle_is_told_from_a_trainers(original, folder):
     (folder / "model.safetensors").unlink()
     torch.save(load_file(original / "model.safetensors"), folder / "gptq_model-4bit-128g.bin")
     torch.save({}, folder / "training_args.bin")
+    (folder / "quantize_config.json").write_text('{"bits": 4}')
     assert_close(Driver(folder).logprobs(), expected_logprobs(original))
 
 

@@ -186,3 +186,13 @@ def test_groups_hold_every_layer_once_and_waste_little(sliding, full, expected_g
 def test_a_setting_that_a_family_cannot_express_sends_the_model_to_transformers(configured, settings):
     model = describe(configured(**settings))
     assert model.architecture == "transformers" and [name for name, _ in model.passed_over] == ["llama"]
+
+
+def test_a_family_that_an_option_keeps_from_running_is_named_with_the_remedy(configured, caplog):
+    own_code = {"auto_map": {"AutoModelForCausalLM": "code.Model"}}
+    with pytest.raises(ConfigError, match=r"(?s)state-space.*fix: leave out trust_remote_code.*'nemotron_h'"):
+        describe(configured("nemotron_h", **own_code), trust_remote_code=True)
+    with pytest.raises(ConfigError, match=r"fix: --model-impl auto.*'qwen3_5'"):
+        describe(configured("qwen3_next"), model_impl="transformers")
+    assert describe(configured("phi3", **own_code), trust_remote_code=True).architecture == "transformers"
+    assert "leave out trust_remote_code" in caplog.text

@@ -65,12 +65,11 @@ def test_the_old_type_key_counts_where_rope_differs_by_layer(tmp_path):
     assert rope_of(tmp_path)["full_attention"]["rope_type"] == "linear"
 
 
-def test_longrope_has_its_switch_where_rope_differs_by_layer(tmp_path):
+def test_longrope_limits_the_length_where_rope_differs_by_layer(tmp_path):
     factors = {"short_factor": [1.0] * 128, "long_factor": [2.0] * 128, "original_max_position_embeddings": 64}
     stored = {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "longrope", "factor": 2.0, **factors}}
     (tmp_path / "config.json").write_text(json.dumps(stored))
-    assert describe(tmp_path).spec.rope_switch == 64
-    assert describe(tmp_path, model_impl="transformers").max_positions == 64
+    assert describe(tmp_path).max_positions == 64
 
 
 @pytest.mark.parametrize("alone", [True, False])

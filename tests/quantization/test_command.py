@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -147,3 +148,11 @@ def test_a_missing_library_is_met_with_a_line_that_leaves_torch_alone(command, t
         pytest.skip("a GPTQ library is installed")
     assert main(command(tmp_path / "out", "--method", "gptq")) == 1
     assert re.search("pip install.* --no-deps.* 'gptqmodel", capsys.readouterr().err)
+
+
+def test_a_vision_language_model_that_no_writer_can_load_is_refused_with_the_remedy(command, dense, tmp_path, capfd):
+    folder = shutil.copytree(dense, tmp_path / "model")
+    text = json.loads((dense / "config.json").read_text()) | {"model_type": "mistral"}
+    (folder / "config.json").write_text(json.dumps({"model_type": "mistral3", "text_config": text}))
+    assert main(["quantize", str(folder), *command(tmp_path / "out")[2:]]) == 1
+    assert "quantize on load" in capfd.readouterr().err

@@ -70,7 +70,7 @@ def start(args: EngineArgs) -> Started:
 
         _on_every_worker(executors, partial(WorkerHost.load, show_progress=logger.isEnabledFor(logging.INFO)))
         budget = min(_on_every_worker(executors, WorkerHost.cache_budget))
-        num_blocks = _pool_sizes(requested, budget, setup, layout, device.bytes_per_block)
+        num_blocks = _pool_sizes(requested, budget, _demand(args, setup), layout, device.bytes_per_block)
         max_model_len = _fit_length(args, setup, layout, num_blocks)
         _on_every_worker(executors, partial(WorkerHost.allocate, num_blocks=num_blocks))
         on_failure.pop_all()
@@ -136,18 +136,30 @@ def _layout_of(setup: ModelSetup) -> CacheLayout:
     )
 
 
+def _demand(args: EngineArgs, setup: ModelSetup) -> sizing.Demand:
+    return sizing.Demand(
+        length=setup.max_model_len,
+        sequences=setup.max_sequences,
+        step_tokens=setup.max_tokens,
+        is_length_stated=args.max_model_len is not None,
+        is_budget_stated=args.kv_cache_memory_bytes is not None,
+    )
+
+
 def _requested_blocks(args: EngineArgs, setup: ModelSetup, layout: CacheLayout, sizes: Blocks) -> Blocks | None:
     if args.num_gpu_blocks_override is not None:
         return sizing.blocks_as_stated(args.num_gpu_blocks_override, sizes, layout)
     if args.kv_cache_memory_bytes is not None:
-        return sizing.blocks_within(args.kv_cache_memory_bytes, sizes, layout, length=setup.max_model_len)
+        return sizing.blocks_within(args.kv_cache_memory_bytes, sizes, layout, _demand(args, setup))
     return None
 
 
-def _pool_sizes(requested: Blocks | None, budget: int, setup: ModelSetup, layout: CacheLayout, sizes: Blocks) -> Blocks:
+def _pool_sizes(
+    requested: Blocks | None, budget: int, demand: sizing.Demand, layout: CacheLayout, sizes: Blocks
+) -> Blocks:
     budget -= sum(sizes)  # for the null blocks
     if requested is None:
-        return sizing.blocks_within(budget, sizes, layout, length=setup.max_model_len, sequences=setup.max_sequences)
+        return sizing.blocks_within(budget, sizes, layout, demand)
     if (wanted := sizing.total_bytes(requested, sizes)) > budget:
         logger.warning("a cache of %d bytes was asked for, and free memory allows about %d", wanted, budget)
     return requested
@@ -174,6 +186,6 @@ def _counted(layout: CacheLayout, num_blocks: Blocks) -> str:
 
 def _tokens_held(layout: CacheLayout, num_blocks: Blocks, max_model_len: int) -> int:
     """By the pools that grow with a sequence, if there are any."""
-    growing = {group.pool for group in layout.groups if group.window is None} or range(len(layout.groups_by_pool))
+    growing = layout.growing_pools or range(len(layout.groups_by_pool))
     held = (num_blocks[pool] * layout.block_size // layout.groups_by_pool[pool] for pool in growing)
     return min(held, default=num_blocks[-1] * max_model_len)

@@ -39,7 +39,7 @@ class _StatePool:
         self.caches: list[Any] = []
 
     def bytes_per_block(self) -> int:
-        return 4 * sum(map(prod, self._shapes))
+        return 4 * max(1, sum(map(prod, self._shapes)))
 
     def allocate(self, num_blocks: int) -> None:
         self.caches = [

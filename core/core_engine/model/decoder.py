@@ -38,7 +38,7 @@ class Decoder:
     ) -> None:
         build = Builder(spec, setup, operations, caches, inputs)
         stream = _ResidualStream(build)
-        head = build.weights.checkpoint.find(f"{build.root.removesuffix('model.')}lm_head", "lm_head")
+        head = build.weights.checkpoint.find("lm_head", f"{build.root.partition('.')[0]}.lm_head")
         embed, self._project = operations.vocabulary(
             build.root + spec.embedding, head, (spec.vocab_size, spec.width), tied=spec.tied
         )

@@ -1,6 +1,6 @@
 """A linear layer's weights on the host, in any format: cut for a rank, or stacked with their neighbours."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -34,8 +34,7 @@ class Matrix:
         """These outputs, in this order."""
         weight = self.weight
         if isinstance(weight, CustomLinear):
-            whole = weight.forward
-            weight = CustomLinear(forward=lambda x: whole(x)[:, rows])
+            weight = CustomLinear(forward=_Selection(weight.forward, rows))
         elif isinstance(weight, Tensor):
             weight = weight[rows]
         else:
@@ -57,6 +56,17 @@ class Matrix:
         return self.weight
 
 
+@dataclass(frozen=True)
+class _Selection:
+    """Some outputs of a layer that can only be run whole."""
+
+    whole: Callable[[Tensor], Tensor]
+    rows: list[int]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.whole(x)[:, self.rows]
+
+
 def _copied(share: Tensor | PackedWeight) -> Tensor | PackedWeight:
     """A view would keep the other ranks' shares alive."""
     if isinstance(share, Tensor):
@@ -71,17 +81,21 @@ def stack(parts: Sequence[Matrix]) -> Matrix | None:
         return parts[0]
     dense = [part.weight for part in parts if isinstance(part.weight, Tensor)]
     packed = [part.weight for part in parts if isinstance(part.weight, PackedWeight)]
-    weight: Tensor | PackedWeight
+    forwards = [part.weight.forward for part in parts if isinstance(part.weight, CustomLinear)]
+    selections = [forward for forward in forwards if isinstance(forward, _Selection)]
+    weight: Tensor | PackedWeight | CustomLinear
     if len(dense) == len(parts):
         weight = torch.cat(dense)
     elif len(packed) == len(parts) and all(packed[0].stacks_with(other) for other in packed[1:]):
         weight = PackedWeight.stack(packed)
+    elif len(selections) == len(parts) and all(one.whole is selections[0].whole for one in selections):
+        weight = CustomLinear(forward=_Selection(selections[0].whole, [row for one in selections for row in one.rows]))
     else:
         return None
     bias = next((part.bias for part in parts if part.bias is not None), None)
     if bias is not None:
         bias = torch.cat([bias.new_zeros(part.shape[0]) if part.bias is None else part.bias for part in parts])
-    return Matrix(parts[0].name, (weight.shape[0], weight.shape[1]), weight, bias)
+    return Matrix(parts[0].name, (sum(part.shape[0] for part in parts), parts[0].shape[1]), weight, bias)
 
 
 def round_to_nearest(weight: Tensor, bits: int) -> PackedWeight:

@@ -21,7 +21,7 @@ def write(order: Order, out: Path) -> None:
         raise ConfigError(f"cannot write this checkpoint: {'; '.join(reasons)}")
 
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
     from core_engine.config.model_files import ModelFiles
     from core_engine.engine.tokenizer import read_tokenizer
@@ -29,6 +29,11 @@ def write(order: Order, out: Path) -> None:
 
     trust = {"trust_remote_code": order.trust_remote_code}
     config = AutoConfig.from_pretrained(order.model, **trust)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and config.get_text_config() is not config:
+        raise ConfigError(
+            f"'{config.model_type}' is a vision-language model, which the writers cannot load\n"
+            "  fix: use a published quantized checkpoint, or quantize on load with --quantization"
+        )
     tokenizer = read_tokenizer(ModelFiles(order.model), **trust)
     with torch.device("meta"):
         parameters = AutoModelForCausalLM.from_config(config, **trust).parameters()

@@ -1,7 +1,7 @@
 """Choosing the architecture plugin for a configuration."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from core_engine.contracts.architecture import ArchitectureSpec
 from core_engine.contracts.errors import ConfigError, PluginError, Unsupported, lacking
@@ -28,6 +28,14 @@ def choose_architecture(registry: Registry, model: ArchitectureSpec, name: str =
     candidates = (
         [p for p in takers if p.descriptor.priority >= 0] if name == "auto" else [_named(registry, model, name)]
     )
+    trusting_nothing = replace(model, remote_code=False)
+    families = [
+        plugin
+        for plugin in registry.of_kind("architecture")
+        if plugin.descriptor.model_types and plugin.descriptor.priority >= 0 and _takes(plugin, trusting_nothing)
+    ]
+    unasked = next((family for family in families if family not in candidates), None)
+    remedy = "leave out trust_remote_code" if unasked not in takers else "--model-impl auto"
     failures: dict[Plugin, Unsupported | PluginError] = {}
     for plugin in candidates:
         try:
@@ -41,6 +49,8 @@ def choose_architecture(registry: Registry, model: ArchitectureSpec, name: str =
         }
         for loser, why in lost.items():
             logger.warning("architecture %r: %s\n  using %r instead", loser.name, why, plugin.name)
+        if name == "auto" and unasked:
+            logger.warning("the checkpoint's own code runs, and more slowly; %s to use %s", remedy, unasked)
         if name == "auto":
             rivals = (p for p in takers if p.descriptor.model_types and p is not plugin and p not in lost)
             lost |= {rival: _not_asked(rival, plugin) for rival in rivals}
@@ -51,6 +61,11 @@ def choose_architecture(registry: Registry, model: ArchitectureSpec, name: str =
     model_type = model.config.model_type
     # The first knows the family best, and so the true cause.
     first = next(iter(failures.values()), PluginError(f"no installed and enabled architecture takes '{model_type}'"))
+    if unasked and isinstance(first, Unsupported):
+        raise ConfigError(
+            f"the architecture '{model_type}' needs {first}, which {next(iter(failures))} does not implement\n"
+            f"  fix: {remedy}, to use {unasked}"
+        )
     raise lacking(model_type, str(first)) if isinstance(first, Unsupported) else first
 
 

@@ -55,6 +55,7 @@ class LayerEmbeddings:
     """A second embedding of each token, of `width` for every layer and mixed with a projection of the first."""
 
     width: int
+    vocab_size: int
     table: str
     projection: Linear
     norm: Norm

@@ -29,6 +29,11 @@ class CacheLayout:
         pools = [group.pool for group in self.groups]
         return tuple(pools.count(pool) for pool in sorted(set(pools)))
 
+    @cached_property
+    def growing_pools(self) -> list[int]:
+        """Those that hold a sequence's every token."""
+        return sorted({group.pool for group in self.groups if group.window is None})
+
     def blocks(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 

@@ -10,7 +10,7 @@ _HALF_ROOT = 0.5**0.5
 def embed(build: Builder, part: LayerEmbeddings, embedded: Buffer) -> None:
     total = len(build.spec.layers) * part.width
     looked_up = build.buffer("layer embeddings", total)
-    table = build.operations.embedding(build.root + part.table, (build.spec.vocab_size, total))
+    table = build.operations.embedding(build.root + part.table, (part.vocab_size, total))
     build.add(table, build.inputs.token_ids, looked_up)
 
     [projected] = build.project("layer projections", embedded, build.matrix(part.projection, total, embedded.width))

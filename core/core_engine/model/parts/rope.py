@@ -10,6 +10,8 @@ from core_engine.contracts.model.mixers import Rope
 from core_engine.model.builder import Builder
 from core_engine.model.program import Buffer
 
+_POSITIONS_AT_ONCE = 1024
+
 
 def rotate(build: Builder, rope: Rope, query: Buffer, key: Buffer | None) -> None:
     """The first elements of each head, in place. They are in `halves_order` by now."""
@@ -37,11 +39,15 @@ def _table(rope: Rope, length: int) -> Tensor:
     runs = [(rope.frequencies, length)]
     if rope.switch and rope.switch < length:
         runs = [(rope.frequencies, rope.switch), (rope.long_frequencies, length)]
-    positions = [np.arange(count, dtype=np.float32)[:, None] for _, count in runs]
-    # NumPy gives the same bits on any number of threads.
-    angles = np.concatenate([at * np.array(run[0], np.float32) for at, run in zip(positions, runs, strict=True)])
-    table = torch.from_numpy(np.concatenate([np.cos(angles), np.sin(angles)], axis=1)).mul_(rope.scale)
-    if rope.query_growth:
-        beta, period = rope.query_growth
-        table *= torch.from_numpy(1 + beta * np.log1p(np.concatenate(positions) // period))
+    table, row = torch.empty(sum(count for _, count in runs), 2 * len(rope.frequencies), dtype=torch.float32), 0
+    for frequencies, count in runs:
+        for first in range(0, count, _POSITIONS_AT_ONCE):
+            positions = np.arange(first, min(count, first + _POSITIONS_AT_ONCE), dtype=np.float32)[:, None]
+            angles = positions * np.array(frequencies, np.float32)  # NumPy gives the same bits on any threads
+            rows = torch.from_numpy(np.concatenate([np.cos(angles), np.sin(angles)], axis=1)).mul_(rope.scale)
+            if rope.query_growth:
+                beta, period = rope.query_growth
+                rows *= torch.from_numpy(1 + beta * np.log1p(positions // period))
+            table[row : row + len(rows)] = rows
+            row += len(rows)
     return table

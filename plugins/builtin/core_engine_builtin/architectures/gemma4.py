@@ -22,8 +22,11 @@ class Gemma4(Architecture):
         config, embeddings = self.spec.text, None
         if width := getattr(config, "hidden_size_per_layer_input", 0):
             projection, norm = Linear("per_layer_model_projection"), usual.norm(config, "per_layer_projection_norm")
-            embeddings = LayerEmbeddings(width=width, table="embed_tokens_per_layer", projection=projection, norm=norm)
-        sharing = [index for index in range(config.num_hidden_layers) if self._keys_from(index) is not None]
+            if (size := config.vocab_size_per_layer_input) < config.vocab_size:
+                raise Unsupported("embeddings for each layer that leave out some tokens")
+            table = "embed_tokens_per_layer"
+            embeddings = LayerEmbeddings(width=width, vocab_size=size, table=table, projection=projection, norm=norm)
+        sharing = range(config.num_hidden_layers - config.num_kv_shared_layers, config.num_hidden_layers)
         return usual.model(
             self.spec,
             map(self._layer, range(config.num_hidden_layers)),
@@ -39,7 +42,7 @@ class Gemma4(Architecture):
         owners = config.num_hidden_layers - config.num_kv_shared_layers
         alike = [owner for owner in range(owners) if config.layer_types[owner] == config.layer_types[index]]
         if not alike:
-            raise Unsupported("the cache of another model, as it is a draft model")
+            raise Unsupported("the cache of another model")
         return alike[-1] if index >= owners else None
 
     def _layer(self, index: int) -> Layer:
@@ -89,6 +92,6 @@ class Gemma4(Architecture):
     def samples(cls) -> list[dict[str, object]]:
         both = {"model_type": "gemma4_text", "global_head_dim": 64, "final_logit_softcapping": 5.0}
         large = both | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
-        edge = both | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        edge = both | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "vocab_size_per_layer_input": 600}
         moe = large | {"enable_moe_block": True, "hidden_size_per_layer_input": 0}
         return [edge, moe, large | {"model_type": "gemma4_unified_text"}]

@@ -22,7 +22,8 @@ class Mistral(Architecture):
         if config.model_type == "ministral3":
             growth = parameters["llama_4_scaling_beta"], parameters["original_max_position_embeddings"]
         rope = usual.rope(config, query_growth=growth)
-        attention = usual.attention(config, f"{name}.self_attn", rope=rope, window=usual.window(config, index))
+        window = usual.window(config, index if config.model_type == "ministral" else None)
+        attention = usual.attention(config, f"{name}.self_attn", rope=rope, window=window)
         feed_forward = self._experts(name) if config.model_type == "mixtral" else usual.mlp(config, f"{name}.mlp")
         return usual.layer(config, name, attention, feed_forward)
 

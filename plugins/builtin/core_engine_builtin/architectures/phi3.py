@@ -13,7 +13,7 @@ class Phi3(Architecture):
             heads * usual.head_dim(config) for heads in (config.num_attention_heads, config.num_key_value_heads)
         )
         query, key, value = Linear(f"{name}.self_attn.qkv_proj").split(queries, keys, keys)
-        rope, window = usual.rope(config, partial=True), usual.window(config, index)
+        rope, window = usual.rope(config, partial=True), usual.window(config)
         attention = usual.attention(
             config, f"{name}.self_attn", query=query, key=key, value=value, rope=rope, window=window
         )

@@ -11,15 +11,16 @@ class Qwen3(Architecture):
 
     def _layer(self, index: int) -> Layer:
         config, name = self.spec.text, f"layers.{index}"
+        is_moe = "moe" in config.model_type
         attention = usual.attention(
             config,
             f"{name}.self_attn",
             bias=config.attention_bias,
-            window=None if "_vl" in config.model_type else usual.window(config, index),
+            window=None if "_vl" in config.model_type else usual.window(config, None if is_moe else index),
             query_norm=usual.norm(config, f"{name}.self_attn.q_norm"),
             key_norm=usual.norm(config, f"{name}.self_attn.k_norm"),
         )
-        if "moe" not in config.model_type or not has_experts(config, index):
+        if not is_moe or not has_experts(config, index):
             return usual.layer(config, name, attention, usual.mlp(config, f"{name}.mlp"))
         renormalize = config.model_type != "qwen3_moe" or config.norm_topk_prob
         return usual.layer(config, name, attention, experts(config, f"{name}.mlp", renormalize=renormalize))
