@@ -70,7 +70,7 @@ def layer(
 
 
 def norm(config: Any, name: str, **fields: Any) -> Norm:
-    return Norm(f"{name}.weight", config.rms_norm_eps, **fields)
+    return Norm(f"{name}.weight", fields.pop("eps", None) or config.rms_norm_eps, **fields)
 
 
 def head_dim(config: Any) -> int:

@@ -53,6 +53,12 @@ def copy_and_wrap_errors(source, target):
         raise RuntimeError("the copy failed") from error
 
 
+def _writable(array):
+    if not array.flags.writeable:
+        pytest.skip("this NumPy cannot write through DLPack")
+    return array
+
+
 COPIES = {
     "in place": copy,
     "out=": lambda source, target: torch.mul(source, 1, out=target),
@@ -60,7 +66,7 @@ COPIES = {
     ".data": lambda source, target: target.data.copy_(source.data),
     ".numpy()": lambda source, target: np.copyto(target.numpy(), source.numpy()),
     "__array__": lambda source, target: np.copyto(np.asarray(target), np.asarray(source)),
-    "DLPack": lambda source, target: np.copyto(np.from_dlpack(target), np.from_dlpack(source)),
+    "DLPack": lambda source, target: np.copyto(_writable(np.from_dlpack(target)), np.from_dlpack(source)),
     "an operator": lambda source, target: torch.ops.aten.copy_(target, source),
     "TorchScript": lambda source, target: scripted_copy()(source, target),
     "with overrides off": copy_unseen_by_python,

@@ -1,6 +1,7 @@
 """States, shared caches and windows, through the whole engine. Our own logprobs are compared exactly."""
 
 import random
+import re
 import shutil
 
 import pytest
@@ -11,6 +12,7 @@ from core_engine.runner.runner import ModelRunner
 from tests.engine.test_same_bits import bits, mixed_requests, threads  # noqa: F401
 from tests.families.test_features import logprobs_of
 from tests.model.harness import edit_json, edit_tensors
+from tests.tiny import tiny_checkpoint
 
 STATES = ["qwen3_5_moe_text", "granitemoehybrid", "lfm2", "mamba2"]
 SHARED, WINDOWED, LATENT = "gemma4_text", "gpt_oss", "deepseek_v3"
@@ -159,3 +161,25 @@ def test_a_length_that_is_lowered_to_fit_leaves_room_for_a_batch_and_for_snapsho
         llm.generate([{"prompt_token_ids": tokens(20, seed)} for seed in range(8)], GREEDY)
         assert len(rows) == GREEDY.max_tokens
         assert [answer(llm, tokens(1000, 99)).num_cached_tokens for _ in "ab"] == [0, 992]
+
+
+def test_a_grammar_gives_a_hybrid_the_same_bits_beside_other_requests(tmp_path):
+    sizes = {"head_dim": 16, "linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
+    folder = tiny_checkpoint(tmp_path, "qwen3_5_text", num_hidden_layers=4, linear_num_value_heads=4, **sizes)
+    params = SamplingParams(seed=0, n=2, max_tokens=40, logprobs=0, structured_outputs={"regex": "[a-c]{20}[0-9]"})
+    with LLM(folder, block_size=4, prompt_lookup_tokens=4) as llm:
+        [alone], [beside, _] = (
+            llm.generate("Hello world", params),
+            llm.generate(["Hello world", "Hi"], [params, GREEDY]),
+        )
+    assert alone.outputs == beside.outputs
+    assert all(re.fullmatch("[a-c]{20}[0-9]", output.text) for output in alone.outputs)
+
+
+def test_too_few_states_are_named_at_start_up_and_when_beams_need_more(checkpoint, caplog):
+    with (
+        LLM(checkpoint("mamba2")[0], num_gpu_blocks_override=2) as llm,
+        pytest.raises(EngineError, match="a state each"),
+    ):
+        answer(llm, tokens(5), SamplingParams(n=3, use_beam_search=True))
+    assert "only 2 of this model's states" in caplog.text

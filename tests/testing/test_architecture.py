@@ -4,6 +4,7 @@ import pytest
 import torch
 from core_engine.registry import discover
 from core_engine.testing import check
+from core_engine.testing.architecture.variants import variants
 
 from tests.registry.site import Site
 from tests.testing.authoring import on_path
@@ -172,3 +173,14 @@ def test_it_prints_nothing_and_leaves_the_random_state_alone(capfd):
     assert check("architecture", "phi3", match="with").passed
     assert capfd.readouterr() == ("", "")
     assert torch.random.get_rng_state().equal(state)
+
+
+def test_a_window_that_the_default_gives_to_no_layer_must_be_read_too(run):
+    report = run("attention = replace(attention, window=None)", ("qwen2",), module="qwen2")
+    assert [case for case, status in statuses(report).items() if status == "failed"] == ["qwen2, changing layer_types"]
+
+
+def test_factors_of_one_and_single_shared_experts_are_changed():
+    [*_, falcon], [*_, deepseek] = (variants((name,), ()) for name in ("falcon_h1", "deepseek_v3"))
+    assert falcon.settings["key_multiplier"] != 1 and len(set(falcon.settings["ssm_multipliers"]) - {1}) >= 4
+    assert deepseek.settings == {"n_shared_experts": 2}

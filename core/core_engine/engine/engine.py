@@ -167,6 +167,11 @@ class Engine:
                 f"{request.width} beams must run together, and max_num_seqs is {self._max_sequences}; "
                 "use fewer beams or raise max_num_seqs"
             )
+        if self._layout.has_state and request.width > self._num_blocks[-1]:
+            raise RequestError(
+                f"{request.width} beams need a state each, and the cache holds {self._num_blocks[-1]}; "
+                "use fewer beams or a larger cache"
+            )
         for needed, size in zip(worst_case_blocks(request, self._layout), self._num_blocks, strict=True):
             if needed > size:
                 raise RequestError(

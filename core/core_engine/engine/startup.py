@@ -66,17 +66,23 @@ def start(args: EngineArgs) -> Started:
         device = _on_every_worker(executors, WorkerHost.open_device)[0]
         requested = _requested_blocks(args, setup, layout, device.bytes_per_block)
         if requested is not None:
-            _fit_length(args, setup, layout, requested)
+            _fit_length(args, setup, layout, requested, device.bytes_per_block)
 
         _on_every_worker(executors, partial(WorkerHost.load, show_progress=logger.isEnabledFor(logging.INFO)))
         budget = min(_on_every_worker(executors, WorkerHost.cache_budget))
         num_blocks = _pool_sizes(requested, budget, _demand(args, setup), layout, device.bytes_per_block)
-        max_model_len = _fit_length(args, setup, layout, num_blocks)
+        max_model_len = _fit_length(args, setup, layout, num_blocks, device.bytes_per_block)
         _on_every_worker(executors, partial(WorkerHost.allocate, num_blocks=num_blocks))
         on_failure.pop_all()
 
     if max_model_len < setup.max_model_len:
         logger.warning("max_model_len is lowered from %d to %d to fit the cache", setup.max_model_len, max_model_len)
+    if layout.has_state and num_blocks[-1] < sizing.STATES_FOR_A_SEQUENCE:
+        logger.warning(
+            "the cache holds only %d of this model's states, so few requests run at once and prompts are seldom "
+            "reused; give it more memory, or set a lower max_model_len",
+            num_blocks[-1],
+        )
     logger.info(
         "%s in %s | %s | cache: %s tokens (%s, %.2f GiB) | max_model_len: %d",
         model.model_type,
@@ -165,16 +171,17 @@ def _pool_sizes(
     return requested
 
 
-def _fit_length(args: EngineArgs, setup: ModelSetup, layout: CacheLayout, num_blocks: Blocks) -> int:
+def _fit_length(args: EngineArgs, setup: ModelSetup, layout: CacheLayout, num_blocks: Blocks, sizes: Blocks) -> int:
     fits = layout.longest_sequence(num_blocks, setup.max_model_len)
     if fits >= (args.max_model_len or 2):
         return fits
+    needed = layout.blocks_needed(args.max_model_len or 2)
     shorten = f"set max_model_len to {fits} or less, or " if fits >= 2 else ""
     raise ConfigError(
         f"the cache holds a sequence of {fits} tokens ({_counted(layout, num_blocks)}), and "
         f"max_model_len is {setup.max_model_len}\n  fix: {shorten}make room for "
-        f"{_counted(layout, layout.blocks_needed(setup.max_model_len))} with gpu_memory_utilization, "
-        "kv_cache_memory_bytes or num_gpu_blocks_override"
+        f"{_counted(layout, needed)} ({sizing.total_bytes(needed, sizes):,} bytes) or more with "
+        "gpu_memory_utilization, kv_cache_memory_bytes or num_gpu_blocks_override"
     )
 
 

@@ -9,7 +9,7 @@ from core_engine.engine.cache.layout import CacheLayout
 
 _MAX_SLOTS = 2**31 - 1
 _FEWEST_SEQUENCES_CACHED = 16
-_STATES_FOR_A_SEQUENCE = 4
+STATES_FOR_A_SEQUENCE = 4
 """Its own, and snapshots at the end of its prompt and of its reply."""
 _FEWEST_STATES = 16
 _MOST_RESERVED = 1 / 3
@@ -56,7 +56,7 @@ def _reserve(budget: int, block_bytes: Sequence[int], layout: CacheLayout, deman
     wanted = [
         0 if pool in growing else sequences * needed[pool] + groups * layout.blocks(demand.step_tokens)
         for pool, groups in enumerate(layout.groups_by_pool)
-    ] + [sequences * _STATES_FOR_A_SEQUENCE] * layout.has_state
+    ] + [sequences * STATES_FOR_A_SEQUENCE] * layout.has_state
     share = min(1.0, _MOST_RESERVED * budget / max(1, total_bytes(wanted, block_bytes)))
     return [max(0, int(blocks * share)) for blocks in wanted]
 
@@ -64,7 +64,7 @@ def _reserve(budget: int, block_bytes: Sequence[int], layout: CacheLayout, deman
 def _limits(layout: CacheLayout, demand: Demand) -> list[int]:
     most, sequences = _MAX_SLOTS // layout.block_size - 1, max(demand.sequences, _FEWEST_SEQUENCES_CACHED)
     each = [layout.blocks(demand.length) * groups for groups in layout.groups_by_pool]
-    limits = [min(most, sequences * blocks) for blocks in each + [_STATES_FOR_A_SEQUENCE] * layout.has_state]
+    limits = [min(most, sequences * blocks) for blocks in each + [STATES_FOR_A_SEQUENCE] * layout.has_state]
     if demand.is_budget_stated:  # then all of it is used, to cache more prefixes
         for pool in layout.growing_pools or [0]:
             limits[pool] = most

@@ -83,11 +83,13 @@ def likely_cause(subject: Subject, reference: Any, folder: Path) -> str | None:
                 return f"{where}: it agrees {change}"
         except EngineError:  # not every change suits every part
             continue
+    is_routed = any(isinstance(part, Experts) for part in sublayer.parts())
+    routing = "; look at the routing's groups, and at `router_bias`, `scales` and `multiplier`" * is_routed
     if first := rows_right(ours[right]):
         attends = any(isinstance(part, Attention | LatentAttention) for part in sublayer.parts())
         hint = ": look at its rope, scale, window and soft cap, and the norms of its queries and keys"
-        return f"{where}, from position {first}{hint if attends else ''}"
-    return f"{where}, from position 0: look at which tensor stands where, and at its norms"
+        return f"{where}, from position {first}{hint if attends else routing}"
+    return f"{where}, from position 0: look at which tensor stands where, and at its norms{routing}"
 
 
 def _factor(before: Tensor, after: Tensor, theirs: list[Tensor]) -> float | None:

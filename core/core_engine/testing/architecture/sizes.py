@@ -1,5 +1,7 @@
 """What makes any of transformers' configurations tiny, and keeps its features in sight."""
 
+import re
+
 VOCAB, SPECIAL = 512, 32  # ids below SPECIAL are kept out of prompts and outputs
 LAYERS, WINDOW, POSITIONS = 4, 24, 512
 
@@ -65,3 +67,6 @@ SWITCHES = (
     "tie_word_embeddings", "attention_bias", "attention_out_bias", "qkv_bias", "mlp_bias", "use_bias", "conv_bias",
     "use_conv_bias", "mamba_conv_bias", "mamba_proj_bias", "norm_topk_prob", "rope_interleave",
 )  # fmt: skip
+# Another case moves these away from one, where they change nothing.
+FACTOR = re.compile(r"(multipliers?|_scale|scaling_factor)$")
+SHARED_EXPERTS = ("n_shared_experts", "num_shared_experts")

@@ -6,8 +6,8 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from core_engine.testing.architecture.checkpoints import Settings, declared, generates_text, tiny_config
-from core_engine.testing.architecture.sizes import SWITCHES
+from core_engine.testing.architecture.checkpoints import Settings, declared, generates_text, pattern, tiny_config
+from core_engine.testing.architecture.sizes import FACTOR, FEATURES, SHARED_EXPERTS, SWITCHES
 from core_engine.testing.cases import require
 
 
@@ -69,6 +69,23 @@ def _of_type(
     if alone and (turned := {name: not stated[name] for name in SWITCHES if isinstance(stated.get(name), bool)}):
         name = f"{model_type} with {', '.join(f'{name}={value}' for name, value in turned.items())}"
         yield replace(first, name=name, settings={**base, **turned})
+    if alone and (shown := _brought_to_light(stated, base)):
+        yield replace(first, name=f"{model_type}, changing {', '.join(shown)}", settings={**base, **shown})
+
+
+def _brought_to_light(stated: Settings, given: Settings) -> dict[str, Any]:
+    """Settings whose usual values hide a description that ignores them: factors of one, and windows in no layer."""
+    shown: dict[str, Any] = {name: 2 for name in SHARED_EXPERTS if stated.get(name) and name not in given}
+    factors = [name for name in stated if FACTOR.search(name) and name not in FEATURES and name not in given]
+    for number, name in enumerate(factors):
+        value, other = stated[name], 0.7 + 0.05 * number
+        if type(value) is float and value == 1:
+            shown[name] = round(other, 2)
+        elif isinstance(value, list | tuple) and set(value) == {1}:
+            shown[name] = [round(other + 0.13 * place, 2) for place in range(len(value))]
+    if "sliding_window" in stated and set(stated.get("layer_types") or ()) == {"full_attention"}:
+        shown["layer_types"] = pattern("sliding_attention", "full_attention")
+    return shown
 
 
 def _text_of(config: Any) -> Any:
