@@ -29,6 +29,8 @@ class ModelDescription:
     stored_with: Descriptor | None = None
     """The installed method that the checkpoint is stored in."""
     trust_remote_code: bool = False
+    remote_code: bool = False
+    """The checkpoint's own model code is to run."""
     load_format: str = "auto"
     passed_over: tuple[tuple[str, str], ...] = ()
     """Each other architecture that was asked, and why it was not taken."""

@@ -50,7 +50,7 @@ def start(args: EngineArgs) -> Started:
         choices = choose_backends(registry, args, model)
         tokenizer = load_tokenizer(model, args.tokenizer)
     setup = choices.setup
-    layout = _layout_of(setup)
+    layout, demand = _layout_of(setup), _demand(args, setup)
     worker = WorkerSpec(device=choices.device, setup=HostSetup(model=setup, backends=choices.names, registry=registry))
 
     with ExitStack() as on_failure:
@@ -64,13 +64,13 @@ def start(args: EngineArgs) -> Started:
         for handshake in _on_every_worker(executors, WorkerHost.handshake):
             _compare_versions(registry.versions(choices.names), handshake)
         device = _on_every_worker(executors, WorkerHost.open_device)[0]
-        requested = _requested_blocks(args, setup, layout, device.bytes_per_block)
+        requested = _requested_blocks(args, demand, layout, device.bytes_per_block)
         if requested is not None:
             _fit_length(args, setup, layout, requested, device.bytes_per_block)
 
         _on_every_worker(executors, partial(WorkerHost.load, show_progress=logger.isEnabledFor(logging.INFO)))
         budget = min(_on_every_worker(executors, WorkerHost.cache_budget))
-        num_blocks = _pool_sizes(requested, budget, _demand(args, setup), layout, device.bytes_per_block)
+        num_blocks = _pool_sizes(requested, budget, demand, layout, device.bytes_per_block)
         max_model_len = _fit_length(args, setup, layout, num_blocks, device.bytes_per_block)
         _on_every_worker(executors, partial(WorkerHost.allocate, num_blocks=num_blocks))
         on_failure.pop_all()
@@ -152,11 +152,11 @@ def _demand(args: EngineArgs, setup: ModelSetup) -> sizing.Demand:
     )
 
 
-def _requested_blocks(args: EngineArgs, setup: ModelSetup, layout: CacheLayout, sizes: Blocks) -> Blocks | None:
+def _requested_blocks(args: EngineArgs, demand: sizing.Demand, layout: CacheLayout, sizes: Blocks) -> Blocks | None:
     if args.num_gpu_blocks_override is not None:
         return sizing.blocks_as_stated(args.num_gpu_blocks_override, sizes, layout)
     if args.kv_cache_memory_bytes is not None:
-        return sizing.blocks_within(args.kv_cache_memory_bytes, sizes, layout, _demand(args, setup))
+        return sizing.blocks_within(args.kv_cache_memory_bytes, sizes, layout, demand)
     return None
 
 

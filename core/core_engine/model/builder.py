@@ -26,10 +26,10 @@ class Builder:
         self.root = next(stored, spec.roots[0])
         self.calls: list[Call] = []
         self.layer = 0
-        self.places: dict[int, int] = {}
-        """By layer, the place of its mixer's cache in `spec.caches`."""
         self.place = -1
-        """Of the cache of the mixer that is being added."""
+        """Of the cache of the mixer that is being added, in `spec.caches`."""
+        self.keys_of: dict[int, dict[str, Any]] = {}
+        """By layer, the arguments of `Caches.attend` that say what its attention stores, and where."""
         self.mixed: tuple[int, Buffer] | None = None
         """After so many calls no token reads another any more, and this is what the last mixer gave."""
         self._kept: dict[Hashable, Any] = {}
@@ -62,6 +62,11 @@ class Builder:
 
     def on_device(self, tensor: Tensor) -> Tensor:
         return tensor.contiguous().to(self.kernels.spec.device)
+
+    def by_head(self, name: str, heads: int) -> Tensor:
+        """This rank's share of a tensor with one number for each head."""
+        share = self.ranks.share(heads)
+        return self.on_device(self.floats(name, heads)[share.start : share.stop])
 
     def project(self, role: Hashable, x: Buffer, *parts: Matrix) -> list[Buffer]:
         """Each part's outputs, from as few products as their formats allow."""
@@ -96,7 +101,13 @@ class Builder:
             group, own = whole.columns(first, first + size), weight[start + first : start + first + size]
             self.add(self.kernels.rms_norm, x=group, weight=own, eps=norm.eps, out=group)
         if whole is not x:
-            self.add(self.kernels.scale_add, x=whole.columns(share.start, share.stop), factor=1.0, addend=None, out=x)
+            self.copy(whole.columns(share.start, share.stop), x)
+
+    def copy(self, x: Buffer, out: Buffer) -> None:
+        self.add(self.kernels.scale_add, x=x, factor=1.0, addend=None, out=out)
+
+    def accumulate(self, x: Buffer, total: Buffer) -> None:
+        self.add(self.kernels.scale_add, x=x, factor=1.0, addend=total, out=total)
 
     def scale(self, x: Buffer, factor: float) -> None:
         if factor != 1:

@@ -59,7 +59,8 @@ class Decoder:
         self.recordable = operations.recordable
 
     def forward(self, count: int) -> None:
-        program.run(self._mixing + self._rest, count)
+        self.begin(count)
+        program.run(self._rest, count)
 
     def begin(self, count: int) -> None:
         program.run(self._mixing, count)
@@ -93,7 +94,7 @@ class _ResidualStream:
         build, behind, self._behind = self._build, self._behind, False
         if norm is None:
             if behind:
-                build.add(build.kernels.scale_add, x=self._update, factor=1.0, addend=self.residual, out=self.residual)
+                build.accumulate(self._update, self.residual)
             return self.residual
         if behind:
             weight = build.norm_weight(norm, self.residual.width)
@@ -127,10 +128,10 @@ def _add_sublayer(build: Builder, sublayer: Sublayer, x: Buffer, out: Buffer, de
             result = build.buffer(("result", depth), x.width) if number else out
             _add_sublayer(build, inner, normed, result, depth + 1)
             if number:
-                build.add(build.kernels.scale_add, x=result, factor=1.0, addend=out, out=out)
+                build.accumulate(result, out)
     else:
         if isinstance(sublayer.part, mixers.Mixer):
-            build.place = build.places[build.layer] = build.place + 1
+            build.place += 1
         _PARTS[type(sublayer.part)](build, sublayer.part, x, out)
         if isinstance(sublayer.part, mixers.Mixer) and build.ranks.size > 1:
             build.mark_mixed(out)  # only the sum shows every rank a number of another's that is not finite

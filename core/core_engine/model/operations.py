@@ -120,6 +120,20 @@ class Operations:
 
         return run
 
+    def read_experts(
+        self, gate: Linear | None, up: Linear, down: Linear, *, count: int, width: int, inner: int, root: str = ""
+    ) -> list[ExpertMatrices]:
+        """This rank's share of each, whether they are stored one by one or stacked."""
+        read, share = partial(self.weights.matrix, root=root), self.ranks.share(inner)
+        return [
+            (
+                read(gate, (inner, width), expert=expert).outputs(share) if gate else None,
+                read(up, (inner, width), expert=expert).outputs(share),
+                read(down, (width, inner), expert=expert).inputs(share),
+            )
+            for expert in range(count)
+        ]
+
     def mixture(self, experts: Sequence[ExpertMatrices], activation: ExpertActivation) -> Callable[..., None]:
         """As `Kernels.mixture`, without its weights."""
         kernels = self.kernels

@@ -29,10 +29,14 @@ class Weights:
     _recent: dict[str, Any] = field(default_factory=dict)
 
     def tensor(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        tensor = self._read(name, dtype)
+        _check_shape(name, tensor.shape, shape)
+        return tensor
+
+    def _read(self, name: str, dtype: torch.dtype) -> Tensor:
         tensor = self.checkpoint.read(name)
         if dtype.is_floating_point and tensor.dtype not in _DENSE_TYPES:
             raise self._unexplained(f"{name} of type {tensor.dtype}")
-        _check_shape(name, tensor.shape, shape)
         return tensor.to(dtype)
 
     def _stored(self, name: str, shape: tuple[int, int], *, bias: bool, transposed: bool) -> Matrix:
@@ -86,14 +90,8 @@ class Weights:
         return matrix
 
     def _from_stack(self, name: str, expert: int, shape: tuple[int, int], linear: Linear) -> Matrix:
-        def read(name: str, dtype: torch.dtype) -> Tensor:
-            stack = self.checkpoint.read(name)
-            if stack.dtype not in _DENSE_TYPES:
-                raise self._unexplained(f"{name} of type {stack.dtype}")
-            return stack.to(dtype)
-
         def of_expert(name: str, dtype: torch.dtype) -> Tensor:
-            stack: Tensor = self._recently(name, partial(read, name, dtype))
+            stack: Tensor = self._recently(name, partial(self._read, name, dtype))
             if stack.ndim < 2 or expert >= len(stack):
                 raise ConfigError(f"the tensor {name} has shape {list(stack.shape)}, and lacks expert {expert}")
             return stack[expert]

@@ -28,13 +28,7 @@ def choose_architecture(registry: Registry, model: ArchitectureSpec, name: str =
     candidates = (
         [p for p in takers if p.descriptor.priority >= 0] if name == "auto" else [_named(registry, model, name)]
     )
-    trusting_nothing = replace(model, remote_code=False)
-    families = [
-        plugin
-        for plugin in registry.of_kind("architecture")
-        if plugin.descriptor.model_types and plugin.descriptor.priority >= 0 and _takes(plugin, trusting_nothing)
-    ]
-    unasked = next((family for family in families if family not in candidates), None)
+    unasked = _family_left_out(registry, model, candidates)
     remedy = "leave out trust_remote_code" if unasked not in takers else "--model-impl auto"
     failures: dict[Plugin, Unsupported | PluginError] = {}
     for plugin in candidates:
@@ -67,6 +61,13 @@ def choose_architecture(registry: Registry, model: ArchitectureSpec, name: str =
             f"  fix: {remedy}, to use {unasked}"
         )
     raise lacking(model_type, str(first)) if isinstance(first, Unsupported) else first
+
+
+def _family_left_out(registry: Registry, model: ArchitectureSpec, candidates: list[Plugin]) -> Plugin | None:
+    """One that would be asked, but for trust_remote_code or model_impl."""
+    untrusted = replace(model, remote_code=False)
+    families = (p for p in registry.of_kind("architecture") if p.descriptor.model_types and p.descriptor.priority >= 0)
+    return next((family for family in families if _takes(family, untrusted) and family not in candidates), None)
 
 
 def _named(registry: Registry, model: ArchitectureSpec, name: str) -> Plugin:

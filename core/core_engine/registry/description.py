@@ -34,7 +34,7 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
         )
 
     methods = [plugin.descriptor for plugin in registry.of_kind("quantization")]
-    stored_method, settings = stored_quantization(files, config, methods)
+    stored_method, settings = _stored_quantization(files, config, methods)
     method = _agreed_quantization(args, stored_method, methods)
     return ModelDescription(
         files=files,
@@ -49,6 +49,7 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
         quantize_on_load=method != stored_method,
         stored_with=next((one for one in methods if one.name == stored_method), None),
         trust_remote_code=args.trust_remote_code,
+        remote_code=remote_code,
         load_format=args.load_format,
     )
 
@@ -65,7 +66,7 @@ def _eos_token_ids(files: ModelFiles, model: ArchitectureSpec, vocab_size: int) 
     return frozenset(token for token in ids if isinstance(token, int) and 0 <= token < vocab_size)
 
 
-def stored_quantization(
+def _stored_quantization(
     files: ModelFiles, config: Any, methods: list[Descriptor]
 ) -> tuple[str | None, Mapping[str, Any]]:
     if settings := getattr(config, "quantization_config", None):

@@ -10,9 +10,8 @@ from core_engine.config.sampling import SamplingParams, StructuredOutputs
 from core_engine.contracts.errors import EngineError, RequestError
 from core_engine.engine.outputs import CompletionOutput, RequestOutput
 from core_engine.engine.request import Request
+from core_engine.engine.scheduling.batcher import Delivery
 from core_engine.engine.structured.grammar import Grammar, GrammarCompiler
-
-Delivery = tuple[Request, RequestOutput | EngineError]
 
 
 class StopCheck:

@@ -11,7 +11,6 @@ from core_engine import usual
 from core_engine.contracts import plain
 from core_engine.contracts.errors import Unsupported
 from core_engine.contracts.model.tensors import Linear
-from core_engine.model.matrix import Matrix
 from core_engine.model.operations import ExpertMatrices, Operations
 
 
@@ -53,7 +52,6 @@ def experts_module(module: Any, name: str, operations: Operations) -> nn.Module:
 
 
 def _read(module: Any, name: str, operations: Operations) -> list[ExpertMatrices]:
-    """This rank's share of each expert, whether they are stored one by one or stacked."""
     count, width, inner = (module.down_proj.mT if module.is_transposed else module.down_proj).shape
 
     def stack(part: str) -> Linear:
@@ -64,21 +62,10 @@ def _read(module: Any, name: str, operations: Operations) -> list[ExpertMatrices
             stacked |= Linear(f"{name}.{{}}.{part}", bias=module.has_bias)
         return stacked
 
-    def read(linear: Linear, expert: int, *shape: int) -> Matrix:
-        return operations.weights.matrix(linear, (shape[0], shape[1]), expert=expert)
-
     gate, up = None, stack("up_proj")
     if module.has_gate:
         both = stack("gate_up_proj")
         gate, up = both.split(inner, inner) if module.is_concatenated else both.split(1, 1, repeat=inner)
         gate = spellings(gate, "gate_proj", "w1")
     up, down = spellings(up, "up_proj", "w3"), spellings(stack("down_proj"), "down_proj", "w2")
-    share = operations.ranks.share(inner)
-    return [
-        (
-            read(gate, expert, inner, width).outputs(share) if gate else None,
-            read(up, expert, inner, width).outputs(share),
-            read(down, expert, width, inner).inputs(share),
-        )
-        for expert in range(count)
-    ]
+    return operations.read_experts(gate, up, down, count=count, width=width, inner=inner)

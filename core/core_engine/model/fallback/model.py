@@ -133,9 +133,8 @@ class FallbackModel:
 def _weightless(setup: ModelSetup, dtype: torch.dtype) -> Any:
     """The model's modules, with the buffers that no checkpoint holds and no parameter's memory."""
     interface.register()
-    files, trusted = setup.model.files, setup.model.trust_remote_code
-    config = files.config(trust_remote_code=trusted)
-    remote_code = trusted and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    files, remote_code = setup.model.files, setup.model.remote_code
+    config = files.config(trust_remote_code=setup.model.trust_remote_code)
     has_towers = not remote_code and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     with files.clean_copy(*(["*.py"] if remote_code else [])) as code, torch.device("meta"):
         config.name_or_path = str(code)  # where transformers looks for the checkpoint's code

@@ -45,21 +45,16 @@ def attention(build: Builder, part: Attention, x: Buffer, out: Buffer) -> None:
     if part.keys_from is None:
         key, value = states["key"], states.get("value") or build.buffer((role, "value"), states["key"].width)
         if "value" not in states:
-            build.add(build.kernels.scale_add, x=key, factor=1.0, addend=None, out=value)
+            build.copy(key, value)
         normalize(part.key_norm, key, part.kv_heads, order)
         normalize(part.value_norm, value, part.kv_heads)
+        build.keys_of[build.layer] = {"place": build.place, "key": key.heads(size), "value": value.heads(size)}
+    cached = build.keys_of[build.layer if part.keys_from is None else part.keys_from]
     if part.rope:
-        rotate(build, part.rope, query.heads(size), key.heads(size) if part.keys_from is None else None)
-    owner = build.layer if part.keys_from is None else part.keys_from
-    cached = build.once(
-        ("cached", owner, build.places[owner]),
-        lambda: {"place": build.place, "key": key.heads(size), "value": value.heads(size)},
-    )
+        rotate(build, part.rope, query.heads(size), cached["key"] if part.keys_from is None else None)
 
-    attended, sinks = build.buffer("mixed", len(share)), {}
-    if part.sinks:
-        heads = build.ranks.share(part.heads)
-        sinks["sinks"] = build.on_device(build.floats(part.sinks, part.heads)[heads.start : heads.stop])
+    attended = build.buffer("mixed", len(share))
+    sinks = {"sinks": build.by_head(part.sinks, part.heads)} if part.sinks else {}
     build.add(build.caches.attend, query=query.heads(size), out=attended.heads(size), **cached, **sinks)
     if part.gate:
         build.add(build.kernels.gate, gate=states["gate"], up=attended, function="sigmoid", out=attended)
@@ -94,8 +89,7 @@ def latent_attention(build: Builder, part: LatentAttention, x: Buffer, out: Buff
     absorbed, attended = (build.buffer(role, len(heads) * size) for role in ("absorbed", "mixed"))
     for own, target, matrix in zip(_each(query, nope + rotary), _each(absorbed, size), to_keys, strict=True):
         build.add(_linear(build, matrix.T), own.columns(0, nope), target.columns(0, rank))
-        turned = own.columns(nope, nope + rotary)
-        build.add(build.kernels.scale_add, x=turned, factor=1.0, addend=None, out=target.columns(rank, size))
+        build.copy(own.columns(nope, nope + rotary), target.columns(rank, size))
     key = latent.heads(size)
     rotate(build, part.rope, absorbed.heads(size).columns(rank, size), key.columns(rank, size))
     build.add(

@@ -3,9 +3,8 @@
 import torch
 
 from core_engine.contracts.model.feed_forward import Experts
-from core_engine.contracts.model.tensors import Linear, Norm
+from core_engine.contracts.model.tensors import Norm
 from core_engine.model.builder import Builder
-from core_engine.model.matrix import Matrix
 from core_engine.model.program import Buffer
 
 
@@ -17,25 +16,16 @@ def experts(build: Builder, part: Experts, x: Buffer, out: Buffer) -> None:
         [x] = build.project("expert input", x, build.matrix(part.latent[1], part.latent[0], x.width))
         result = build.buffer("expert output", x.width)
 
-    def read(linear: Linear, number: int, *shape: int) -> Matrix:
-        return build.matrix(linear, shape[0], shape[1], expert=number)
-
-    share = build.ranks.share(part.width)
-    matrices = [
-        (
-            read(part.gate, number, part.width, x.width).outputs(share) if part.gate else None,
-            read(part.up, number, part.width, x.width).outputs(share),
-            read(part.down, number, x.width, part.width).inputs(share),
-        )
-        for number in range(part.count)
-    ]
+    operations, routing = build.operations, part.routing
+    matrices = operations.read_experts(
+        part.gate, part.up, part.down, count=part.count, width=x.width, inner=part.width, root=build.root
+    )
     bias = build.on_device(build.floats(part.router_bias, part.count)) if part.router_bias else None
     scales = None
     if part.scales or part.multiplier != 1:
         stored = build.floats(part.scales, part.count) if part.scales else torch.ones(part.count)
         scales = build.on_device(stored * part.multiplier)
 
-    operations, routing = build.operations, part.routing
     if bias is None and scales is None and (fused := operations.fused_experts(matrices, routing, part.activation)):
         build.add(fused, x=x, router_logits=logits, out=result)
     else:

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from core_engine.contracts.model.mixers import GatedDeltaNet, Mamba2, ShortConvolution
 from core_engine.contracts.model.tensors import Convolution, Linear
 from core_engine.model.builder import Builder
@@ -32,8 +30,8 @@ def gated_delta_net(build: Builder, part: GatedDeltaNet, x: Buffer, out: Buffer)
         value=value.heads(part.value_dim),
         beta=beta,
         dt=dt,
-        dt_bias=_by_head(build, part.dt_bias, part.value_heads),
-        rates=_by_head(build, part.a_log, part.value_heads).exp(),
+        dt_bias=build.by_head(part.dt_bias, part.value_heads),
+        rates=build.by_head(part.a_log, part.value_heads).exp(),
         out=mixed.heads(part.value_dim),
     )
     build.mark_mixed(mixed)
@@ -57,10 +55,10 @@ def mamba2(build: Builder, part: Mamba2, x: Buffer, out: Buffer) -> None:
         key=key.heads(part.state_dim),
         value=value.heads(part.head_dim),
         dt=dt,
-        dt_bias=_by_head(build, part.dt_bias, part.heads),
+        dt_bias=build.by_head(part.dt_bias, part.heads),
         dt_limits=part.dt_limits,
-        rates=_by_head(build, part.a_log, part.heads).exp(),
-        skip=_by_head(build, part.skip, part.heads),
+        rates=build.by_head(part.a_log, part.heads).exp(),
+        skip=build.by_head(part.skip, part.heads),
         out=mixed.heads(part.head_dim),
     )
     build.mark_mixed(mixed)
@@ -110,8 +108,3 @@ def _add_on_state(build: Builder, operation: Callable[..., None], part: int, **a
     build.add(
         lambda **given: operation(state=caches.state(place, part), **given), rows=build.inputs.state_rows, **arguments
     )
-
-
-def _by_head(build: Builder, name: str, heads: int) -> Tensor:
-    share = build.ranks.share(heads)
-    return build.on_device(build.floats(name, heads)[share.start : share.stop])

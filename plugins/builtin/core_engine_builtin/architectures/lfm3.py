@@ -1,18 +1,11 @@
 """LFM3: LFM2's convolutions, with windows, a gate for each head and norms after the parts."""
 
-from core_engine.plugin import Architecture, Attention, Layer, Linear, ModelSpec, Norm, Sublayer, usual
+from core_engine.plugin import Attention, Layer, Linear, Norm, Sublayer, usual
 
-from core_engine_builtin.architectures.lfm2 import PROJECTIONS, short_convolution
+from core_engine_builtin.architectures.lfm2 import PROJECTIONS, Lfm2, short_convolution
 
 
-class Lfm3(Architecture):
-    def describe(self) -> ModelSpec:
-        layers = map(self._layer, range(self.spec.text.num_hidden_layers))
-        return usual.model(self.spec, layers, final_norm=self._norm("embedding_norm"))
-
-    def _norm(self, name: str) -> Norm:
-        return Norm(f"{name}.weight", self.spec.text.norm_eps)
-
+class Lfm3(Lfm2):
     def _layer(self, index: int) -> Layer:
         config, name = self.spec.text, f"layers.{index}"
         is_convolution = config.layer_types[index] == "conv"
@@ -37,3 +30,7 @@ class Lfm3(Architecture):
             key_norm=usual.norm(config, f"{name}.k_norm"),
             head_gate=Linear(f"{name}.gate_proj") | Linear(f"{name}.g_proj") if config.use_attention_gate else None,
         )
+
+    @classmethod
+    def samples(cls) -> list[dict[str, object]]:
+        return []
