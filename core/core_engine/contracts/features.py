@@ -7,6 +7,14 @@ SINKS = "sinks"
 
 # kernels
 PACKED_WEIGHTS = "packed_weights"
+# The forms of `PackedWeight`. Kernels that lack one get the same numbers in a larger form.
+FIVE_AND_SIX_BITS = "five_and_six_bits"
+FLOAT_CODES = "float_codes"
+FLOAT_OFFSETS = "float_offsets"
+BYTE_SCALES = "byte_scales"
+TWO_LEVEL_SCALES = "two_level_scales"
+PACKED_EMBEDDINGS = "packed_embeddings"
+PACKED_FORMS = (FIVE_AND_SIX_BITS, FLOAT_CODES, FLOAT_OFFSETS, BYTE_SCALES, TWO_LEVEL_SCALES, PACKED_EMBEDDINGS)
 
 # attention and kernels: every operation can be recorded by the worker whose `Capture.feature` this is
 CUDA_GRAPH = "cuda_graph"

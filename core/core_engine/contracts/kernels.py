@@ -128,6 +128,10 @@ class Kernels(ABC):
         table = self.prepare_embedding(weight=weight)
         return table, self.prepare_linear(weight=table, bias=None)
 
+    def prepare_packed_embedding(self, *, weight: PackedWeight) -> tuple[Any, Any]:
+        """As `prepare_tied`, whether or not the linear layer is used. Called only with PACKED_EMBEDDINGS."""
+        raise NotImplementedError
+
     def embed(self, *, token_ids: Tensor, table: Any, out: Tensor) -> None:
         """`token_ids` is int32 [tokens]."""
         out.copy_(table[token_ids])

@@ -1,7 +1,7 @@
 """A linear layer's weights on the host, in any format: cut for a rank, or stacked with their neighbours."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -28,7 +28,8 @@ class Matrix:
         weight, rows = self._divisible(), slice(span.start, span.stop)
         share = weight[rows] if isinstance(weight, Tensor) else weight.outputs(span.start, span.stop)
         bias = None if self.bias is None else self.bias[rows].clone()
-        return Matrix(self.name, (len(span), self.shape[1]), _copied(share), bias)
+        # A view would keep the other ranks' shares alive.
+        return Matrix(self.name, (len(span), self.shape[1]), share.clone(), bias)
 
     def select(self, rows: list[int]) -> "Matrix":
         """These outputs, in this order."""
@@ -38,8 +39,7 @@ class Matrix:
         elif isinstance(weight, Tensor):
             weight = weight[rows]
         else:
-            zeros = None if weight.zeros is None else weight.zeros[rows]
-            weight = replace(weight, codes=weight.codes[rows], scales=weight.scales[rows], zeros=zeros)
+            weight = weight.select(rows)
         return Matrix(self.name, (len(rows), self.shape[1]), weight, None if self.bias is None else self.bias[rows])
 
     def inputs(self, span: range) -> "Matrix":
@@ -48,7 +48,7 @@ class Matrix:
             return self
         weight, columns = self._divisible(), slice(span.start, span.stop)
         share = weight[:, columns] if isinstance(weight, Tensor) else weight.inputs(span.start, span.stop)
-        return Matrix(self.name, (self.shape[0], len(span)), _copied(share), None if span.start else self.bias)
+        return Matrix(self.name, (self.shape[0], len(span)), share.clone(), None if span.start else self.bias)
 
     def _divisible(self) -> Tensor | PackedWeight:
         if isinstance(self.weight, CustomLinear):
@@ -65,14 +65,6 @@ class _Selection:
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.whole(x)[:, self.rows]
-
-
-def _copied(share: Tensor | PackedWeight) -> Tensor | PackedWeight:
-    """A view would keep the other ranks' shares alive."""
-    if isinstance(share, Tensor):
-        return share.clone()
-    zeros = None if share.zeros is None else share.zeros.clone()
-    return replace(share, codes=share.codes.clone(), scales=share.scales.clone(), zeros=zeros)
 
 
 def stack(parts: Sequence[Matrix]) -> Matrix | None:

@@ -14,6 +14,7 @@ from core_engine.contracts.packed import PackedWeight
 from core_engine.contracts.quantization import CustomLinear, QuantizationMethod, StoredLinear
 from core_engine.model.checkpoint import Checkpoint, ModuleTensors
 from core_engine.model.matrix import Matrix
+from core_engine.model.packed_checks import first_fault
 
 _KEPT_TENSORS = 4
 _DENSE_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -26,6 +27,7 @@ class Weights:
     method: QuantizationMethod | None
     dtype: torch.dtype
     activation_dtype: torch.dtype
+    kernel_features: frozenset[str]
     _recent: dict[str, Any] = field(default_factory=dict)
 
     def tensor(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -54,7 +56,7 @@ class Weights:
             self.checkpoint.accounted.update(f"{name}.{part}" for part in tensors)
             bias = bias or "bias" in tensors  # quantizers add biases to layers that had none
             if isinstance(weight, PackedWeight):
-                _check_shape(name, weight.shape, shape)
+                weight = self._accepted(name, weight, shape)
         offsets = self.tensor(f"{name}.bias", shape[:1], self.activation_dtype) if bias else None
         return Matrix(name, shape, weight, offsets if offsets is not None and offsets.any() else None)
 
@@ -86,7 +88,7 @@ class Weights:
             matrix = matrix.select(linear.piece.rows())
             _check_shape(f"{name}, in its part {linear.piece.index},", matrix.shape, shape)
         if isinstance(matrix.weight, Tensor):
-            return replace(matrix, weight=self._on_load(matrix.weight, precise))
+            return replace(matrix, weight=self._on_load(name, matrix.weight, precise))
         return matrix
 
     def _from_stack(self, name: str, expert: int, shape: tuple[int, int], linear: Linear) -> Matrix:
@@ -117,10 +119,20 @@ class Weights:
     def forget(self) -> None:
         self._recent.clear()
 
-    def _on_load(self, weight: Tensor, precise: bool) -> Tensor | PackedWeight:
+    def _accepted(self, name: str, weight: PackedWeight, shape: tuple[int, int]) -> Tensor | PackedWeight:
+        """A plugin's weight, checked, and in a form that the kernels take."""
+        _check_shape(name, weight.shape, shape)
+        if fault := first_fault(weight, shape):
+            raise ConfigError(
+                f"{name} was read into a PackedWeight that is not valid: {fault}\n"
+                "  fix: download the checkpoint again, or run `core-engine check` on the plugin that reads its format"
+            )
+        return weight.within(self.kernel_features) or weight.dequantize().to(self.dtype)
+
+    def _on_load(self, name: str, weight: Tensor, precise: bool) -> Tensor | PackedWeight:
         if self.method is None or not self.method.spec.on_load or precise:
             return weight
-        return self.method.quantize(weight=weight)
+        return self._accepted(name, self.method.quantize(weight=weight), (weight.shape[0], weight.shape[1]))
 
     def _unexplained(self, tensor: str) -> ConfigError:
         return ConfigError(

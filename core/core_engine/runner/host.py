@@ -71,6 +71,7 @@ class WorkerHost:
             attention=classes["attention"],
             kernels=classes["kernels"],
             quantization=classes.get("quantization"),
+            kernel_features=self._registry.descriptor("kernels", names["kernels"]).features,
         )
         if names["attention"] != "reference" and self._registry.has("attention", "reference"):
             self._runner.self_test(reference=self._registry.load("attention", "reference"))

@@ -71,9 +71,11 @@ class ModelRunner:
         attention: type[AttentionBackend],
         kernels: type[Kernels],
         quantization: type[QuantizationMethod] | None,
+        kernel_features: frozenset[str] = frozenset(),
     ) -> None:
         self._setup, self._worker, self._device = setup, worker, worker.device()
         self._backend, self._kernels, self._quantization = attention, kernels, quantization
+        self._kernel_features = kernel_features
         self._transfers = Transfers(self._device)
         self._sampler: Sampler = HostSampler() if self._transfers.on_host else DeviceSampler(self._transfers)
         self._finite = FiniteCheck(self._transfers)
@@ -102,6 +104,7 @@ class ModelRunner:
                 method=self._quantization(spec=setup.quantization_spec()) if self._quantization else None,
                 dtype=getattr(torch, model.dtype),
                 activation_dtype=getattr(torch, setup.activation_dtype),
+                kernel_features=self._kernel_features,
             )
             kernels = self._kernels(spec=setup.kernel_spec(self._device))
             operations = Operations(

@@ -17,11 +17,12 @@ from core_engine.contracts.quantization import (
     QuantizedSample,
     StoredLinear,
 )
+from core_engine.model.packed_checks import first_fault
 from core_engine.testing.cases import Case, Failed, Skipped, require, skip_for
 from core_engine.testing.subject import Subject
 from core_engine.testing.tensors import TOLERANCES, constant_factor, difference, torch_dtype
 
-ROUNDING_ERRORS = {2: 0.7, 3: 0.35, 4: 0.2, 8: 0.02}
+ROUNDING_ERRORS = {2: 0.7, 3: 0.35, 4: 0.2, 5: 0.1, 6: 0.05, 8: 0.02}
 """By bits, the most that quantizing may change normal weights, as a share of their norm: about twice plain rounding."""
 
 
@@ -164,27 +165,10 @@ def _quantizes(subject: Subject, shape: tuple[int, int], dtype: str) -> None:
 
 
 def _checked(weight: object, shape: tuple[int, int]) -> PackedWeight:
-    """Native kernels take a PackedWeight's types and ranges on trust."""
     if not isinstance(weight, PackedWeight):
         raise Failed(f"it returned {type(weight).__name__} for a quantized layer, not a PackedWeight")
-    require(weight.bits in ROUNDING_ERRORS, f"`bits` is {weight.bits}, not 2, 3, 4 or 8")
-    require((weight.zeros is None) != (weight.code_book is None), "give exactly one of `zeros` and `code_book`")
-    require(weight.scales.is_floating_point() and weight.scales.isfinite().all(), "`scales` must be finite floats")
-    levels, groups = 2**weight.bits, weight.scales.shape[-1]
-    parts = {
-        "codes": (torch.uint8, shape, levels),
-        "scales": (weight.scales.dtype, (shape[0], groups), None),
-        "groups": (torch.int32, shape[1:], groups),
-        "zeros": (torch.uint8, (shape[0], groups), None),
-        "code_book": (torch.float32, (levels,), None),
-    }
-    for name, (dtype, size, limit) in parts.items():
-        if (tensor := getattr(weight, name)) is not None:
-            found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
-            needed = f"{dtype} {list(size)} on cpu"
-            require(found == needed, f"`{name}` is {found}, and must be {needed}")
-            if limit is not None:
-                require(0 <= int(tensor.min()) <= int(tensor.max()) < limit, f"`{name}` must lie in 0 to {limit - 1}")
+    if fault := first_fault(weight, shape):
+        raise Failed(fault)
     return weight
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from core_engine.contracts.features import PACKED_WEIGHTS
+from core_engine.contracts.features import PACKED_FORMS, PACKED_WEIGHTS
 from core_engine.contracts.kernels import UNRECORDED_BODIES, Kernels, KernelSpec
 from core_engine.testing.cases import Case, Failed, skip_for
 from core_engine.testing.kernels.mistakes import Mistake, mistakes
@@ -32,8 +32,12 @@ def cases_on(subject: Subject, device: Device) -> Iterator[Case]:
     if not subject.claims(PACKED_WEIGHTS):
         yield Case(f"packed weights [{device.dtype}]", partial(skip_for, [f"{PACKED_WEIGHTS} is not claimed"]))
         return
+    lacking = [feature for feature in PACKED_FORMS if not subject.claims(feature)]
     for scenario in packed_scenarios():
-        yield Case(f"{scenario.name} [{device.dtype}]", Experiment(subject, device, scenario, packed=True).check)
+        if scenario.features.isdisjoint(lacking):
+            yield Case(f"{scenario.name} [{device.dtype}]", Experiment(subject, device, scenario, packed=True).check)
+    for feature in lacking:
+        yield Case(f"packed, {feature} [{device.dtype}]", partial(skip_for, [f"{feature} is not claimed"]))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Seeded operands, the same for the kernels under test and for `reference`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,27 +9,9 @@ from torch import Tensor
 
 from core_engine.contracts.kernels import KernelSpec
 from core_engine.contracts.packed import PackedWeight
+from core_engine.testing.kernels.forms import Form, random_weight
 from core_engine.testing.kernels.runs import SLOTS, UNUSED_SLOT, Run, rows_of
 from core_engine.testing.tensors import Buffers, torch_dtype
-
-
-@dataclass(frozen=True, kw_only=True)
-class Form:
-    """How a weight is stored. Dense unless it has `bits`."""
-
-    bits: int | None = None
-    group_size: int | None = 32
-    """None is one group for all inputs."""
-    scales: str = "float16"
-    code_book: bool = False
-    act_order: bool = False
-    shard: bool = False
-    """Cut from a larger weight along both axes, which leaves partial and uneven groups."""
-    empty_groups: bool = False
-    transposed: bool = False
-
-
-DENSE = Form()
 
 
 class Operands:
@@ -130,26 +112,8 @@ class Operands:
         if form.bits is None:
             dense = self.dense(outputs, inputs)
             return self._lay_out(dense.T.contiguous().T) if form.transposed else dense
-        packed = self._packed(outputs, inputs, form.bits, form)
+        packed = random_weight(outputs, inputs, form, self._generator)
         return replace(packed, codes=self._lay_out(packed.codes.T.contiguous().T)) if form.transposed else packed
-
-    def _packed(self, outputs: int, inputs: int, bits: int, form: Form) -> PackedWeight:
-        levels = 2**bits
-        groups = torch.arange(inputs) // (form.group_size or inputs)
-        if form.act_order:
-            groups = groups[self._normal(inputs).argsort()]
-        if form.empty_groups:
-            groups = 2 * groups + 1
-        shape = outputs, int(groups.max()) + 1 + form.empty_groups
-        scales = (0.5 + torch.rand(shape, generator=self._generator)) * inputs**-0.5 * 2
-        return PackedWeight(
-            codes=self._integers(levels, outputs, inputs).byte(),
-            bits=bits,
-            scales=(scales if form.code_book else scales / levels).to(torch_dtype(form.scales)),
-            groups=groups.int(),
-            zeros=None if form.code_book else self._integers(levels, *shape).byte(),
-            code_book=(self._normal(levels) / 2).tanh() if form.code_book else None,
-        )
 
     def _lay_out(self, weight: Tensor) -> Tensor:
         return weight if self._strided else weight.contiguous()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -17,8 +17,10 @@ from core_engine.contracts.kernels import (
     Projection,
     Routing,
 )
+from core_engine.contracts.packed import PackedWeight
 from core_engine.testing.cases import require
-from core_engine.testing.kernels.operands import DENSE, Form, Operands
+from core_engine.testing.kernels.forms import DENSE, Form
+from core_engine.testing.kernels.operands import Operands
 from core_engine.testing.kernels.runs import Calls, count_tokens
 
 Call = Callable[[], None]
@@ -100,7 +102,17 @@ def embed(kernels: Kernels, make: Operands, *, vocabulary: int, width: int) -> C
 
 
 def tied(kernels: Kernels, make: Operands, *, vocabulary: int, width: int) -> Call:
-    table, head = kernels.prepare_tied(weight=make.dense(vocabulary, width))
+    return _embed_and_project(
+        kernels, make, *kernels.prepare_tied(weight=make.dense(vocabulary, width)), vocabulary, width
+    )
+
+
+def packed_embedding(kernels: Kernels, make: Operands, *, vocabulary: int, width: int, form: Form) -> Call:
+    weight = cast(PackedWeight, make.weight(vocabulary, width, form))
+    return _embed_and_project(kernels, make, *kernels.prepare_packed_embedding(weight=weight), vocabulary, width)
+
+
+def _embed_and_project(kernels: Kernels, make: Operands, table: Any, head: Any, vocabulary: int, width: int) -> Call:
     token_ids, embedded = make.indices("token_ids", vocabulary), make.input("embedded", width)
     x, out = make.input("x", width), make.out(vocabulary)
 

@@ -7,9 +7,10 @@ from itertools import pairwise
 from math import nan
 from typing import Any, get_args
 
+from core_engine.contracts.features import PACKED_EMBEDDINGS
 from core_engine.contracts.kernels import Activation, ClampedSwiGLU, GateFunction, Routing
 from core_engine.testing.kernels import operations as op
-from core_engine.testing.kernels.operands import DENSE, Form
+from core_engine.testing.kernels.forms import DENSE, FP8, K_QUANT, MXFP4, NVFP4, SIX_BITS, Form
 from core_engine.testing.kernels.runs import PADDING, Calls, Run, count_tokens
 
 TOP_2 = Routing(top_k=2, renormalize=True)
@@ -34,7 +35,15 @@ class Scenario:
     def methods(self) -> tuple[str, ...]:
         """Of `Kernels`: those that a call of it reaches first."""
         name = self.bind.func.__name__
-        return {"tied": ("embed", "linear"), "mixture": ("route", "mixture")}.get(name, (name,))
+        both = "embed", "linear"
+        return {"tied": both, "packed_embedding": both, "mixture": ("route", "mixture")}.get(name, (name,))
+
+    @property
+    def features(self) -> frozenset[str]:
+        """What kernels must claim to be put through it."""
+        arguments = [*self.bind.keywords.values(), *self.bind.keywords.get("forms", ())]
+        needed = frozenset({PACKED_EMBEDDINGS} if self.bind.func is op.packed_embedding else ())
+        return needed.union(*(form.features for form in arguments if isinstance(form, Form)))
 
 
 def _scenario(
@@ -199,6 +208,7 @@ def packed_scenarios() -> Iterator[Scenario]:
     }
     for name, form in forms.items():
         yield _scenario(op.linear, f"packed, {name}", outputs=24, inputs=256, form=form)
+    yield from _scenarios_of_features()
     for bits in 4, 8:
         detail = f"packed, {bits} bits, of odd sizes with a bias"
         yield _scenario(op.linear, detail, outputs=67, inputs=45, form=Form(bits=bits), bias=True)
@@ -223,3 +233,42 @@ def packed_scenarios() -> Iterator[Scenario]:
     for name in "4 bits", "8 bits", "a code book":
         detail = f"packed, {name}, of many tokens"
         yield _scenario(op.linear, detail, tokens=(8, 150), outputs=200, inputs=576, form=forms[name], bias=True)
+
+
+def _scenarios_of_features() -> Iterator[Scenario]:
+    """Each feature of `PackedWeight` alone, then together as published formats have them."""
+    forms = {
+        **{f"{bits} bits": Form(bits=bits) for bits in (5, 6)},
+        "float offsets": Form(bits=4, offsets=True),
+        "float offsets beside a code book": Form(bits=4, offsets=True, code_book=True),
+        "e2m1": Form(bits=4, floats="e2m1"),
+        "e5m2 by output": Form(bits=8, floats="e5m2", group_size=None, scales="float32"),
+        "two levels of scales": Form(bits=4, super_group=3, super_scales="float32"),
+        "FP8 in blocks": FP8,
+        "MXFP4": MXFP4,
+        "NVFP4": NVFP4,
+        "Q2_K": replace(K_QUANT, bits=2, group_size=16, super_group=16),
+        "Q3_K": replace(SIX_BITS, bits=3),
+        "Q4_K": K_QUANT,
+        "Q5_K": replace(K_QUANT, bits=5),
+        "Q6_K": SIX_BITS,
+        "Q5_0": Form(bits=5, symmetric=True),
+        "Q5_1": Form(bits=5, offsets=True),
+        "IQ4_XS": Form(bits=4, code_book=True, scales="int8", super_group=8),
+        "Q4_K in act-order": replace(K_QUANT, act_order=True),
+    }
+    for name, form in forms.items():
+        yield _scenario(op.linear, f"packed, {name}", outputs=24, inputs=512, form=form)
+    for name in "Q4_K", "Q6_K", "FP8 in blocks", "MXFP4", "NVFP4":
+        form, detail = forms[name], f"packed, {name}"
+        shard = replace(form, shard=True)
+        yield _scenario(op.linear, f"{detail}, a shard of odd sizes", outputs=67, inputs=301, form=shard, bias=True)
+        yield _scenario(op.linear, f"{detail}, of many tokens", tokens=(150,), outputs=72, inputs=512, form=form)
+        yield _scenario(op.packed_embedding, name, tokens=(1, 7), vocabulary=131, width=256, form=form)
+    for name, form in {"4 bits": FOUR_BITS, "act-order": ACT_ORDER}.items():
+        yield _scenario(op.packed_embedding, f"{name}, of odd width", tokens=(1, 7), vocabulary=70, width=77, form=form)
+    for name, up in {"Q4_K": K_QUANT, "Q4_K with Q6_K": SIX_BITS}.items():
+        yield _scenario(op.gated_linear, f"packed, {name}", outputs=75, inputs=256, gate=K_QUANT, up=up)
+    mixture = partial(_scenario, op.mixture, tokens=(1, 7), routing=TOP_2, inner=64)
+    yield mixture("packed, Q4_K", forms=[K_QUANT] * 3)
+    yield mixture("packed, MXFP4, clamped, with biases", forms=[MXFP4] * 3, activation=CLAMPED, biased=ALL_BIASES)

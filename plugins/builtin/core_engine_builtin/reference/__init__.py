@@ -22,6 +22,6 @@ def core_engine_kernels() -> list[Descriptor]:
             name="reference",
             implementation="core_engine_builtin.reference.kernels:ReferenceKernels",
             contract="1.0",
-            features=frozenset({features.PACKED_WEIGHTS}),
+            features=frozenset({features.PACKED_WEIGHTS, *features.PACKED_FORMS}),
         )
     ]

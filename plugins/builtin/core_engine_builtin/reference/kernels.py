@@ -1,8 +1,5 @@
 """Each operation as its definition."""
 
-from dataclasses import fields, replace
-from typing import Any
-
 import torch
 from core_engine.plugin import Activation, Kernels, PackedWeight
 from torch import Tensor
@@ -14,13 +11,14 @@ Prepared = tuple[Tensor | PackedWeight, Tensor | None]
 class ReferenceKernels(Kernels):
     def prepare_linear(self, *, weight: Tensor | PackedWeight, bias: Tensor | None) -> Prepared:
         device = self.spec.device
-        if isinstance(weight, PackedWeight):
-            parts = {field.name: getattr(weight, field.name) for field in fields(weight)}
-            moved: dict[str, Any] = {name: part.to(device) for name, part in parts.items() if isinstance(part, Tensor)}
-            weight = replace(weight, **moved)
-        else:
-            weight = weight.to(device)
-        return weight, None if bias is None else bias.to(device)
+        return weight.to(device), None if bias is None else bias.to(device)
+
+    def prepare_packed_embedding(self, *, weight: PackedWeight) -> tuple[PackedWeight, Prepared]:
+        table = weight.to(self.spec.device)
+        return table, (table, None)
+
+    def embed(self, *, token_ids: Tensor, table: Tensor | PackedWeight, out: Tensor) -> None:
+        out.copy_(table.select(token_ids).dequantize() if isinstance(table, PackedWeight) else table[token_ids])
 
     def linear(self, *, x: Tensor, weight: Prepared, out: Tensor) -> None:
         matrix, bias = weight
