@@ -116,7 +116,7 @@ def test_alone_on_the_card_a_full_budget_survives_the_heaviest_requests(card, tm
     # The cache never outgrows 256 sequences of the model's length, which at these shapes take 256 GiB.
     shape = {"num_hidden_layers": 8, "num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 128}
     folder = tiny_checkpoint(tmp_path, vocab_size=128_000, max_position_embeddings=16384, **shape, **HEADS_OF_64)
-    with pytest.raises(ConfigError, match=r"GiB.*raise gpu_memory_utilization"):
+    with pytest.raises(ConfigError, match=r"(?s)GiB.*raise gpu_memory_utilization"):
         LLM(folder, device="cuda", gpu_memory_utilization=0.0001, **TRITON)
     with LLM(folder, device="cuda", gpu_memory_utilization=0.99, **TRITON) as llm:
         heavy = {"temperature": 1.0, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1, "logprobs": 20}
