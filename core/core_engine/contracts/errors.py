@@ -30,6 +30,10 @@ class PluginError(EngineError):
     """A plugin does not fit the core, its library or the model."""
 
 
+class SelfTestError(PluginError):
+    """On its device, an attention backend raised or disagreed with the reference."""
+
+
 class RequestError(EngineError, ValueError):
     """One request is refused. The engine goes on serving others."""
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from core_engine.contracts.attention import AttentionBackend, AttentionBatch, AttentionSpec
-from core_engine.contracts.errors import PluginError
+from core_engine.contracts.errors import SelfTestError
 
 _PROMPT_TOKENS = 21
 _REMEDY = "reinstall its library for this device, or choose another with --attention-backend"
@@ -17,11 +17,11 @@ def check_attention(backend: type[AttentionBackend], reference: type[AttentionBa
     try:
         found = _prompt_then_decode(backend, spec)
     except Exception as error:
-        raise PluginError(f"{failed}: {type(error).__name__}: {error}\n  fix: {_REMEDY}") from error
+        raise SelfTestError(f"{failed}: {type(error).__name__}: {error}\n  fix: {_REMEDY}") from error
     tolerance = 5e-3 if spec.dtype == "float32" else 5e-2
     if not torch.allclose(found, expected, atol=tolerance, rtol=tolerance):
         difference = (found - expected).abs().max()
-        raise PluginError(f"{failed}: it differs from the reference by {difference:.3g}\n  fix: {_REMEDY}")
+        raise SelfTestError(f"{failed}: it differs from the reference by {difference:.3g}\n  fix: {_REMEDY}")
 
 
 def _prompt_then_decode(kind: type[AttentionBackend], spec: AttentionSpec) -> Tensor:
