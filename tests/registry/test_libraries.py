@@ -218,3 +218,14 @@ def test_a_call_cannot_pass_what_it_has_not_declared():
         dumps([], sort_keys=True)
     with pytest.raises(PluginError, match="positional"):
         dumps()
+
+
+@pytest.mark.parametrize(("neighbour", "builds"), [("2.13.0+cu130", True), ("2.14.0", False)])
+def test_a_library_that_cannot_be_built_here_says_so_and_its_remedy_first_makes_room(site, neighbour, builds):
+    site.distribution("acme-torch", {}, neighbour)
+    site.acme_user(library='builds_beside=("acme-torch<2.14",)')
+    [problem] = problems_in(read().findings)
+    assert ("no release of it builds here: that takes acme-torch<2.14" in problem.message) != builds
+    assert problem.remedy.startswith(f"{pip('install', 'acme-torch<2.14')} && ") != builds
+    site.acme()
+    assert problems_in(read().findings) == []

@@ -34,6 +34,8 @@ class Library:
     """What `pip install` needs besides the requirement, such as "--no-build-isolation"."""
     companions: tuple[str, ...] = ()
     """Requirements to install in a second command, where `pip_options` holds "--no-deps"."""
+    builds_beside: tuple[str, ...] = ()
+    """Requirements, such as "torch<2.14", without which pip cannot compile it. An installed copy is not judged."""
     capability: str | None = None
     """The one feature that needs this library. The backend does everything else without it."""
     programs: tuple[str, ...] = ()

@@ -7,14 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module, metadata
 
-from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from core_engine.contracts.libraries import Broken, Library, LibraryCall
 from core_engine.registry.parameters import Parameters
 from core_engine.registry.plugin_code import PluginCode
-from core_engine.registry.remedies import INSTALL_DRIVER, install_library, install_program
+from core_engine.registry.remedies import (
+    INSTALL_DRIVER,
+    install_library,
+    install_program,
+    is_installed,
+    unmet_for_building,
+)
 from core_engine.registry.report import Finding, LibraryReport, Verdict
 from core_engine.registry.source.files import installed_path
 from core_engine.registry.source.names import Gap, Sources
@@ -41,7 +46,10 @@ def read_library(library: Library, calls: Sequence[LibraryCall], sources: Source
     # A bare folder of that name, such as a checkout beside the user's script, is importable and is not the library.
     if path is None or (not installed and path.is_dir() and not any(path.glob("__init__.*"))):
         if not installed:
-            absent = Finding("unavailable", f"{library.distribution} is not installed", install_library(library))
+            message = f"{library.distribution} is not installed"
+            if unmet := unmet_for_building(library):
+                message += f", and no release of it builds here: that takes {' and '.join(unmet)}"
+            absent = Finding("unavailable", message, install_library(library))
             return LibraryReport(library=library, distribution=library.distribution, version=None, findings=(absent,))
         message = f"{' and '.join(installed)} is installed, but its module {library.module} is gone"
         gone = Finding("incompatible", message, install_library(library, afresh=True))
@@ -133,11 +141,7 @@ def _version_findings(library: Library, version: str | None, release: str, remed
 
 
 def _applies(broken: Broken) -> bool:
-    if broken.beside is None:
-        return True
-    neighbour = Requirement(broken.beside)
-    installed = next(iter(metadata.distributions(name=neighbour.name)), None)
-    return installed is not None and neighbour.specifier.contains(installed.version, prereleases=True)
+    return broken.beside is None or is_installed(broken.beside)
 
 
 def _installed_versions(library: Library) -> dict[str, str]:

@@ -6,8 +6,10 @@ import sys
 import sysconfig
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
@@ -73,11 +75,23 @@ def install_library(
     if afresh:  # without its dependencies, or pip would replace torch too
         options += ["--force-reinstall", "--no-deps", "--no-cache-dir"]
     commands = [pip("install", *dict.fromkeys(options), f"{library.distribution}{wanted}")]
+    if unmet := unmet_for_building(library):
+        commands.insert(0, pip("install", *unmet))
     if uninstall:
         commands.insert(0, pip("uninstall", "-y", *uninstall))
     if library.companions:
         commands.append(pip("install", *library.companions))
     return " && ".join(commands)
+
+
+def unmet_for_building(library: Library) -> list[str]:
+    return [requirement for requirement in library.builds_beside if not is_installed(requirement)]
+
+
+def is_installed(requirement: str) -> bool:
+    wanted = Requirement(requirement)
+    installed = next(iter(metadata.distributions(name=wanted.name)), None)
+    return installed is not None and wanted.specifier.contains(installed.version, prereleases=True)
 
 
 def _avoiding(broken: SpecifierSet, supported: SpecifierSet) -> str:

@@ -9,10 +9,10 @@ def core_engine_attention() -> list[Descriptor]:
         Descriptor(
             name="flash_attn",
             implementation="engine_flash_attn.attention:FlashAttention",
-            contract="1.0",
+            contract="1.1",
             priority=10,
             devices=("cuda",),
-            features=frozenset({features.SLIDING_WINDOW, features.SOFT_CAP, features.CUDA_GRAPH}),
+            features=frozenset({features.SLIDING_WINDOW, features.SOFT_CAP, features.SINKS, features.CUDA_GRAPH}),
             note="Has not yet run on a GPU.",
             libraries=(
                 Library(
@@ -20,6 +20,7 @@ def core_engine_attention() -> list[Descriptor]:
                     module="flash_attn",
                     versions=">=2.6.3,<3",
                     pip_options="--no-build-isolation",
+                    builds_beside=("torch<2.14",),  # it compiles as C++17, which later headers refuse
                 ),
             ),
         )

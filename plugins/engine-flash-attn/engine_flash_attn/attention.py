@@ -22,6 +22,7 @@ attend_ragged = LibraryCall(
         "causal",
         "window_size",
         "softcap",
+        "return_attn_probs",
     ),
 )
 attend_decoding = LibraryCall(
@@ -36,6 +37,7 @@ attend_decoding = LibraryCall(
         "causal",
         "window_size",
         "softcap",
+        "return_softmax_lse",
     ),
 )
 
@@ -65,6 +67,8 @@ class FlashAttention(AttentionBackend):
             reasons.append(f"it needs a head size that is a multiple of 8 and at most 256, not {spec.head_dim}")
         if spec.block_size % PAGE:
             reasons.append(f"it needs a block size that is a multiple of {PAGE}, not {spec.block_size}")
+        if torch.cuda.is_available() and (found := torch.cuda.get_device_capability(spec.device)) < (8, 0):
+            reasons.append(f"it needs compute capability 8.0 (Ampere) or later, and the card has {found[0]}.{found[1]}")
         return reasons
 
     @classmethod
@@ -97,23 +101,29 @@ class FlashAttention(AttentionBackend):
                 "max_seqlen_k": longest,
             }
 
-    def run(self, *, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, out: Tensor) -> None:
+    def run(
+        self, *, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None = None
+    ) -> None:
         tokens, (keys, values) = len(query), cache
         keys.flatten(0, 1).index_copy_(0, self._slots[:tokens], key)
         values.flatten(0, 1).index_copy_(0, self._slots[:tokens], value)
-        query = query.contiguous()
+        result, log_sums = self._attend(query.contiguous(), keys, values)
+        if sinks is None:
+            out.copy_(result)
+        else:  # a sink takes its share of the softmax, and the keys keep the rest
+            torch.mul(result, (log_sums - sinks).sigmoid_()[..., None], out=out)
+
+    def _attend(self, query: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The result, and the logarithms of the softmax's sums as [tokens, heads]. The library computes both anyway."""
+        settings = {"block_table": self._table, **self._ragged, **self._settings}
         if self._ragged:
-            result = attend_ragged(q=query, k=keys, v=values, block_table=self._table, **self._ragged, **self._settings)
-        else:
-            result = attend_decoding(
-                q=query[:, None],
-                k_cache=keys,
-                v_cache=values,
-                cache_seqlens=self._lengths[:tokens],
-                block_table=self._table,
-                **self._settings,
-            )[:, 0]
-        out.copy_(result)
+            result, log_sums, _ = attend_ragged(q=query, k=keys, v=values, return_attn_probs=True, **settings)
+            return result, log_sums.T
+        lengths = self._lengths[: len(query)]
+        result, log_sums = attend_decoding(
+            q=query[:, None], k_cache=keys, v_cache=values, cache_seqlens=lengths, return_softmax_lse=True, **settings
+        )
+        return result[:, 0], log_sums[..., 0]
 
     def _upload(self, array: IntArray) -> Tensor:
         """torch reuses pinned memory only after the copy that reads it, so this is safe beside a running step."""

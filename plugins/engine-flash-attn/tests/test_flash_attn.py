@@ -27,20 +27,23 @@ def one_sequence(q, k_cache, v_cache, table, length, softmax_scale, causal, wind
     if softcap > 0:
         scores = softcap * torch.tanh(scores / softcap)
     behind = keys[-len(q) :, None] - keys
-    weights = scores.masked_fill((behind < 0) | (behind > left), -torch.inf).softmax(-1)
-    return torch.einsum("hqk,khd->qhd", weights, v).to(q.dtype)
+    scores = scores.masked_fill((behind < 0) | (behind > left), -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).to(q.dtype), scores.logsumexp(-1)
 
 
 def stand_in_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table, **settings):
-    assert cu_seqlens_q.dtype == torch.int32
+    assert cu_seqlens_q.dtype == torch.int32 and settings.pop("return_attn_probs")
     assert max_seqlen_q >= cu_seqlens_q.diff().max() and max_seqlen_k >= cu_seqlens_k.diff().max()
     sequences = zip(pairwise(cu_seqlens_q), block_table, cu_seqlens_k.diff(), strict=True)
-    return torch.cat([one_sequence(q[a:b], k, v, table, length, **settings) for (a, b), table, length in sequences])
+    found = [one_sequence(q[a:b], k, v, table, length, **settings) for (a, b), table, length in sequences]
+    return torch.cat([result for result, _ in found]), torch.cat([log_sums for _, log_sums in found], dim=1), None
 
 
 def stand_in_with_kvcache(q, k_cache, v_cache, cache_seqlens, block_table, **settings):
+    assert settings.pop("return_softmax_lse")
     sequences = zip(q, block_table, cache_seqlens, strict=True)
-    return torch.stack([one_sequence(rows, k_cache, v_cache, *where, **settings) for rows, *where in sequences])
+    found = [one_sequence(rows, k_cache, v_cache, *where, **settings) for rows, *where in sequences]
+    return tuple(map(torch.stack, zip(*found, strict=True)))
 
 
 @pytest.fixture
@@ -50,6 +53,7 @@ def stand_in(monkeypatch):
     for name, call in vars(attention).items():
         if isinstance(call, LibraryCall):  # each remembers the function that it found
             monkeypatch.setattr(attention, name, replace(call))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
 
 
@@ -65,13 +69,23 @@ def test_the_backend_conforms_through_a_stand_in_for_flash_attn(stand_in):
     report = check_subject("attention", subject)
     assert report.passed, str(report)
     skipped = [result.detail for result in report.results if result.status == "skipped"]
-    assert all("a multiple of" in reason or "sinks is not claimed" in reason for reason in skipped)
+    assert all("a multiple of" in reason for reason in skipped)
 
 
-def test_it_sets_its_own_block_size_and_refuses_a_smaller_one():
-    backend = attention.FlashAttention
-    shape = {"num_heads": 2, "num_kv_heads": 2, "head_dim": 64, "scale": 1.0, "block_size": 16}
+def spec_on(monkeypatch, capability, block_size):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    shape = {"num_heads": 2, "num_kv_heads": 2, "head_dim": 64, "scale": 1.0, "block_size": block_size}
     limits = {"max_sequences": 1, "max_tokens": 1, "max_sequence_length": 2}
-    spec = AttentionSpec(device="cuda", dtype="float16", activation_dtype="float16", **shape, **limits)
+    return AttentionSpec(device="cuda", dtype="float16", activation_dtype="float16", **shape, **limits)
+
+
+def test_a_card_before_ampere_is_refused(monkeypatch):
+    [reason] = attention.FlashAttention.unsupported(spec=spec_on(monkeypatch, (7, 5), 256))
+    assert "8.0" in reason and "has 7.5" in reason
+
+
+def test_it_sets_its_own_block_size_and_refuses_a_smaller_one(monkeypatch):
+    backend, spec = attention.FlashAttention, spec_on(monkeypatch, (8, 0), 16)
     assert backend.unsupported(spec=spec) == ["it needs a block size that is a multiple of 256, not 16"]
     assert backend.unsupported(spec=replace(spec, block_size=backend.default_block_size())) == []

@@ -9,10 +9,10 @@ def core_engine_attention() -> list[Descriptor]:
         Descriptor(
             name="flashinfer",
             implementation="engine_flashinfer.attention:FlashInferAttention",
-            contract="1.0",
+            contract="1.1",
             priority=30,
             devices=("cuda",),
-            features=frozenset({features.SLIDING_WINDOW, features.SOFT_CAP, features.CUDA_GRAPH}),
+            features=frozenset({features.SLIDING_WINDOW, features.SOFT_CAP, features.SINKS, features.CUDA_GRAPH}),
             note="Has not yet run on a GPU.",
             libraries=(
                 Library(

@@ -1,10 +1,13 @@
 """Captured steps go through one decode wrapper for each size, and all others through the prefill wrapper."""
 
+import math
+from importlib import metadata
 from typing import Any
 
 import numpy as np
 import torch
 from core_engine.plugin import AttentionBackend, AttentionBatch, AttentionSpec, IntArray, LibraryCall
+from packaging.version import Version
 from torch import Tensor
 
 new_prefill = LibraryCall(
@@ -31,7 +34,9 @@ plan_prefill = LibraryCall(
     ),
 )
 run_prefill = LibraryCall(
-    "flashinfer:BatchPrefillWithPagedKVCacheWrapper.run", positional=1, keywords=("q", "paged_kv_cache", "out")
+    "flashinfer:BatchPrefillWithPagedKVCacheWrapper.run",
+    positional=1,
+    keywords=("q", "paged_kv_cache", "out", "return_lse"),
 )
 new_decode = LibraryCall(
     "flashinfer:BatchDecodeWithPagedKVCacheWrapper",
@@ -65,10 +70,14 @@ plan_decode = LibraryCall(
     ),
 )
 run_decode = LibraryCall(
-    "flashinfer:BatchDecodeWithPagedKVCacheWrapper.run", positional=1, keywords=("q", "paged_kv_cache", "out")
+    "flashinfer:BatchDecodeWithPagedKVCacheWrapper.run",
+    positional=1,
+    keywords=("q", "paged_kv_cache", "out", "return_lse"),
 )
 
-HEAD_DIMS = (64, 128, 256)
+HEAD_DIMS = (64, 128, 256, 512)
+WIDE_HEADS_SINCE = Version("0.6.15")
+"""The first release whose fa2 kernels take heads of 512 on Ampere."""
 
 
 class FlashInferAttention(AttentionBackend):
@@ -98,8 +107,10 @@ class FlashInferAttention(AttentionBackend):
         if spec.dtype == "float32" or spec.activation_dtype != spec.dtype:
             reasons.append(f"it needs bfloat16 or float16 throughout, not {spec.activation_dtype} activations")
         if spec.head_dim not in HEAD_DIMS:
-            reasons.append(f"it needs a head size of 64, 128 or 256, not {spec.head_dim}")
-        return reasons
+            reasons.append(f"it needs a head size of 64, 128, 256 or 512, not {spec.head_dim}")
+        if spec.head_dim == 512 and (release := _release()) and release < WIDE_HEADS_SINCE:
+            reasons.append(f"a head size of 512 needs flashinfer-python {WIDE_HEADS_SINCE} or later, not {release}")
+        return reasons + (_beyond_the_card(spec) if torch.cuda.is_available() else [])
 
     def allocate_cache(self, *, num_blocks: int) -> Tensor:
         spec = self.spec
@@ -141,13 +152,21 @@ class FlashInferAttention(AttentionBackend):
             )
         self._last_plan.record()
 
-    def run(self, *, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, out: Tensor) -> None:
+    def run(
+        self, *, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None = None
+    ) -> None:
         keys, values = cache
         keys.flatten(0, 1).index_copy_(0, self._slots[: len(key)], key)
         values.flatten(0, 1).index_copy_(0, self._slots[: len(key)], value)
         # The kernels take no strides for their output.
         result = out if out.is_contiguous() else out.new_empty(out.shape)
-        self._run(self._wrapper, q=query.contiguous(), paged_kv_cache=(keys, values), out=result)
+        returned = self._run(
+            self._wrapper, q=query.contiguous(), paged_kv_cache=(keys, values), out=result, return_lse=sinks is not None
+        )
+        if sinks is not None:
+            # The fa2 kernels ignore or refuse `sinks=`. They give the softmax's sum, as a logarithm in base 2, and
+            # from that follows the share that a sink leaves to the keys.
+            result.mul_((returned[1] * math.log(2) - sinks).sigmoid_()[..., None])
         if result is not out:
             out.copy_(result)
 
@@ -167,6 +186,25 @@ class FlashInferAttention(AttentionBackend):
 
     def _integers(self, count: int) -> Tensor:
         return torch.zeros(count, dtype=torch.int32, device=self.spec.device)
+
+
+def _release() -> Version | None:
+    found = next(iter(metadata.distributions(name="flashinfer-python")), None)
+    return None if found is None else Version(found.version)
+
+
+def _beyond_the_card(spec: AttentionSpec) -> list[str]:
+    found = torch.cuda.get_device_capability(spec.device)
+    needs = {"it": (7, 5)}
+    if spec.dtype == "bfloat16":
+        needs["bfloat16"] = (8, 0)
+    if spec.head_dim == 512:
+        needs["a head size of 512"] = (8, 0)
+    return [
+        f"{what} needs compute capability {least[0]}.{least[1]} or later, and the card has {found[0]}.{found[1]}"
+        for what, least in needs.items()
+        if found < least
+    ]
 
 
 def _visible_pages(spec: AttentionSpec, batch: AttentionBatch) -> tuple[IntArray, IntArray, IntArray]:

@@ -1,5 +1,6 @@
 """FlashInfer needs a GPU, so these tests use a STAND-IN for it: they check the plugin's tables, not the library."""
 
+import math
 import sys
 from dataclasses import replace
 from itertools import pairwise
@@ -13,6 +14,7 @@ from core_engine.registry import discover
 from core_engine.testing.kit import check_subject
 from core_engine.testing.subject import Subject
 from engine_flashinfer import attention, core_engine_attention
+from packaging.version import Version
 
 
 class StandInPrefill:
@@ -24,10 +26,11 @@ class StandInPrefill:
         assert causal and all(table.dtype == torch.int32 for table in self.tables)
         self.settings = SimpleNamespace(**settings)
 
-    def run(self, q, paged_kv_cache, out):
+    def run(self, q, paged_kv_cache, out, return_lse):
         settings, (rows, starts, pages, last_lengths) = self.settings, self.tables
         assert (q.dtype, paged_kv_cache[0].dtype) == (settings.q_data_type, settings.kv_data_type)
         assert out.is_contiguous() and rows[-1] == len(q)
+        log_sums = torch.empty(q.shape[:2])
         for (first, stop), (start, end), last in zip(pairwise(rows), pairwise(starts), last_lengths, strict=True):
             length = (end - start - 1) * settings.page_size + last
             left = length if settings.window_left < 0 else settings.window_left
@@ -38,8 +41,10 @@ class StandInPrefill:
             if cap := settings.logits_soft_cap:
                 scores = cap * torch.tanh(scores / cap)
             behind = keys[first - stop :, None] - keys
-            weights = scores.masked_fill((behind < 0) | (behind > left), -torch.inf).softmax(-1)
-            out[first:stop] = torch.einsum("hqk,khd->qhd", weights, v)
+            scores = scores.masked_fill((behind < 0) | (behind > left), -torch.inf)
+            out[first:stop] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
+            log_sums[first:stop] = scores.logsumexp(-1).T / math.log(2)
+        return (out, log_sums) if return_lse else out
 
 
 class StandInDecode(StandInPrefill):
@@ -66,6 +71,7 @@ def stand_in(monkeypatch):
     for name, call in vars(attention).items():
         if isinstance(call, LibraryCall):  # each remembers the function that it found
             monkeypatch.setattr(attention, name, replace(call))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
     monkeypatch.setattr(torch.cuda, "Event", Mock)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(multi_processor_count=1))
@@ -83,13 +89,28 @@ def test_the_backend_conforms_through_a_stand_in_for_flashinfer(stand_in):
     report = check_subject("attention", subject)
     assert report.passed, str(report)
     skipped = [result.detail for result in report.results if result.status == "skipped"]
-    assert all("head size" in reason or "sinks is not claimed" in reason for reason in skipped)
+    assert all("head size" in reason for reason in skipped)
 
 
-def test_float32_and_other_head_sizes_are_refused_with_reasons():
-    shape = {"num_heads": 2, "num_kv_heads": 2, "head_dim": 80, "scale": 1.0, "block_size": 16}
+@pytest.mark.parametrize(
+    ("capability", "release", "dtype", "head_dim", "refusal"),
+    [
+        ((7, 5), "0.5.0", "float16", 256, None),
+        ((8, 0), "0.6.15", "bfloat16", 512, None),
+        ((9, 0), "0.7.8", "float32", 64, "not float32"),
+        ((9, 0), "0.7.8", "float16", 576, "not 576"),
+        ((7, 0), "0.7.8", "float16", 64, "it needs compute capability 7.5 or later, and the card has 7.0"),
+        ((7, 5), "0.7.8", "bfloat16", 64, "bfloat16 needs compute capability 8.0"),
+        ((7, 5), "0.7.8", "float16", 512, "512 needs compute capability 8.0"),
+        ((9, 0), "0.6.14", "float16", 512, "512 needs flashinfer-python 0.6.15"),
+    ],
+)
+def test_what_the_card_or_the_release_lacks_is_refused(monkeypatch, capability, release, dtype, head_dim, refusal):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(attention, "_release", lambda: Version(release))
+    shape = {"num_heads": 2, "num_kv_heads": 2, "head_dim": head_dim, "scale": 1.0, "block_size": 16}
     limits = {"max_sequences": 1, "max_tokens": 1, "max_sequence_length": 2}
-    spec = AttentionSpec(device="cuda", dtype="float32", activation_dtype="float32", **shape, **limits)
-    dtype, head_size = attention.FlashInferAttention.unsupported(spec=spec)
-    assert "not float32" in dtype
-    assert "not 80" in head_size
+    spec = AttentionSpec(device="cuda", dtype=dtype, activation_dtype=dtype, **shape, **limits)
+    reasons = attention.FlashInferAttention.unsupported(spec=spec)
+    assert [refusal in reason for reason in reasons] == ([True] if refusal else [])
