@@ -36,7 +36,7 @@ from core_engine.contracts.quantization import (
     WriteJob,
 )
 from core_engine.contracts.step import IntArray, Step, StepResult
-from core_engine.contracts.worker import Capture, DeviceSpec, Placement, Worker
+from core_engine.contracts.worker import Capture, DeviceSpec, IdleDevice, Placement, Worker
 from core_engine.executors.local import LocalExecutor
 from core_engine.executors.process import WorkerProcess
 from core_engine.executors.remote import RemoteExecutor, RemoteWorker
@@ -70,6 +70,7 @@ __all__ = [
     "Experts",
     "GateFunction",
     "GatedDeltaNet",
+    "IdleDevice",
     "IntArray",
     "KernelSpec",
     "Kernels",

@@ -123,6 +123,7 @@ def _model(registry: Registry, options: Json, timeout: float) -> Json:
         "block_size": choices.setup.block_size,
         "chosen": choices.names,
         "rejected": [asdict(rejection) for rejection in choices.rejected],
+        "advice": choices.advice,
     }
 
 
@@ -184,6 +185,7 @@ def _choices(model: Json) -> Iterator[str]:
         yield from _indented(
             f"not {r['name']}: {'; '.join(r['reasons'])}" for r in model["rejected"] if r["kind"] == kind
         )
+    yield from (f"\n{advice}" for advice in model["advice"])
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:

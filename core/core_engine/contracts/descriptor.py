@@ -19,6 +19,8 @@ class Descriptor:
     """Automatic selection tries the highest first. A backend below zero is used only when asked for by name."""
     devices: tuple[str, ...] = ()
     """The torch device types it runs on; empty means any. A worker names exactly one."""
+    slow_on: tuple[str, ...] = ()
+    """The device types on which nobody would want it unawares. There it is used only when asked for by name."""
     features: frozenset[str] = frozenset()
     """What it supports. A feature not named here counts as unsupported."""
     libraries: tuple[Library, ...] = ()

@@ -70,6 +70,15 @@ class Executor(ABC):
         """The reasons why this executor cannot serve `spec`. The core has already compared features."""
         return []
 
+    @classmethod
+    def call_beside_device(cls, *, spec: ExecutorSpec, call: Callable[[], T], required: bool) -> T | None:
+        """`call()` on another host that has a device of `spec.device_type`, or None if no worker would get one.
+
+        Called only with the REMOTE_DEVICES feature, by a driver that lacks the device. If it is `required`, wait for
+        one as `start` would. `call` and its result can be pickled.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def start(self, *, worker: WorkerSpec, build: Callable[[WorkerSpec], Runner]) -> None:
         """Call `build(worker.at(placement))` where each rank is to live. `build` can be pickled.

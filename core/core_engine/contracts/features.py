@@ -29,3 +29,4 @@ TENSOR_PARALLEL = "tensor_parallel"
 
 # executor
 DATA_PARALLEL = "data_parallel"
+REMOTE_DEVICES = "remote_devices"

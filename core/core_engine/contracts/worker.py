@@ -58,6 +58,16 @@ class Capture:
     """Record every size before serving, instead of each at its first use."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class IdleDevice:
+    """A device that the machine has and that its worker cannot use."""
+
+    problem: str
+    remedy: str
+    expected: bool
+    """The installation was made for it. Start-up then fails instead of taking a slower device unasked."""
+
+
 class Worker(ABC):
     def __init__(self, *, spec: DeviceSpec) -> None:
         self.spec = spec
@@ -66,6 +76,16 @@ class Worker(ABC):
     def unsupported(cls, *, spec: DeviceSpec) -> list[str]:
         """The reasons why this machine cannot serve `spec`, such as having no such device."""
         return []
+
+    @classmethod
+    def idle_device(cls) -> IdleDevice | None:
+        """Asked after `unsupported` gave reasons. None if there is no such device, or the user has hidden it."""
+        return None
+
+    @classmethod
+    def usable_dtype(cls, *, spec: DeviceSpec) -> str:
+        """`spec.dtype`, or the type that takes its place if the device cannot compute in it."""
+        return spec.dtype
 
     @classmethod
     def activation_dtype(cls, *, dtype: str) -> str:

@@ -13,13 +13,14 @@ from core_engine.collector import importing_libraries
 from core_engine.config.args import EngineArgs
 from core_engine.config.generation_config import SamplingDefaults, read_sampling_defaults
 from core_engine.config.setup import ModelSetup
-from core_engine.contracts.errors import ConfigError, PluginError
+from core_engine.contracts.errors import ConfigError, PluginError, SelfTestError
 from core_engine.contracts.executor import Executor, WorkerSpec
 from core_engine.engine.cache import sizing
 from core_engine.engine.cache.layout import CacheLayout, Group
 from core_engine.engine.tokenizer import load_tokenizer
-from core_engine.registry import choose_backends, discover
+from core_engine.registry import discover
 from core_engine.registry.description import describe_model
+from core_engine.registry.placement import choose_for_workers
 from core_engine.runner.host import Handshake, HostSetup, WorkerHost
 
 logger = logging.getLogger(__name__)
@@ -43,12 +44,21 @@ class Started:
 
 
 def start(args: EngineArgs) -> Started:
+    failed: dict[str, str] = {}
+    while (started := _attempt(args, failed)) is None:
+        pass
+    return started
+
+
+def _attempt(args: EngineArgs, failed: dict[str, str]) -> Started | None:
+    """None if the attention backend failed its self-test and another may be tried. Its error is added to `failed`."""
     with importing_libraries():  # collections would take a seventh of the time that torch and transformers do
         registry = discover()
         model = describe_model(args, registry)
         defaults = read_sampling_defaults(model) if args.generation_config == "auto" else SamplingDefaults()
-        choices = choose_backends(registry, args, model)
+        placed = choose_for_workers(registry, args, model, failed)
         tokenizer = load_tokenizer(model, args.tokenizer)
+    choices = placed.choices
     setup = choices.setup
     layout, demand = _layout_of(setup), _demand(args, setup)
     worker = WorkerSpec(device=choices.device, setup=HostSetup(model=setup, backends=choices.names, registry=registry))
@@ -62,8 +72,14 @@ def start(args: EngineArgs) -> Started:
             executors[-1].start(worker=worker, build=WorkerHost)
 
         for handshake in _on_every_worker(executors, WorkerHost.handshake):
-            _compare_versions(registry.versions(choices.names), handshake)
-        device = _on_every_worker(executors, WorkerHost.open_device)[0]
+            _compare_versions(placed.versions, handshake)
+        try:
+            device = _on_every_worker(executors, WorkerHost.open_device)[0]
+        except SelfTestError as error:
+            if args.attention_backend != "auto" or choices.executor.device_type == "cpu":
+                raise
+            failed[choices.names["attention"]] = str(error)
+            return None
         requested = _requested_blocks(args, demand, layout, device.bytes_per_block)
         if requested is not None:
             _fit_length(args, setup, layout, requested, device.bytes_per_block)
@@ -83,15 +99,19 @@ def start(args: EngineArgs) -> Started:
             "reused; give it more memory, or set a lower max_model_len",
             num_blocks[-1],
         )
-    logger.info(
-        "%s in %s | %s | cache: %s tokens (%s, %.2f GiB) | max_model_len: %d",
+    if setup.model.dtype != model.dtype:
+        logger.warning("the device cannot compute in %s, so the model runs in %s", model.dtype, setup.model.dtype)
+    logger.log(
+        logging.WARNING if choices.advice else logging.INFO,
+        "%s in %s | %s | cache: %s tokens (%s, %.2f GiB) | max_model_len: %d%s",
         model.model_type,
-        model.dtype,
+        setup.model.dtype,
         ", ".join(f"{kind}: {name}" for kind, name in choices.names.items()),
         f"{_tokens_held(layout, num_blocks, max_model_len):,}",
         _counted(layout, num_blocks),
         sizing.total_bytes(num_blocks, device.bytes_per_block) / 2**30,
         max_model_len,
+        "".join(f" | {advice}" for advice in choices.advice),
     )
     if defaults.values:
         logger.info("sampling defaults from generation_config.json: %s (--generation-config vllm takes none)", defaults)

@@ -15,6 +15,7 @@ from core_engine.contracts.libraries import Library
 from core_engine.contracts.worker import DeviceSpec
 from core_engine.registry.checks import Checker
 from core_engine.registry.description import describe_model
+from core_engine.registry.devices import idle_device
 from core_engine.registry.discovery import broken_entry, run_hooks
 from core_engine.registry.isolation import Crash, run_isolated
 from core_engine.registry.libraries import compare_release, import_library
@@ -119,7 +120,9 @@ def _examine(checker: Checker, plugin: Plugin) -> Report:
     implementation, report = checker.examine(plugin)
     if plugin.kind == "worker" and implementation is not None:
         reasons = objections(plugin, implementation, [DeviceSpec(dtype="float32")])
-        return report.adding(*(replace(reason, remedy=reason.remedy or find_device(plugin)) for reason in reasons))
+        idle = idle_device(implementation) if reasons else None
+        remedy = idle.remedy if idle else find_device(plugin)
+        return report.adding(*(replace(reason, remedy=reason.remedy or remedy) for reason in reasons))
     return report
 
 

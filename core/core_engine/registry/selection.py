@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
+from types import MappingProxyType
 from typing import Any
 
 from core_engine.config.args import EngineArgs
@@ -12,10 +14,11 @@ from core_engine.contracts.errors import PluginError
 from core_engine.contracts.executor import ExecutorSpec
 from core_engine.contracts.hooks import Kind
 from core_engine.contracts.worker import DeviceSpec
+from core_engine.registry.devices import advice_on_idle_devices, usable_dtype
 from core_engine.registry.plugin_code import PluginCode
-from core_engine.registry.registry import Registry, refusal
+from core_engine.registry.registry import Registry, disabled_names, refusal
 from core_engine.registry.remedies import do_without
-from core_engine.registry.report import Finding, Plugin, problems_in, status_of
+from core_engine.registry.report import DISABLE_VARIABLE, Finding, Plugin, problems_in, status_of
 
 logger = logging.getLogger(__name__)
 
@@ -49,10 +52,17 @@ class Choices:
     executor: ExecutorSpec
     """Of replica 0."""
     rejected: tuple[Rejection, ...]
+    advice: tuple[str, ...]
+    """How to use each faster device that stands idle."""
 
 
-def choose_backends(registry: Registry, args: EngineArgs, model: ModelDescription) -> Choices:
-    """Only the chosen backends are imported, and those of higher priority that had to be asked."""
+def choose_backends(
+    registry: Registry, args: EngineArgs, model: ModelDescription, failed: Mapping[str, str] = MappingProxyType({})
+) -> Choices:
+    """Only the chosen backends are imported, and those of higher priority that had to be asked.
+
+    `failed` has the error of each attention backend that has failed its self-test.
+    """
     asked: dict[Kind, str | None] = {
         "worker": args.device,
         "attention": args.attention_backend,
@@ -60,7 +70,8 @@ def choose_backends(registry: Registry, args: EngineArgs, model: ModelDescriptio
         "quantization": model.quantization,
         "executor": args.distributed_executor_backend,
     }
-    selector = _Selector(registry, {kind: name for kind, name in asked.items() if name is not None and name != "auto"})
+    named = {kind: name for kind, name in asked.items() if name is not None and name != "auto"}
+    selector = _Selector(registry, named, failed)
 
     device = DeviceSpec(
         dtype=model.dtype,
@@ -69,6 +80,9 @@ def choose_backends(registry: Registry, args: EngineArgs, model: ModelDescriptio
         timeout_seconds=args.worker_timeout,
     )
     worker = selector.choose("worker", [device])
+    advice = advice_on_idle_devices(registry, selector.tried_in_vain("worker"), selector.chosen["worker"])
+    device = replace(device, dtype=usable_dtype(worker, device, stated=args.dtype != "auto"))
+    model = replace(model, dtype=device.dtype)
     device_type = selector.chosen["worker"].descriptor.devices[0]
     setup = ModelSetup(
         model=model,
@@ -111,6 +125,7 @@ def choose_backends(registry: Registry, args: EngineArgs, model: ModelDescriptio
             *(Rejection(kind="architecture", name=name, reasons=(why,)) for name, why in model.passed_over),
             *selector.rejected,
         ),
+        advice=advice,
     )
 
 
@@ -119,8 +134,8 @@ def _as_it_is(cls: Any, spec: Any) -> Any:
 
 
 class _Selector:
-    def __init__(self, registry: Registry, asked: Mapping[Kind, str]) -> None:
-        self._registry = registry
+    def __init__(self, registry: Registry, asked: Mapping[Kind, str], failed: Mapping[str, str]) -> None:
+        self._registry, self._failed = registry, failed
         self._asked = self._sound(asked)
         self.chosen: dict[Kind, Plugin] = {}
         self.rejected: list[Rejection] = []
@@ -145,10 +160,8 @@ class _Selector:
 
     def choose(self, kind: Kind, specs: Sequence[Any], settle: Settle = _as_it_is) -> Any:
         """The class that serves all of `specs`."""
-        candidates, losers = self._registry.of_kind(kind), []
-        if kind == "worker":
-            candidates.sort(key=lambda worker: bool(self._named_for_other_devices(worker)))
-        for plugin in candidates:
+        losers = []
+        for plugin in self._candidates(kind):
             if not (problems := self._why_not(plugin, specs, settle)):
                 self.chosen[kind] = plugin
             elif plugin is self._asked.get(kind):
@@ -156,13 +169,37 @@ class _Selector:
             else:
                 losers.append((plugin, problems))
         if kind not in self.chosen:
-            refusals = [refusal(plugin, problems) for plugin, problems in losers] or ["none is installed and enabled"]
-            raise PluginError("\n".join([f"no {kind} backend can serve this model here:", *refusals]))
+            raise PluginError(self._none_fits(kind, losers))
         for plugin, problems in losers:
             self.rejected.append(Rejection(kind=kind, name=plugin.name, reasons=tuple(p.message for p in problems)))
             if status_of(problems) == "incompatible":
                 logger.warning("%s\n  using %r instead", refusal(plugin, problems), self.chosen[kind].name)
         return self._registry.checker.load(self.chosen[kind])[0]
+
+    def tried_in_vain(self, kind: Kind) -> list[Plugin]:
+        """Those that would have been taken before the chosen one, had they worked."""
+        candidates = [] if kind in self._asked else self._candidates(kind)
+        ahead = takewhile(lambda plugin: plugin is not self.chosen[kind], candidates)
+        return [plugin for plugin in ahead if plugin.descriptor.priority >= 0]
+
+    def _candidates(self, kind: Kind) -> list[Plugin]:
+        candidates = self._registry.of_kind(kind)
+        if kind == "worker":
+            candidates.sort(key=lambda worker: bool(self._named_for_other_devices(worker)))
+        return candidates
+
+    def _none_fits(self, kind: Kind, losers: Sequence[tuple[Plugin, list[Finding]]]) -> str:
+        """Those for another device come down to one line: the flag that takes that device."""
+        worker = self.chosen.get("worker")
+        elsewhere = [plugin for plugin, _ in losers if worker and not _runs_on(plugin, worker)]
+        refusals = [refusal(plugin, problems) for plugin, problems in losers if plugin not in elsewhere]
+        lines = [f"no {kind} backend can serve this model here:", *(refusals or ["none is installed and enabled"])]
+        if disabled := disabled_names():
+            lines.append(f"{DISABLE_VARIABLE} switches off {', '.join(disabled)}")
+        for other in self._registry.of_kind("worker"):
+            if other not in self.tried_in_vain("worker") and any(_runs_on(plugin, other) for plugin in elsewhere):
+                lines.append(f"or:  {FLAGS['worker']} {other.name}")
+        return "\n".join(lines)
 
     def _why_not(self, plugin: Plugin, specs: Sequence[Any], settle: Settle) -> list[Finding]:
         """The cheapest questions come first, so that a plugin is imported only if it can still win."""
@@ -175,6 +212,10 @@ class _Selector:
                 return [*problems, _lost("it is used only when asked for by name")]
             if plugin.kind in self.chosen:
                 return problems or [self._outranked(plugin)]
+            if plugin.kind == "attention" and plugin.name in self._failed:
+                return [Finding("incompatible", self._failed[plugin.name])]
+            if (worker := self.chosen.get("worker")) and worker.descriptor.devices[0] in plugin.descriptor.slow_on:
+                return problems or [_too_slow(plugin, worker)]
             if problems := problems or problems_in(checker.read(plugin).findings):
                 return problems
         cls, findings = checker.load(plugin)
@@ -210,6 +251,12 @@ def _runs_on(plugin: Plugin, worker: Plugin) -> bool:
 
 def _lost(reason: str) -> Finding:
     return Finding("unavailable", reason)
+
+
+def _too_slow(plugin: Plugin, worker: Plugin) -> Finding:
+    remedy = f"{FLAGS[plugin.kind]} {plugin.name}, if speed does not matter" if plugin.kind in FLAGS else ""
+    message = f"it is slow on {worker.descriptor.devices[0]}, so it is used there only when asked for by name"
+    return Finding("unavailable", message, remedy)
 
 
 def objections(plugin: Plugin, cls: Any, specs: Sequence[Any], settle: Settle = _as_it_is) -> list[Finding]:

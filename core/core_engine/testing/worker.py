@@ -35,6 +35,9 @@ def cases(subject: Subject) -> Iterator[Case]:
 
 def _computes(subject: Subject, dtype: str) -> None:
     skip_for(subject.implementation.unsupported(spec=DeviceSpec(dtype=dtype)))
+    if (usable := subject.implementation.usable_dtype(spec=DeviceSpec(dtype=dtype))) != dtype:
+        require(usable in DTYPES, f"usable_dtype() is {usable!r}, not in {DTYPES}")
+        raise Skipped(f"the device takes {usable} in its place")
     with subject.open(subject.implementation, dtype) as device:
         named = subject.descriptor.devices
         require(

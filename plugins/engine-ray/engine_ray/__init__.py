@@ -9,9 +9,9 @@ def core_engine_executor() -> list[Descriptor]:
         Descriptor(
             name="ray",
             implementation="engine_ray.executor:RayExecutor",
-            contract="1.0",
+            contract="1.1",
             priority=-1,  # Joining a cluster is never a side effect of having the plugin installed.
-            features=frozenset({features.TENSOR_PARALLEL, features.DATA_PARALLEL}),
+            features=frozenset({features.TENSOR_PARALLEL, features.DATA_PARALLEL, features.REMOTE_DEVICES}),
             libraries=(Library(distribution="ray", module="ray", versions=">=2.40"),),
         )
     ]

@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from tempfile import TemporaryDirectory
@@ -31,6 +32,9 @@ class Supervisor:
 
     def __init__(self) -> None:
         self._cleanup = ExitStack()
+
+    def call(self, function: Callable[[], object]) -> object:
+        return function()
 
     def invite(self, host: str) -> Invitation:
         self._listener = self._cleanup.enter_context(_listen(host))

@@ -1,8 +1,10 @@
 """Ray places the workers and watches them. Steps bypass it, since a Ray call costs milliseconds."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from core_engine.plugin import EngineError, ExecutorSpec, LibraryCall, Placement, RemoteExecutor, RemoteWorker
 from ray.exceptions import RayError
@@ -19,6 +21,8 @@ in_bundle = LibraryCall(
 )
 describe_group = LibraryCall("ray.util.placement_group:placement_group_table", positional=1)
 
+T = TypeVar("T")
+
 ACTOR_START_SECONDS = 600.0
 """It covers installing a job's runtime environment."""
 ACTOR_CALL_SECONDS = 5.0
@@ -27,6 +31,23 @@ ACTOR_CALL_SECONDS = 5.0
 class RayExecutor(RemoteExecutor):
     def __new__(cls, *, spec: ExecutorSpec) -> Any:
         return executor_in_task(spec) or super().__new__(cls)
+
+    @classmethod
+    def call_beside_device(cls, *, spec: ExecutorSpec, call: Callable[[], T], required: bool) -> T | None:
+        if executor_in_task(spec) is not None or not (session.is_initialized() or session.cluster_address()):
+            return None  # the workers will live on this host
+        one, demand = replace(spec, world_size=1, num_replicas=1), reservation.demand_of(spec)
+        with ExitStack() as cleanup:
+            with session.LOCK:
+                session.connect()
+                if not required and not any(demand.resource in node.resources for node in reservation.nodes().values()):
+                    return None
+                group = reservation.reserve(one, demand, cleanup)
+            reservation.await_placement(group, one, demand)
+            node = reservation.nodes()[describe_group(group)["bundles_to_node_id"][0]]
+            actor = _start_actor(group, 0, demand)  # it ends with the group, and so lets go of the device
+            answer: T = _started(actor.call.remote(call), node)
+            return answer
 
     def launch(self, *, cleanup: ExitStack) -> list[RemoteWorker]:
         spec = self.spec

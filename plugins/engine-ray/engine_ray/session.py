@@ -36,11 +36,16 @@ def is_private() -> bool:
     return private_slot() in cluster_resources()
 
 
+def cluster_address() -> str | None:
+    """None where a private Ray would be started."""
+    address = os.environ.get("RAY_ADDRESS") or find_cluster(None)
+    return None if address == "local" else address
+
+
 def connect() -> None:
     if is_initialized():
         return
-    address = os.environ.get("RAY_ADDRESS") or find_cluster(None)
-    if address in (None, "local"):
+    if (address := cluster_address()) is None:
         started: Future[None] = Future()
         threading.Thread(target=_host_private_ray, args=(started,), name="core-engine Ray parent", daemon=True).start()
         started.result()

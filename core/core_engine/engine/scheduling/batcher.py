@@ -183,7 +183,7 @@ def _not_finite_error(dtype: str) -> NotFiniteError:
     if dtype == "float16":
         cause = (
             "its activations probably overflow float16; start the engine with --dtype bfloat16 "
-            '(dtype="bfloat16"), and if that fails too, check the weights'
+            '(dtype="bfloat16") or, on a device without it, float32, and if that fails too, check the weights'
         )
     return NotFiniteError(f"the model computed numbers that are not finite (NaN or infinity) for this request: {cause}")
 

@@ -9,7 +9,7 @@ def core_engine_worker() -> list[Descriptor]:
         Descriptor(
             name="cuda",
             implementation="core_engine_builtin.cuda.worker:CudaWorker",
-            contract="1.0",
+            contract="1.1",
             priority=20,
             devices=("cuda",),
             features=frozenset({features.TENSOR_PARALLEL}),

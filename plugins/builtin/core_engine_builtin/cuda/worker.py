@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from weakref import WeakSet
 
 import torch
-from core_engine.plugin import Capture, ConfigError, DeviceSpec, Worker, features
+from core_engine.plugin import Capture, ConfigError, DeviceSpec, IdleDevice, Worker, features
 from torch import Tensor
 
-from core_engine_builtin.cuda import memory
+from core_engine_builtin.cuda import memory, presence
 from core_engine_builtin.cuda.collectives import NcclCollectives
 
 GRAPH_SIZES = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 256, 32), *range(256, 513, 64))
@@ -47,6 +47,17 @@ class CudaWorker(Worker):
         if not torch.cuda.is_available():
             return ["torch finds no NVIDIA card with a working driver"]
         return []
+
+    @classmethod
+    def idle_device(cls) -> IdleDevice | None:
+        return presence.idle_card()
+
+    @classmethod
+    def usable_dtype(cls, *, spec: DeviceSpec) -> str:
+        """`torch.cuda.is_bf16_supported` counts emulation, which no attention kernel has."""
+        cards = range(min(spec.world_size, torch.cuda.device_count()))
+        before_ampere = any(torch.cuda.get_device_capability(card) < (8, 0) for card in cards)
+        return "float16" if spec.dtype == "bfloat16" and before_ampere else spec.dtype
 
     def device(self) -> str:
         return f"cuda:{self.spec.placement.device_index}"

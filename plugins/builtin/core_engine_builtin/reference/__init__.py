@@ -9,7 +9,8 @@ def core_engine_attention() -> list[Descriptor]:
         Descriptor(
             name="reference",
             implementation="core_engine_builtin.reference.attention:ReferenceAttention",
-            contract="1.0",
+            contract="1.1",
+            slow_on=("cuda",),
             features=frozenset({features.SLIDING_WINDOW, features.SOFT_CAP, features.SINKS}),
         )
     ]
@@ -21,7 +22,8 @@ def core_engine_kernels() -> list[Descriptor]:
         Descriptor(
             name="reference",
             implementation="core_engine_builtin.reference.kernels:ReferenceKernels",
-            contract="1.0",
+            contract="1.1",
+            slow_on=("cuda",),
             features=frozenset({features.PACKED_WEIGHTS, *features.PACKED_FORMS}),
         )
     ]
