@@ -31,6 +31,12 @@ line is added to `runs.jsonl`. For a release that is not listed, use `core-engin
 Start-up refuses a release that is outside the supported range, whatever its result.
 """
 
+STAND_IN = """\
+CI runs `worker:cuda`, `attention:triton` and `kernels:triton` on a [stand-in for a card](../docs/stand-in.md): on a CPU,
+under Triton's interpreter, in float16 and float32. `attention:flashinfer` and `attention:flash_attn` run only against
+imitations of their libraries. Neither is a run on a GPU, and neither is ever recorded below.
+"""
+
 
 def read_runs() -> list[Json]:
     return [json.loads(line) for line in RUNS.read_text("utf-8-sig").splitlines() if line.strip()]
@@ -81,6 +87,7 @@ def _runs(gpu_plugins: list[str], runs: list[Json]) -> Iterator[str]:
     yield "## Recorded runs\n"
     if untried := [name for name in gpu_plugins if not any(run["plugin"] == name for run in runs)]:
         yield f"**Never run on a GPU:** {', '.join(f'`{name}`' for name in untried)}.\n"
+    yield STAND_IN
     yield "| plugin | with | hardware | date | result | command |\n|---|---|---|---|---|---|"
     for run in runs:
         versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())

@@ -13,6 +13,6 @@ def core_engine_worker() -> list[Descriptor]:
             priority=20,
             devices=("cuda",),
             features=frozenset({features.TENSOR_PARALLEL}),
-            note="Has not yet run on a GPU.",
+            note="Has not yet run on a GPU, only on a stand-in for one.",
         )
     ]
