@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
@@ -12,19 +13,19 @@ from tempfile import TemporaryDirectory
 import torch
 
 from benchmarks.gpu import checkpoints, checks
-from benchmarks.gpu.processes import ROOT, python
+from benchmarks.gpu.processes import ROOT, on_stand_in, python
 
 TESTS_SHARE = 0.45
 """Of the time, for the tests that run side by side."""
-DRY_RUN_TESTS = "two_billion or (tiny_model and qwen3) or alone"
+DRY_RUN_TESTS = "two_billion"
 
 
-def measure(folder: Path, device: str, deadline: float) -> dict[str, float]:
+def measure(folder: Path, dry_run: bool, deadline: float) -> dict[str, float]:
     """Tokens a second, leaving out what failed or ran out of time, and the small checkpoint's size."""
-    small_shape, large_shape = ("1b", "7b") if device == "cuda" else ("tiny", "tiny")
-    small = checkpoints.write(folder / "small", small_shape, device)
-    large = checkpoints.write(folder / "large", large_shape, device)
-    packed = checkpoints.write(folder / "packed", large_shape, device, four_bits=True)
+    small_shape, large_shape = ("tiny", "tiny") if dry_run else ("1b", "7b")
+    small = checkpoints.write(folder / "small", small_shape, "cuda")
+    large = checkpoints.write(folder / "large", large_shape, "cuda")
+    packed = checkpoints.write(folder / "packed", large_shape, "cuda", four_bits=True)
     torch.cuda.empty_cache()
     figures: dict[str, float] = {"small bytes": sum(file.stat().st_size for file in small.glob("*.safetensors"))}
     for name, kind, checkpoint in (
@@ -34,7 +35,10 @@ def measure(folder: Path, device: str, deadline: float) -> dict[str, float]:
         ("batch", "batch", small),
         ("generate_batch", "transformers", small),
     ):
-        done = python("-m", "benchmarks.gpu.speed", kind, str(checkpoint), device, deadline=deadline, settings={})
+        # transformers uses more of CUDA than the stand-in has.
+        settings = {"CUDA_VISIBLE_DEVICES": ""} if dry_run and kind == "transformers" else {}
+        load = "tiny" if dry_run else "full"
+        done = python("-m", "benchmarks.gpu.speed", kind, str(checkpoint), load, deadline=deadline, settings=settings)
         if done is None or done.returncode:
             print(f"{name}: {done.stderr if done else 'out of time; raise --minutes'}", file=sys.stderr)
         else:
@@ -61,20 +65,25 @@ def report(figures: Mapping[str, float], bandwidth: float) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--dry-run", action="store_true", help="try this command on the CPU with tiny shapes")
+    parser.add_argument("--dry-run", action="store_true", help="try this command on the stand-in, with tiny shapes")
     parser.add_argument("--minutes", type=float, default=7.5, help="stop whatever is still running then (default 7.5)")
     args = parser.parse_args()
-    if not args.dry_run and not torch.cuda.is_available():
+    if args.dry_run and not on_stand_in():
+        os.chdir(ROOT)
+        os.execv(
+            sys.executable, [sys.executable, "-m", "tests.card", "-m", "benchmarks.gpu", "--minutes", str(args.minutes)]
+        )
+    args.dry_run = on_stand_in()
+    if not torch.cuda.is_available():
         parser.error("torch finds no NVIDIA card; --dry-run needs none")
     start, allowed = time.monotonic(), 60 * args.minutes
-    device, settings = ("cpu", {"TRITON_INTERPRET": "1"}) if args.dry_run else ("cuda", {})
 
     tests = checks.collect(DRY_RUN_TESTS if args.dry_run else "", start + allowed)
     alone = [test for test in tests if "alone_on_the_card" in test]
-    outcomes = checks.run([test for test in tests if test not in alone], start + TESTS_SHARE * allowed, settings)
+    outcomes = checks.run([test for test in tests if test not in alone], start + TESTS_SHARE * allowed)
     for test in alone:
-        outcomes |= checks.run([test], start + allowed, settings)
-    hardware = "no GPU (dry run)" if args.dry_run else torch.cuda.get_device_name()
+        outcomes |= checks.run([test], start + allowed)
+    hardware = torch.cuda.get_device_name()
     lines = "".join(json.dumps(record) + "\n" for record in checks.records(outcomes, hardware, torch.__version__))
     if not args.dry_run:
         print(lines, end="")
@@ -83,11 +92,11 @@ def main() -> int:
         subprocess.run([sys.executable, "-m", "compat_matrix", "--offline"], cwd=ROOT, check=True)
 
     with TemporaryDirectory() as folder:
-        figures = measure(Path(folder), device, start + allowed)
+        figures = measure(Path(folder), args.dry_run, start + allowed)
     passed = set(outcomes.values()) <= {"passed", "skipped"}
     if args.dry_run:
         report(figures, bandwidth=0)
-        print("\nA dry run: these figures say nothing of a GPU, and nothing was recorded.")
+        print("\nA dry run on a stand-in: these figures say nothing of a GPU, and nothing was recorded.")
         return 0 if passed and len(figures) == 6 else 1
     card = torch.cuda.get_device_properties()
     met = report(figures, bandwidth=2 * 1000 * card.memory_clock_rate * card.memory_bus_width / 8)

@@ -13,7 +13,7 @@ FIELDS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers",
 SHAPES = {
     "1b": dict(zip(FIELDS, (128256, 2048, 8192, 16, 32), strict=True), num_key_value_heads=8, tie_word_embeddings=True),
     "7b": dict(zip(FIELDS, (32000, 4096, 11008, 32, 32), strict=True), num_key_value_heads=32),
-    "tiny": dict(zip(FIELDS, (256, 128, 256, 2, 4), strict=True), num_key_value_heads=2),
+    "tiny": dict(zip(FIELDS, (256, 128, 128, 1, 4), strict=True), num_key_value_heads=2),
 }
 """Those of Llama-3.2-1B and Llama-2-7B, and one for a dry run."""
 GROUP = 128

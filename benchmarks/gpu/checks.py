@@ -23,11 +23,11 @@ def collect(selection: str, deadline: float) -> list[str]:
     return [line for line in found.stdout.splitlines() if "::" in line]
 
 
-def run(tests: Sequence[str], deadline: float, settings: Mapping[str, str]) -> dict[str, Outcome]:
+def run(tests: Sequence[str], deadline: float) -> dict[str, Outcome]:
     """A process for each test: compiling takes most of the time, and a fault on the card spoils its whole process."""
 
     def outcome_of(test: str) -> Outcome:
-        done = python("-m", "pytest", "-q", test, deadline=deadline, settings={"OMP_NUM_THREADS": "1", **settings})
+        done = python("-m", "pytest", "-q", test, deadline=deadline, settings={"OMP_NUM_THREADS": "1"})
         outcome: Outcome = "unfinished"
         if done is not None and done.returncode:
             outcome = "failed"

@@ -7,7 +7,14 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
+
 ROOT = Path(__file__).parents[2]
+
+
+def on_stand_in() -> bool:
+    """Whether the card is the one of tests/card, which is too slow for real shapes and proves nothing of a GPU."""
+    return torch.cuda.is_available() and "stand-in" in torch.cuda.get_device_name()
 
 
 def python(*arguments: str, deadline: float, settings: Mapping[str, str]) -> subprocess.CompletedProcess[str] | None:

@@ -1,6 +1,6 @@
 """One measurement, in a process of its own so that it has the whole card. Prints tokens a second.
 
-python -m benchmarks.gpu.speed {decode,batch,transformers} CHECKPOINT {cuda,cpu}
+python -m benchmarks.gpu.speed {decode,batch,transformers} CHECKPOINT {full,tiny}
 """
 
 import random
@@ -9,6 +9,7 @@ import sys
 import time
 from dataclasses import dataclass
 
+import torch
 from core_engine import LLM, SamplingParams
 
 
@@ -17,23 +18,24 @@ class Load:
     requests: int
     longest_prompt: int
     new_tokens: int
+    decoded_alone: int
 
     def prompts(self, vocab_size: int, seed: int) -> list[list[int]]:
         """Every seed gives the same lengths, so a warm-up meets the same shapes and leaves nothing in a cache."""
         sizes, tokens = random.Random(0), random.Random(seed)
-        lengths = [sizes.randint(self.longest_prompt // 16, self.longest_prompt) for _ in range(self.requests)]
+        lengths = [sizes.randint(max(1, self.longest_prompt // 16), self.longest_prompt) for _ in range(self.requests)]
         return [tokens.choices(range(vocab_size), k=length) for length in lengths]
 
 
 LOADS = {
-    "cuda": Load(requests=256, longest_prompt=512, new_tokens=128),
-    "cpu": Load(requests=3, longest_prompt=16, new_tokens=4),
+    "full": Load(requests=256, longest_prompt=512, new_tokens=128, decoded_alone=256),
+    "tiny": Load(requests=2, longest_prompt=4, new_tokens=2, decoded_alone=2),
 }
 
 
-def engine(checkpoint: str, device: str) -> LLM:
-    backends = {"attention_backend": "triton", "kernel_backend": "triton"} if device == "cuda" else {}
-    return LLM(checkpoint, device=device, max_model_len=1024, **backends)
+def engine(checkpoint: str, load: Load) -> LLM:
+    backends = {"attention_backend": "triton", "kernel_backend": "triton"}
+    return LLM(checkpoint, device="cuda", max_model_len=2 * load.longest_prompt, max_num_seqs=load.requests, **backends)
 
 
 def seconds(llm: LLM, prompts: list[list[int]], new_tokens: int) -> float:
@@ -43,27 +45,26 @@ def seconds(llm: LLM, prompts: list[list[int]], new_tokens: int) -> float:
     return time.perf_counter() - start
 
 
-def decode(checkpoint: str, device: str) -> float:
+def decode(checkpoint: str, load: Load) -> float:
     """One sequence. The prompt's time is measured apart and taken off."""
-    prompt, tokens = [[3, 4, 5, 6]], 256
-    with engine(checkpoint, device) as llm:
+    prompt, tokens = [[3, 4, 5, 6]], load.decoded_alone
+    with engine(checkpoint, load) as llm:
         _warm_up, *rounds = [seconds(llm, prompt, 1 + tokens) - seconds(llm, prompt, 1) for _ in range(4)]
     return tokens / statistics.median(rounds)
 
 
-def batch(checkpoint: str, device: str) -> float:
-    load = LOADS[device]
-    with engine(checkpoint, device) as llm:
+def batch(checkpoint: str, load: Load) -> float:
+    with engine(checkpoint, load) as llm:
         vocab_size = llm.engine.model.vocab_size
         _warm_up, taken = [seconds(llm, load.prompts(vocab_size, seed), load.new_tokens) for seed in range(2)]
     return load.requests * load.new_tokens / taken
 
 
-def transformers(checkpoint: str, device: str) -> float:
+def transformers(checkpoint: str, load: Load) -> float:
     """`generate_batch` with its default settings. Its cache and graphs are kept from the warm-up, as ours are."""
     from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-    load = LOADS[device]
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype="bfloat16").to(device)
     config = GenerationConfig(max_new_tokens=load.new_tokens, do_sample=False, eos_token_id=-1, pad_token_id=0)
     # By default it fills the device's memory, which a dry run must not do to the host.
@@ -79,5 +80,5 @@ def transformers(checkpoint: str, device: str) -> float:
 
 
 if __name__ == "__main__":
-    name, *arguments = sys.argv[1:]
-    print({"decode": decode, "batch": batch, "transformers": transformers}[name](*arguments))
+    name, checkpoint, size = sys.argv[1:]
+    print({"decode": decode, "batch": batch, "transformers": transformers}[name](checkpoint, LOADS[size]))

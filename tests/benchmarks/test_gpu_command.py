@@ -19,7 +19,6 @@ def test_a_plugin_is_recorded_as_passed_only_if_its_tests_ran_to_the_end():
     assert verdicts(outcomes) == {"kernels:triton": False, "attention:triton": True, "worker:cuda": True}
 
 
-@pytest.mark.slow
 def test_a_dry_run_goes_through_every_stage_and_records_nothing():
     pytest.importorskip("triton")
     runs = ROOT / "compat_matrix" / "runs.jsonl"
@@ -27,4 +26,4 @@ def test_a_dry_run_goes_through_every_stage_and_records_nothing():
     command = [sys.executable, "-m", "benchmarks.gpu", "--dry-run"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert runs.read_bytes() == before
+    assert "stand-in" in done.stdout and runs.read_bytes() == before
