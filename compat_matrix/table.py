@@ -32,8 +32,8 @@ Start-up refuses a release that is outside the supported range, whatever its res
 """
 
 STAND_IN = """\
-CI runs `worker:cuda`, `attention:triton` and `kernels:triton` on a [stand-in for a card](../docs/stand-in.md): on a CPU,
-under Triton's interpreter, in float16 and float32. `attention:flashinfer` and `attention:flash_attn` run only against
+CI runs `worker:cuda`, `attention:triton` and `kernels:triton` on a [stand-in for a card](../docs/stand-in.md): a CPU
+with Triton's interpreter, in float16 and float32. `attention:flashinfer` and `attention:flash_attn` run only against
 imitations of their libraries. Neither is a run on a GPU, and neither is ever recorded below.
 """
 
