@@ -3,14 +3,17 @@ import pytest
 import torch
 from core_engine.plugin import AttentionBatch, AttentionSpec
 from core_engine.registry import discover
-from core_engine.testing import assert_conforms, check
-from core_engine.testing.kit import check_subject
+from core_engine.testing import assert_conforms, attention, check, kernels
+from core_engine.testing.cases import run_cases
 from core_engine.testing.subject import Subject
+
+SHARES = [("attention:triton", share, 2) for share in range(2)] + [("kernels:triton", share, 6) for share in range(6)]
+"""Compiling takes most of the time, so the cases are dealt out to tests that can run side by side."""
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("plugin", ["attention:triton", "kernels:triton"])
-def test_the_triton_backends_conform(device, plugin, dtype):
+@pytest.mark.parametrize(("plugin", "share", "shares"), SHARES)
+def test_the_triton_backends_conform(device, plugin, share, shares, dtype):
     if device == "cpu" and dtype == "bfloat16":
         pytest.skip("Triton's interpreter cannot compute in bfloat16")
     (kind, name), registry = plugin.split(":"), discover()
@@ -22,9 +25,11 @@ def test_the_triton_backends_conform(device, plugin, dtype):
         dtypes=(dtype,),
         activation_dtype=dtype,
     )
-    report = check_subject(kind, subject)
-    assert report.passed, str(report)
-    assert {result.detail for result in report.results if result.status == "skipped"} <= {"sinks is not claimed"}
+    cases = list({"attention": attention, "kernels": kernels}[kind].cases(subject))
+    results = list(run_cases(cases[len(cases) * share // shares : len(cases) * (share + 1) // shares]))
+    assert {result.status for result in results} == {"passed"}, "\n".join(
+        str(result) for result in results if result.status != "passed"
+    )
 
 
 @pytest.mark.parametrize("plugin", ["worker:cuda"])

@@ -15,5 +15,7 @@ CASES = """
 def test_a_family_matches_transformers(device, tmp_path, case):
     if case not in all_cases():
         pytest.skip("this release of transformers lacks the architecture")
-    comparison = compare(build(case, tmp_path), tmp_path, device=device)
+    comparison = compare(
+        build(case, tmp_path), tmp_path, device=device, attention_backend="triton", kernel_backend="triton"
+    )
     assert comparison.matches, str(comparison)

@@ -103,6 +103,22 @@ def test_qwen2_in_bnb_4_bits_generates_with_graphs_and_prefix_caching(card, tmp_
     assert_the_reference_agrees(folder, results, **quantized)
 
 
+@pytest.mark.parametrize("model_type", ["qwen2", "mixtral"])
+def test_nothing_compiles_after_start_up(card, tmp_path, monkeypatch, model_type):
+    import triton
+
+    folder, compiled = tiny_checkpoint(tmp_path, model_type, **HEADS_OF_64), []
+    quantized = {"quantization": available("quantization:bitsandbytes")} if model_type == "qwen2" else {}
+    limits = {"max_model_len": 400, "max_num_seqs": 300, "max_num_batched_tokens": 700}
+    with LLM(folder, device="cuda", num_gpu_blocks_override=2000, **quantized, **limits, **TRITON) as llm:
+        monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **what: compiled.append(what["repr"]))
+        for lengths in [1], [7], [33, 2], [100, 101], [390, 385], [3] * 300:
+            for settings in {"logprobs": None}, {"temperature": 0.8, "top_p": 0.9, "prompt_logprobs": 3}:
+                generate(llm, prompts_of(*lengths), 3, **settings)
+        generate(llm, prompts_of(5, 6, 7), 3, temperature=1.0, repetition_penalty=1.2, logprobs=5)
+    assert compiled == []
+
+
 def test_two_cards_agree_with_reference(card, tmp_path):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two cards")

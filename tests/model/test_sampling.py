@@ -7,17 +7,25 @@ import pytest
 import torch
 import transformers
 from core_engine.contracts.step import Draw, DrawSettings
+from core_engine.plugin import KernelSpec
+from core_engine.runner.finite import FiniteCheck
 from core_engine.runner.sampling.device import DeviceSampler
 from core_engine.runner.sampling.host import HostSampler
 from core_engine.runner.transfers import Transfers
+from core_engine_builtin.reference.kernels import ReferenceKernels
 
 VOCAB_SIZE = 1003
 LAST_UNIFORM = 1 - 2**-53
 
 
+def device_sampler(transfers):
+    spec = KernelSpec(device=str(transfers.device), dtype="float32", activation_dtype="float32", max_tokens=1)
+    return DeviceSampler(ReferenceKernels(spec=spec), transfers, FiniteCheck(transfers))
+
+
 @pytest.fixture(params=["host", "device"])
 def sampler(request):
-    return HostSampler() if request.param == "host" else DeviceSampler(Transfers("cpu"))
+    return HostSampler() if request.param == "host" else device_sampler(Transfers("cpu"))
 
 
 def random_logits(rows, seed=0):
@@ -195,7 +203,7 @@ def test_the_two_samplers_agree_on_a_mixed_batch_and_leave_the_logits_alone():
         scores = [outcome.scores] if outcome.scores else [candidate.scores for candidate in outcome.candidates or ()]
         return outcome.token_id, [(token.token_id, token.rank) for one in scores for token in (one.token, *one.top)]
 
-    host, device = (sampler.draw(logits, draws).read() for sampler in (HostSampler(), DeviceSampler(Transfers("cpu"))))
+    host, device = (sampler.draw(logits, draws).read() for sampler in (HostSampler(), device_sampler(Transfers("cpu"))))
     assert list(map(essence, host)) == list(map(essence, device))
     assert logits.equal(untouched)
 
@@ -204,5 +212,5 @@ def test_the_device_sampler_never_reads_a_value_from_the_device():
     """Tensors on torch's meta device have no values, so any operation that would wait for one raises."""
     transfers = Transfers("meta")
     transfers.download = lambda tensor: tensor
-    drawn = DeviceSampler(transfers).draw(torch.empty(40, VOCAB_SIZE, device="meta"), mixed_draws(40))
+    drawn = device_sampler(transfers).draw(torch.empty(40, VOCAB_SIZE, device="meta"), mixed_draws(40))
     assert drawn.token_ids.shape == (40,)

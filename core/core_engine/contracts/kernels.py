@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from core_engine.contracts import plain
+from core_engine.contracts import plain, plain_sampling
 from core_engine.contracts.features import PACKED_WEIGHTS
 from core_engine.contracts.packed import PackedWeight
 
@@ -272,6 +272,27 @@ class Kernels(ABC):
         With d = softplus(dt + dt_bias) within its limits: S = exp(-rate * d) * S + d * k v.T; out = S.T q + skip * v.
         """
         plain.selective_scan(query, key, value, dt, dt_bias, dt_limits, rates, skip, state, rows, out)
+
+    # Sampling, for workers whose device is not the host. `logits` is [rows, vocabulary], in the activation dtype or in
+    # float32, and may hold minus infinity. Tokens are ordered by logit, and those that tie by id. Ids and ranks are
+    # int32. These are never recorded, and must not wait for the device.
+
+    def sample(self, *, logits: Tensor, settings: Tensor | None, tokens: Tensor, finite: Tensor) -> None:
+        """Fill `tokens` and int32 `finite`, both [rows]. A row whose highest logit is not finite gets 0 in both.
+
+        `settings` is float32 [rows, 5]: temperature, min-p, top-k, top-p and a number in [0, 1). The token is the
+        first by id at which the running weight of those kept passes that share. A temperature of 0 takes the best
+        token, and so does every row without `settings`.
+        """
+        plain_sampling.sample(logits, settings, tokens, finite)
+
+    def best_tokens(self, *, logits: Tensor, out: Tensor) -> None:
+        """`out` is [rows, count], best first."""
+        plain_sampling.best_tokens(logits, out)
+
+    def rank_tokens(self, *, logits: Tensor, tokens: Tensor, ranks: Tensor, log_sums: Tensor) -> None:
+        """The ranks of [rows, count] `tokens`, from 1, and as float32 [rows] the log of each row's sum of exp."""
+        plain_sampling.rank_tokens(logits, tokens, ranks, log_sums)
 
 
 UNRECORDED_BODIES = (

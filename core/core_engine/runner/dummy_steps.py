@@ -1,4 +1,4 @@
-"""Steps that touch only the null block, for recording graphs and for measuring memory."""
+"""Steps that touch only the null block, for recording graphs, measuring memory and warming up."""
 
 from dataclasses import replace
 
@@ -48,3 +48,21 @@ def largest_steps(setup: ModelSetup) -> list[Step]:
         draws = [Draw(row=row, settings=settings, history=history, allowed=anything) for row in rows]
         steps.append(replace(batch, draws=draws))
     return steps
+
+
+def warm_up_steps(setup: ModelSetup, *, most_scored: int) -> list[Step]:
+    """Between them they take every path, so that a backend has compiled all it needs before a request waits for it.
+
+    Kernels choose by the number of rows, with a power of two or a limit in each range that they tell apart.
+    """
+    sizes = {2**power for power in range(setup.max_tokens.bit_length())} | {setup.max_tokens, setup.max_sequences}
+    steps = []
+    for size in sorted(size for size in sizes if size <= setup.max_tokens):
+        step = null_step(setup, tokens=size, sequences=setup.max_sequences)
+        scoring = Scoring(first_row=0, targets=step.token_ids[:most_scored], num_logprobs=1)
+        steps.append(replace(step, scorings=[scoring]))
+
+    prompt = null_step(setup, tokens=min(2, setup.max_tokens), sequences=1)
+    kinds = [DrawSettings(temperature=heat, logit_bias=bias) for heat in (0.0, 1.0) for bias in ({}, {0: 1.0})]
+    kinds.append(DrawSettings(num_candidates=2))
+    return steps + [replace(prompt, draws=[Draw(row=0, settings=settings)]) for settings in kinds]

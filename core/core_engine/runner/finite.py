@@ -32,6 +32,10 @@ class FiniteCheck:
             logits.masked_fill_(~peaks[:, None], 0)
             self._verdicts.append((rows, self._transfers.download(peaks)))
 
+    def note(self, rows: Sequence[int], finite: Tensor) -> None:
+        """Verdicts that something else is downloading."""
+        self._verdicts.append((rows, finite))
+
     def end_step(self) -> Callable[[], list[int]]:
         """What it returns lists the bad rows, once the device is done."""
         verdicts, self._verdicts = self._verdicts, []

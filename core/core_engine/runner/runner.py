@@ -25,7 +25,7 @@ from core_engine.model.memory import refusing_what_does_not_fit
 from core_engine.model.operations import Operations
 from core_engine.model.ranks import Ranks
 from core_engine.model.weights import Weights
-from core_engine.runner.dummy_steps import largest_steps
+from core_engine.runner.dummy_steps import largest_steps, warm_up_steps
 from core_engine.runner.finite import FiniteCheck
 from core_engine.runner.forward import Forward, Model
 from core_engine.runner.sampling import Drawn, Sampler
@@ -77,8 +77,8 @@ class ModelRunner:
         self._backend, self._kernels, self._quantization = attention, kernels, quantization
         self._kernel_features = kernel_features
         self._transfers = Transfers(self._device)
-        self._sampler: Sampler = HostSampler() if self._transfers.on_host else DeviceSampler(self._transfers)
         self._finite = FiniteCheck(self._transfers)
+        self._is_warm = self._transfers.on_host
         self._in_flight: deque[_InFlight] = deque()
         self._latest_tokens: Sequence[Sequence[int] | Tensor] = ()
 
@@ -107,6 +107,10 @@ class ModelRunner:
                 kernel_features=self._kernel_features,
             )
             kernels = self._kernels(spec=setup.kernel_spec(self._device))
+            transfers = self._transfers
+            self._sampler: Sampler = (
+                HostSampler() if transfers.on_host else DeviceSampler(kernels, transfers, self._finite)
+            )
             operations = Operations(
                 weights=weights, kernels=kernels, ranks=Ranks(self._worker), head_bits=setup.quantize_head
             )
@@ -138,9 +142,7 @@ class ModelRunner:
     def cache_budget(self) -> int:
         def worst_case() -> None:
             self.allocate(num_blocks=[1] * len(self.bytes_per_block()))
-            for step in largest_steps(self._setup):
-                self.launch(step=step)
-                self.finish()
+            self._run(largest_steps(self._setup))
 
         budget = self._worker.cache_budget(worst_case=worst_case)
         self._forward.forget_recordings()
@@ -155,6 +157,14 @@ class ModelRunner:
         with refusing_what_does_not_fit(f"{sum(num_blocks)} cache blocks", self._device, remedy):
             self._caches.allocate(num_blocks)
         self._forward.record_start_up_sizes()
+        if not self._is_warm:
+            self._is_warm = True
+            self._run(warm_up_steps(self._setup, most_scored=LOGIT_ROWS))
+
+    def _run(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            self.launch(step=step)
+            self.finish()
 
     @_on_device
     def launch(self, *, step: Step) -> None:
@@ -165,8 +175,7 @@ class ModelRunner:
         drawn, size = [], self._logits.shape[0]
         for start in range(0, len(step.draws), size):
             draws = step.draws[start : start + size]
-            logits = self._logits_of([draw.row for draw in draws], check=not self._transfers.on_host)
-            drawn.append(self._sampler.draw(logits, draws))
+            drawn.append(self._sampler.draw(self._logits_of([draw.row for draw in draws]), draws))
         scored = [self._score(scoring) for scoring in step.scorings]
         self._latest_tokens = [piece.token_ids for piece in drawn]
         self._in_flight.append(_InFlight(self._transfers.fence(), drawn, scored, self._finite.end_step()))
@@ -185,7 +194,7 @@ class ModelRunner:
 
     def close(self) -> None:
         """Let go of the weights and the cache, then close the worker."""
-        for name in ("_forward", "_model", "_logits", "_caches"):
+        for name in ("_forward", "_model", "_logits", "_sampler", "_caches"):
             vars(self).pop(name, None)
         self._worker.close()
 
@@ -193,11 +202,12 @@ class ModelRunner:
         pieces, size = [], self._logits.shape[0]
         for start in range(0, len(scoring.targets), size):
             targets, first = scoring.targets[start : start + size], scoring.first_row + start
-            logits = self._logits_of(list(range(first, first + len(targets))))
+            logits = self._logits_of(rows := list(range(first, first + len(targets))))
+            self._finite.logits(logits, rows)
             pieces.append(self._sampler.score(logits, targets, scoring.num_logprobs))
         return pieces
 
-    def _logits_of(self, rows: list[int], *, check: bool = True) -> Tensor:
+    def _logits_of(self, rows: list[int]) -> Tensor:
         first, count = rows[0], len(rows)
         if rows == list(range(first, first + count)):
             hidden = self._model.hidden[first : first + count]
@@ -205,6 +215,4 @@ class ModelRunner:
             hidden = self._model.hidden.index_select(0, self._transfers.upload(np.array(rows)))
         logits = self._logits[:count]
         self._model.logits(hidden, logits)
-        if check:
-            self._finite.logits(logits, rows)
         return logits

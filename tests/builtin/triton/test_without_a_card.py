@@ -11,7 +11,6 @@ import pytest
 from core_engine_builtin.triton import core_engine_attention, core_engine_kernels
 
 ROOT = Path(__file__).parents[3]
-SMALLEST_SHARED_MEMORY = 99 * 1024  # sm_86 and sm_89
 MOST_SPILLED_BYTES = 64  # prompts' attention spills 32 on sm_80; a bad layout spills hundreds
 
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="triton is not installed")
@@ -40,13 +39,13 @@ def test_the_gpu_tests_pass_under_the_interpreter(selection):
 
 @needs_triton
 @pytest.mark.parametrize("more", [(), pytest.param(("more",), marks=pytest.mark.slow)], ids=["usual", "more"])
-@pytest.mark.parametrize("capability", ["80", "90"])
+@pytest.mark.parametrize("capability", ["75", "80", "90", "100"])
 def test_every_program_compiles_once_and_fits_the_card(capability, more):
     output = python(Path(__file__).with_name("compile_ahead.py"), capability, *more, interpret=False)
     *compiled, never_launched = map(json.loads, output.splitlines())
     assert more or never_launched == []
     assert [kernel for kernel in compiled if kernel["workload"].endswith("again")] == []
-    assert [kernel for kernel in compiled if kernel["shared"] > SMALLEST_SHARED_MEMORY] == []
+    assert [kernel for kernel in compiled if not kernel["fits"]] == []
     assert [kernel for kernel in compiled if kernel["tf32"]] == []
     spilling = [kernel for kernel in compiled if kernel["spilled"] > MOST_SPILLED_BYTES]
     assert [kernel for kernel in spilling if "float32" not in kernel["workload"]] == []

@@ -19,7 +19,7 @@ class Drawn(NamedTuple):
     """On the device, for the next step."""
     read: Callable[[], Sequence[Outcome]]
     not_finite: Sequence[int] = ()
-    """The draws' rows that were not. Only the host's sampler looks: a device's logits are checked beforehand."""
+    """The draws' rows that were not. A device's sampler cannot know yet, and tells the `FiniteCheck`."""
 
 
 class Sampler(Protocol):

@@ -1,47 +1,55 @@
 """Sampling on an accelerator: the whole batch at once, with no operation that waits for the device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from core_engine.contracts.kernels import Kernels
 from core_engine.contracts.step import Candidate, Draw, IntArray, Scores, TokenScore
+from core_engine.runner.finite import FiniteCheck
 from core_engine.runner.sampling import Drawn, Outcome
-from core_engine.runner.sampling.edits import LIMIT, bounded, edits_of
+from core_engine.runner.sampling.edits import LIMIT, Edits, bounded, edits_of
 from core_engine.runner.transfers import Transfers
 
-_WHOLE = 2.0**32
-"""The best token's weight. Weights are integers so that their sums do not depend on the order of additions."""
-_DIGIT_BITS = 11
+_BELOW_ONE = 1 - 2.0**-24
 
 
 class DeviceSampler:
-    def __init__(self, transfers: Transfers) -> None:
+    def __init__(self, kernels: Kernels, transfers: Transfers, finite: FiniteCheck) -> None:
+        self._kernels, self._finite = kernels, finite
         self._upload, self._download = transfers.upload, transfers.download
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> Drawn:
-        logits, settings = logits.float(), [draw.settings for draw in draws]
+        settings, step_rows = [draw.settings for draw in draws], [draw.row for draw in draws]
         beams = [row for row, its in enumerate(settings) if its.num_candidates]
         reported = [row for row, its in enumerate(settings) if its.num_logprobs is not None and not its.num_candidates]
-        sampled = [row for row, its in enumerate(settings) if its.temperature and not its.num_candidates]
+        edits = {row: found for row, draw in enumerate(draws) if (found := edits_of(draw))}
+        masks = {row: draw.allowed for row, draw in enumerate(draws) if draw.allowed is not None}
 
         adjusted = logits
-        if beams:
-            beam_rows = self._upload(np.array(beams))
-            adjusted = logits.index_copy(0, beam_rows, logits[beam_rows].log_softmax(1))
-        adjusted = self._edited(adjusted, draws)
-        tokens = adjusted.argmax(1)
-        if sampled:
-            rows = self._upload(np.array(sampled))
-            tokens[rows] = self._sample(adjusted[rows], [draws[row] for row in sampled])
-        chosen = self._download(tokens)
+        if beams or edits or masks:
+            self._finite.logits(logits, step_rows)  # first, since a mask may hide a NaN or leave no finite logit
+            adjusted = logits.to(torch.float32, copy=True)
+            if beams:
+                beam_rows = self._upload(np.array(beams))
+                adjusted[beam_rows] = adjusted[beam_rows].log_softmax(1)
+            self._edit(adjusted, edits, masks)
+        results = logits.new_empty(2, len(draws), dtype=torch.int32)
+        tokens, finite = results
+        self._kernels.sample(
+            logits=adjusted, settings=self._settings(draws, logits.shape[1]), tokens=tokens, finite=finite
+        )
+        chosen, verdicts = self._download(results)
+        if adjusted is logits:
+            self._finite.note(step_rows, verdicts)
 
         if reported:
-            rows = self._upload(np.array(reported))
+            rows = slice(None) if len(reported) == len(draws) else self._upload(np.array(reported))
             read_scores = self._scores(logits[rows], tokens[rows, None], [settings[r].num_logprobs for r in reported])
         if beams:
-            best = _in_order(adjusted[beam_rows], max(settings[row].num_candidates for row in beams))
+            best = self._best(adjusted[beam_rows], max(settings[row].num_candidates for row in beams))
             values = self._download(adjusted[beam_rows[:, None], best])
             read_beams = self._scores(logits[beam_rows], best, [settings[row].num_logprobs for row in beams])
 
@@ -59,16 +67,22 @@ class DeviceSampler:
         return Drawn(tokens, read)
 
     def score(self, logits: Tensor, targets: IntArray, num_logprobs: int) -> Callable[[], list[Scores]]:
-        tokens = self._upload(targets.astype(np.int64))[:, None]
-        read = self._scores(logits.float(), tokens, [num_logprobs] * len(targets))
+        read = self._scores(logits, self._upload(targets)[:, None], [num_logprobs] * len(targets))
         return lambda: [scores for (scores,) in read()]
+
+    def _best(self, logits: Tensor, count: int) -> Tensor:
+        best = logits.new_empty(len(logits), min(count, logits.shape[1]), dtype=torch.int32)
+        if count:
+            self._kernels.best_tokens(logits=logits, out=best)
+        return best
 
     def _scores(self, logits: Tensor, tokens: Tensor, counts: Sequence[int | None]) -> Callable[[], list[list[Scores]]]:
         """For each row, the scores of each of its `tokens`, with its own count of the most likely ones."""
-        logprobs, keys = logits.log_softmax(1), _keys(logits)
-        top = keys.topk(min(max(count or 0 for count in counts), keys.shape[1])).indices
-        ranks = torch.stack([(keys >= key[:, None]).sum(1) for key in keys.gather(1, tokens).T], dim=1)
-        results = [self._download(t) for t in (tokens, logprobs.gather(1, tokens), ranks, top, logprobs.gather(1, top))]
+        top, ranks = self._best(logits, max(count or 0 for count in counts)), tokens.new_empty(tokens.shape)
+        log_sums = logits.new_empty(len(logits), dtype=torch.float32)
+        self._kernels.rank_tokens(logits=logits, tokens=tokens, ranks=ranks, log_sums=log_sums)
+        own, of_top = (logits.gather(1, ids.long()) - log_sums[:, None] for ids in (tokens, top))
+        results = [self._download(tensor) for tensor in (tokens, own, ranks, top, of_top)]
 
         def read() -> list[list[Scores]]:
             rows = []
@@ -79,67 +93,30 @@ class DeviceSampler:
 
         return read
 
-    def _edited(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    def _edit(self, logits: Tensor, edits: Mapping[int, Edits], masks: Mapping[int, IntArray]) -> None:
         vocab_size = logits.shape[1]
-        edits = {row: found for row, draw in enumerate(draws) if (found := edits_of(draw))}
-        masks = {row: draw.allowed for row, draw in enumerate(draws) if draw.allowed is not None}
         if edits:
             places = self._upload(np.concatenate([row * vocab_size + its.token_ids for row, its in edits.items()]))
             bias, repetition, penalty = self._upload(np.concatenate([np.stack(its[1:]) for its in edits.values()], 1))
             values = logits.take(places) + bias
             values = torch.where(values > 0, values / repetition, values * repetition).clamp(-LIMIT, LIMIT) - penalty
-            logits = logits.flatten().index_put((places,), values).view_as(logits)
+            logits.put_(places, values)
         if masks:
-            words = np.full((len(draws), -(-vocab_size // 32)), -1, dtype=np.int32)
+            words = np.full((len(logits), -(-vocab_size // 32)), -1, dtype=np.int32)
             for row, mask in masks.items():
                 words[row] = 0
                 words[row, : len(mask)] = mask[: words.shape[1]]
-            bits = self._upload(words)[:, :, None] >> torch.arange(32, dtype=torch.int32, device=logits.device)
-            logits = logits.masked_fill(bits.flatten(1)[:, :vocab_size] & 1 == 0, -torch.inf)
-        return logits
+            bits = self._upload(words.view(np.uint8))[:, :, None] & self._upload(1 << np.arange(8, dtype=np.uint8))
+            logits.masked_fill_(bits.flatten(1)[:, :vocab_size] == 0, -torch.inf)
 
-    def _sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        vocab_size, settings = logits.shape[1], [draw.settings for draw in draws]
-        rows = [
-            (bounded(its.temperature), its.min_p, min(its.top_k or vocab_size, vocab_size), its.top_p, draw.uniform)
-            for its, draw in zip(settings, draws, strict=True)
-        ]
-        temperature, min_p, top_k, top_p, uniform = self._upload(np.array(rows, dtype=np.float64)).split(1, dim=1)
-        # A row with nothing allowed has only NaN here, so it weighs nothing and draws token 0.
-        gaps = (logits.amax(1, keepdim=True) - logits).nan_to_num(torch.inf, torch.inf).abs()
-        shares = (gaps / -temperature.float()).exp()
-        weights = (shares * _WHOLE).long().masked_fill(shares < min_p.float(), 0)
-        if any(0 < its.top_k < vocab_size for its in settings):
-            weights *= _best_holding(gaps, torch.ones_like(weights), top_k.long())
-        if any(its.top_p < 1 for its in settings):
-            weights *= _best_holding(gaps, weights, (weights.sum(1, keepdim=True) * top_p).ceil().long().clamp(min=1))
-        running = weights.cumsum(1)
-        total = running[:, -1:]
-        return torch.searchsorted(running, torch.minimum((total * uniform).long(), total - 1), right=True)[:, 0]
-
-
-def _best_holding(gaps: Tensor, weights: Tensor, needed: Tensor) -> Tensor:
-    """Mark the fewest tokens of smallest gap that weigh `needed`, narrowing the cut by one digit of the gap a pass."""
-    digits, bits = 1 << _DIGIT_BITS, gaps.view(torch.int32)  # floats without a sign are ordered as their bits are
-    kept, undecided = torch.zeros_like(gaps, dtype=torch.bool), torch.ones_like(gaps, dtype=torch.bool)
-    for shift in (2 * _DIGIT_BITS, _DIGIT_BITS, 0):
-        digit = ((bits >> shift) & (digits - 1)).long()
-        by_digit = weights.new_zeros(len(gaps), digits).scatter_add_(1, digit, weights * undecided)
-        running = by_digit.cumsum(1)
-        cut = (running < needed).sum(1, keepdim=True).clamp(max=digits - 1)
-        needed = needed - (running - by_digit).gather(1, cut)
-        kept |= undecided & (digit < cut)
-        undecided &= digit == cut
-    tied = weights * undecided
-    return kept | (undecided & (tied.cumsum(1) - tied < needed))
-
-
-def _keys(logits: Tensor) -> Tensor:
-    """Distinct integers, higher for a higher logit and then for a lower id."""
-    bits = (logits + 0.0).view(torch.int32)  # the addition turns -0.0 into 0.0
-    ordered = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits).long()
-    return ordered * 2**32 - torch.arange(logits.shape[1], device=logits.device)
-
-
-def _in_order(logits: Tensor, count: int) -> Tensor:
-    return _keys(logits).topk(min(count, logits.shape[1])).indices
+    def _settings(self, draws: Sequence[Draw], vocab_size: int) -> Tensor | None:
+        """As `Kernels.sample` takes them."""
+        if not any(draw.settings.temperature for draw in draws):
+            return None
+        rows = []
+        for draw in draws:
+            its = draw.settings
+            temperature = bounded(its.temperature) if its.temperature and not its.num_candidates else 0
+            top_k = min(its.top_k or vocab_size, vocab_size)
+            rows.append((temperature, its.min_p, top_k, its.top_p, min(draw.uniform, _BELOW_ONE)))
+        return self._upload(np.array(rows, dtype=np.float32))

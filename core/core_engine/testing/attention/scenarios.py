@@ -31,6 +31,7 @@ def scenarios(block: int) -> list[Scenario]:
     replays = [{"a": 2 * block - 2, "b": 3, "c": block}, *decodes, {"b": block}, {"b": 1, "c": 1, "d": 1}]
     past_window = [{"a": 2 * block + 3, "b": 2}, {"a": 1, "b": 1}, {"a": block + 2, "b": 1}, {"a": 1, "b": 1}]
     shapes = [(4, 2, 64), (9, 3, 64), (7, 1, 64), (2, 1, 8), (2, 2, 20), (2, 1, 80), (4, 1, 128), (2, 1, 256)]
+    shapes.append((3, 1, 576))  # latent attention
     return [
         Scenario("one prompt", [{"a": 4}]),
         Scenario("a prompt in chunks", [{"a": 3}, {"a": 4}, {"a": block}]),

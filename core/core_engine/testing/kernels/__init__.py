@@ -9,6 +9,7 @@ from torch import Tensor
 from core_engine.contracts.features import PACKED_FORMS, PACKED_WEIGHTS
 from core_engine.contracts.kernels import UNRECORDED_BODIES, Kernels, KernelSpec
 from core_engine.testing.cases import Case, Failed, skip_for
+from core_engine.testing.kernels import sampling
 from core_engine.testing.kernels.mistakes import Mistake, mistakes
 from core_engine.testing.kernels.operands import Operands
 from core_engine.testing.kernels.scenarios import Scenario, dense_scenarios, packed_scenarios
@@ -59,6 +60,8 @@ class Experiment:
 
     @property
     def _is_recorded(self) -> bool:
+        if self.scenario.bind.func in sampling.OPERATIONS:
+            return False
         methods = (getattr(self.subject.implementation, name) for name in self.scenario.methods)
         return bool(self.subject.capture_on(self.device)) and not any(one in UNRECORDED_BODIES for one in methods)
 
@@ -105,8 +108,8 @@ class Experiment:
         tolerance = self.scenario.slack * (INT8_TOLERANCE if rounds_to_int8 else TOLERANCES[self.device.dtype])
         for name, tensor in found.items():
             ours, theirs = tensor.float(), expected[name].float()
-            both_nan = ours.isnan() & theirs.isnan()
-            ours, theirs = ours.masked_fill(both_nan, 0), theirs.masked_fill(both_nan, 0)
+            alike = (ours.isnan() & theirs.isnan()) | (ours.isinf() & (ours == theirs))
+            ours, theirs = ours.masked_fill(alike, 0), theirs.masked_fill(alike, 0)
             if wrong := difference(ours, theirs, tolerance if tensor.is_floating_point() else 0):
                 return f"`{name}` {wrong}"
         return None

@@ -34,13 +34,23 @@ class Operands:
         for tensor, draw in self._draws:
             tensor.copy_(draw())
 
-    def input(self, name: str, *shape: int, size: float = 1.0) -> Tensor:
+    def input(
+        self, name: str, *shape: int, size: float = 1.0, change: Callable[[Tensor], Tensor] = torch.clone
+    ) -> Tensor:
         """[tokens, *shape]."""
         tensor = self.buffers.new(self.tokens, *shape)
-        return self._track(name, tensor, lambda: self._round(self._normal(*tensor.shape) * size))
+        return self._track(name, tensor, lambda: self._round(change(self._normal(*tensor.shape) * size)))
 
     def out(self, *shape: int, filler: float = torch.nan) -> Tensor:
         return self._track("out", self.buffers.new(self.tokens, *shape), lambda: torch.tensor(filler))
+
+    def result(self, name: str, dtype: torch.dtype, *shape: int) -> Tensor:
+        """[tokens, *shape], of a type of its own."""
+        tensor = self.buffers.new(1, self.tokens, *shape, dtype=dtype)[0]
+        return self._track(name, tensor, lambda: torch.tensor(-1))
+
+    def constant(self, name: str, values: Tensor) -> Tensor:
+        return self._track(name, torch.empty_like(values, device=self._device), lambda: values)
 
     def indices(self, name: str, limit: int) -> Tensor:
         tensor = torch.empty(self.tokens, dtype=torch.int32, device=self._device)

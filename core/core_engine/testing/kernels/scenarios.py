@@ -10,6 +10,7 @@ from typing import Any, get_args
 from core_engine.contracts.features import PACKED_EMBEDDINGS
 from core_engine.contracts.kernels import Activation, ClampedSwiGLU, GateFunction, Routing
 from core_engine.testing.kernels import operations as op
+from core_engine.testing.kernels import sampling
 from core_engine.testing.kernels.forms import DENSE, FP8, K_QUANT, MXFP4, NVFP4, SIX_BITS, Form
 from core_engine.testing.kernels.runs import PADDING, Calls, Run, count_tokens
 
@@ -90,6 +91,7 @@ def dense_scenarios() -> Iterator[Scenario]:
     yield from _routing_scenarios()
     yield from _mixture_scenarios()
     yield from _state_scenarios()
+    yield from _sampling_scenarios()
     yield _scenario(op.rms_norm, "of wide rows", tokens=(2,), shape=(5000,))
     yield _scenario(op.linear, "of many tokens", tokens=(8, 64, 150), outputs=200, inputs=576, bias=True)
     yield _scenario(op.linear, "of many inputs", tokens=(1, 9), outputs=40, inputs=4200)
@@ -188,6 +190,17 @@ def _state_scenarios() -> Iterator[Scenario]:
     yield scenario(op.selective_scan, "with limits on dt", mixed, dt_limits=(0.4, 0.9))
     for operation in op.convolve, op.gated_delta_rule, op.selective_scan:
         yield scenario(operation, "of many tokens", [[Run(1, 0, 135, {69: 3})], [Run(3, 70, 72), Run(1, 135, 137)]])
+
+
+def _sampling_scenarios() -> Iterator[Scenario]:
+    yield _scenario(sampling.sample, "greedily", tokens=(1, 5), vocabulary=301, greedy=True, ties=True)
+    for kind, detail in {"ties": "tied", "masked": "masked", "bad": "NaN and infinite"}.items():
+        yield _scenario(sampling.sample, f"with {detail} logits", tokens=(19,), vocabulary=301, **{kind: True})
+    yield _scenario(sampling.sample, "from many tokens", tokens=(9,), vocabulary=17000)
+    for operation in sampling.best_tokens, sampling.rank_tokens:
+        yield _scenario(operation, "of tied logits", tokens=(1, 3), vocabulary=301, count=5, ties=True)
+        yield _scenario(operation, "of all, some masked", tokens=(2,), vocabulary=13, count=13, masked=True)
+        yield _scenario(operation, "of many tokens", tokens=(2,), vocabulary=17000, count=3)
 
 
 def packed_scenarios() -> Iterator[Scenario]:

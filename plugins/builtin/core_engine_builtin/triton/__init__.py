@@ -23,9 +23,10 @@ def _describe(implementation: str, *supported: str) -> Descriptor:
 @hookimpl
 def core_engine_attention() -> list[Descriptor]:
     implementation = "core_engine_builtin.triton.attention:TritonAttention"
-    return [_describe(implementation, features.SLIDING_WINDOW, features.SOFT_CAP)]
+    return [_describe(implementation, features.SLIDING_WINDOW, features.SOFT_CAP, features.SINKS)]
 
 
 @hookimpl
 def core_engine_kernels() -> list[Descriptor]:
-    return [_describe("core_engine_builtin.triton.kernels:TritonKernels", features.PACKED_WEIGHTS)]
+    implementation = "core_engine_builtin.triton.kernels:TritonKernels"
+    return [_describe(implementation, features.PACKED_WEIGHTS, *features.PACKED_FORMS)]

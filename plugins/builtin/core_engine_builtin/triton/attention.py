@@ -14,7 +14,7 @@ from core_engine_builtin.triton.programs.attention import TILE_FIELDS, attend, m
 DECODE_ROWS = 16
 """The fewest rows that tensor cores multiply."""
 MAX_SPLITS = 32
-MAX_HEAD_DIM = 512
+MAX_HEAD_DIM = 576
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,20 +32,25 @@ class TritonAttention(AttentionBackend):
         super().__init__(spec=spec)
         self._group = spec.num_heads // spec.num_kv_heads
         self._padded_dim = max(16, next_power_of_2(spec.head_dim))
-        # Tiles shrink as heads grow, to fit the 99 KiB of shared memory of the smallest cards. float32 has no tensor
-        # cores, and needs more registers too.
-        row_cost = self._padded_dim * (8 if spec.activation_dtype == "float32" else 2)
+        tail = max(16, next_power_of_2(spec.head_dim - self._padded_dim // 2))
+        self._main, self._tail = (
+            (self._padded_dim // 2, tail) if 4 * tail <= self._padded_dim else (self._padded_dim, 0)
+        )
+        # Tiles shrink as heads grow, to fit the shared memory of the smallest cards. Without tensor cores they need
+        # more registers too.
+        card = device.card(spec.device)
+        row_cost = self._padded_dim * (2 if card.has_tensor_cores_for(getattr(torch, spec.activation_dtype)) else 8)
         self._prefill_rows = min(128, max(16, 32768 // row_cost))
         self._keys_per_step = min(64, max(16, 16384 // row_cost))
         self._stages = 3 if row_cost <= 256 else 2 if row_cost <= 2048 else 1
-        self._enough_programs = 4 * device.processors(spec.device)
+        self._enough_programs = 4 * card.processors
 
         most_tiles = cdiv(spec.max_tokens * self._group, DECODE_ROWS) + spec.max_sequences
         most_blocks = spec.max_sequences * cdiv(spec.max_sequence_length, spec.block_size)
         plan_size = spec.max_tokens + most_blocks + most_tiles * TILE_FIELDS.value
         self._plan = torch.zeros(plan_size, dtype=torch.int32, device=spec.device)
         split_rows = self._enough_programs * DECODE_ROWS
-        self._partials = torch.zeros(split_rows, self._padded_dim, dtype=torch.float32, device=spec.device)
+        self._partials = torch.zeros(split_rows, spec.head_dim, dtype=torch.float32, device=spec.device)
         self._log_sums = torch.zeros(split_rows, dtype=torch.float32, device=spec.device)
         self._launches: list[Launch] = []
 
@@ -84,7 +89,9 @@ class TritonAttention(AttentionBackend):
         )
         self._launches = [launch for launch in launches if launch.tiles]
 
-    def run(self, *, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, out: Tensor) -> None:
+    def run(
+        self, *, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None = None
+    ) -> None:
         spec = self.spec
         heads = {"KV_HEADS": spec.num_kv_heads, "DIM": spec.head_dim, "PADDED_DIM": self._padded_dim}
         store_keys_and_values[(len(key),)](
@@ -96,8 +103,11 @@ class TritonAttention(AttentionBackend):
         for launch in self._launches:
             shared = (out, *out.stride()[:2], self._partials, self._log_sums, self._plan, launch.offset)
             attend[(launch.tiles, spec.num_kv_heads, launch.splits)](
-                *(query, *query.stride()[:2], cache, *shared),
-                **heads,
+                *(query, *query.stride()[:2], cache, *shared, sinks),
+                KV_HEADS=spec.num_kv_heads,
+                DIM=spec.head_dim,
+                MAIN=self._main,
+                TAIL=self._tail,
                 GROUP=self._group,
                 ROWS=launch.rows,
                 BLOCK_SIZE=spec.block_size,

@@ -1,21 +1,45 @@
-"""What the backends need to know of their device, which under Triton's interpreter is the host."""
+"""What the backends need to know of their device, which under Triton's interpreter may be the host."""
+
+from typing import NamedTuple
 
 import torch
 from core_engine.plugin import IntArray
 from torch import Tensor
 from triton import knobs
 
+OLDEST = (7, 5)
+AMPERE = (8, 0)
+
+
+class Card(NamedTuple):
+    capability: tuple[int, int]
+    processors: int
+    shared_memory: int
+    """The most bytes that one program may have."""
+
+    def has_tensor_cores_for(self, dtype: torch.dtype) -> bool:
+        """Triton uses none before Ampere, and TF32 is not float32."""
+        return self.capability >= AMPERE and dtype != torch.float32
+
+
+def card(device: str) -> Card:
+    if device == "cpu":
+        return Card(AMPERE, processors=2, shared_memory=99 * 1024)
+    found = torch.cuda.get_device_properties(device)
+    return Card((found.major, found.minor), found.multi_processor_count, found.shared_memory_per_block_optin)
+
 
 def unsupported(device: str, activation_dtype: str) -> list[str]:
-    if knobs.runtime.interpret:
-        return ["Triton's interpreter cannot compute in bfloat16"] if activation_dtype == "bfloat16" else []
-    if torch.cuda.is_available() and (capability := torch.cuda.get_device_capability(device)) < (8, 0):
-        return [f"it needs compute capability 8.0 (Ampere) or later, and the card has {capability[0]}.{capability[1]}"]
+    if knobs.runtime.interpret and activation_dtype == "bfloat16":
+        return ["Triton's interpreter cannot compute in bfloat16"]
+    if device == "cpu" or not torch.cuda.is_available():
+        return []
+    major, minor = capability = torch.cuda.get_device_capability(device)
+    if capability < OLDEST:
+        return [f"it needs compute capability 7.5 (Turing) or later, and the card has {major}.{minor}"]
+    if capability < AMPERE and activation_dtype == "bfloat16":
+        return [f"bfloat16 needs compute capability 8.0, and the card has {major}.{minor}; use dtype='float16'"]
     return []
-
-
-def processors(device: str) -> int:
-    return 2 if device == "cpu" else int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 def staged(array: IntArray, device: str) -> Tensor:

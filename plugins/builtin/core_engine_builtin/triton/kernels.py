@@ -1,40 +1,40 @@
 """The decoder's arithmetic. Nothing here waits for the device or depends on its data, so all of it can be recorded."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
-from core_engine.plugin import Activation, ExpertWeights, Kernels, KernelSpec, PackedWeight, Routing
+from core_engine.plugin import (
+    Activation,
+    ClampedSwiGLU,
+    Expert,
+    ExpertActivation,
+    GateFunction,
+    Kernels,
+    KernelSpec,
+    PackedWeight,
+    Projection,
+    Routing,
+)
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from core_engine_builtin.triton import device
+from core_engine_builtin.triton import device, experts, products, recurrent, sampling
+from core_engine_builtin.triton.experts import Mixture
 from core_engine_builtin.triton.matrices import Matrices, stack
-from core_engine_builtin.triton.products import dense, multiply_one_token, multiply_tokens
+from core_engine_builtin.triton.products import Ending
 from core_engine_builtin.triton.programs import pointwise
-from core_engine_builtin.triton.programs.routing import choose_experts, list_pairs, sum_pairs
 
 COLUMNS = 1024
 """How many elements a pointwise program takes."""
-MOST_PACKED_ROWS = 128
-"""Beyond this many rows, unpacking a matrix once for cuBLAS is less work than unpacking it for every tile of rows."""
-
-
-class Linear(NamedTuple):
-    matrix: Matrices
-    bias: Tensor | None
-
-
-class Experts(NamedTuple):
-    gated: Matrices
-    down: Matrices
+MOST_PACKED_ROWS = 512
+"""Beyond this many rows, unpacking each weight once for cuBLAS is less work than once for every tile of rows."""
 
 
 class TritonKernels(Kernels):
     def __init__(self, *, spec: KernelSpec) -> None:
         super().__init__(spec=spec)
         self._dtype: torch.dtype = getattr(torch, spec.activation_dtype)
-        self._processors = device.processors(spec.device)
+        self._card = device.card(spec.device)
 
     @classmethod
     def unsupported(cls, *, spec: KernelSpec) -> list[str]:
@@ -43,40 +43,54 @@ class TritonKernels(Kernels):
     def prepare_embedding(self, *, weight: Tensor) -> Tensor:
         return weight.to(self.spec.device, self._dtype).contiguous()
 
-    def embed(self, *, token_ids: Tensor, table: Tensor, out: Tensor) -> None:
-        torch.index_select(table, 0, token_ids, out=out)
+    def prepare_packed_embedding(self, *, weight: PackedWeight) -> tuple[Matrices, Matrices]:
+        table = self.prepare_linear(weight=weight, bias=None)
+        return table, table
 
-    def prepare_linear(self, *, weight: Tensor | PackedWeight, bias: Tensor | None) -> Linear:
-        return Linear(self._stack([weight]), None if bias is None else bias.to(self.spec.device).contiguous())
-
-    def linear(self, *, x: Tensor, weight: Linear, out: Tensor) -> None:
-        matrix, bias = weight
-        if len(x) == 1:
-            multiply_one_token(x, matrix, out, bias=bias)
-        elif matrix.bits and len(x) <= MOST_PACKED_ROWS:
-            multiply_tokens(x, matrix, out, processors=self._processors, bias=bias)
-        elif bias is None:
-            torch.mm(x, dense(matrix, x.dtype).T, out=out)
+    def embed(self, *, token_ids: Tensor, table: Tensor | Matrices, out: Tensor) -> None:
+        if isinstance(table, Tensor):
+            torch.index_select(table, 0, token_ids, out=out)
         else:
-            torch.addmm(bias, x, dense(matrix, x.dtype).T, out=out)
+            products.unpack(table, out, wanted=token_ids)
+
+    def prepare_linear(self, *, weight: Tensor | PackedWeight, bias: Tensor | None) -> Matrices:
+        return self._stack([Projection(weight=weight, bias=bias)])
+
+    def linear(self, *, x: Tensor, weight: Matrices, out: Tensor) -> None:
+        if len(x) == 1:
+            products.multiply_rows(x, weight, out)
+        elif weight.form.bits and len(x) <= MOST_PACKED_ROWS:
+            products.multiply_tokens(x, weight, out, self._card)
+        else:
+            products.multiply_by_library(x, weight, out)
 
     def prepare_gated(self, *, gate: Tensor | PackedWeight, up: Tensor | PackedWeight) -> Matrices:
-        return self._stack([gate, up])
+        return self._stack([Projection(weight=gate), Projection(weight=up)])
 
     def gated_linear(self, *, x: Tensor, weight: Matrices, activation: Activation, out: Tensor) -> None:
         if len(x) == 1:
-            multiply_one_token(x, weight, out, activation=activation)
-        elif weight.bits and len(x) <= MOST_PACKED_ROWS:
-            multiply_tokens(x, weight, out, processors=self._processors, activation=activation)
+            products.multiply_rows(x, weight, out, ending=Ending(activation))
+        elif weight.form.bits and len(x) <= MOST_PACKED_ROWS:
+            products.multiply_tokens(x, weight, out, self._card, ending=Ending(activation))
         else:
-            gate, up = torch.mm(x, dense(weight, x.dtype).T).chunk(2, dim=1)
-            self.gated_activation(gate=gate, up=up, activation=activation, out=out)
+            products.multiply_by_library(x, weight, both := x.new_empty(len(x), 2 * out.shape[1]))
+            gate, up = both.chunk(2, dim=1)
+            _gate(gate, up, activation, out)
 
     def gated_activation(self, *, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
-        tokens, width = gate.shape
-        pointwise.gated_activation[(tokens, cdiv(width, COLUMNS))](
-            gate, gate.stride(0), up, up.stride(0), out, out.stride(0), width, COLUMNS, activation
+        _gate(gate, up, activation, out)
+
+    def gate(self, *, gate: Tensor, up: Tensor, function: GateFunction, out: Tensor) -> None:
+        _gate(gate, up, function, out)
+
+    def scale_add(self, *, x: Tensor, factor: float, addend: Tensor | None, out: Tensor) -> None:
+        pointwise.scale_add[_by_columns(x)](
+            *(x, x.stride(0), addend, 0 if addend is None else addend.stride(0), out, out.stride(0)),
+            *(float(factor), x.shape[1], COLUMNS),
         )
+
+    def soft_cap(self, *, x: Tensor, cap: float) -> None:
+        pointwise.soft_cap[_by_columns(x)](x, x.stride(0), float(cap), x.shape[1], COLUMNS)
 
     def rms_norm(self, *, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         _normalize(x, None, weight, eps, out)
@@ -95,41 +109,96 @@ class TritonKernels(Kernels):
             PADDED_HALF=next_power_of_2(head_dim // 2),
         )
 
-    def prepare_experts(self, *, experts: Sequence[ExpertWeights]) -> Experts:
-        gated = self._stack([weight for expert in experts for weight in (expert.gate, expert.up)])
-        return Experts(gated, self._stack([expert.down for expert in experts]))
-
-    def experts(
+    def route(
         self,
         *,
-        x: Tensor,
         router_logits: Tensor,
-        weights: Experts,
         routing: Routing,
-        activation: Activation,
+        bias: Tensor | None,
+        scales: Tensor | None,
+        chosen: Tensor,
+        shares: Tensor,
+    ) -> None:
+        experts.route(router_logits, routing, bias, scales, chosen, shares)
+
+    def prepare_mixture(self, *, experts: Sequence[Expert], activation: ExpertActivation) -> Mixture:
+        if isinstance(activation, ClampedSwiGLU):
+            ending = Ending("clamped", float(activation.limit), float(activation.alpha))
+        else:
+            ending = Ending(activation)
+        first = [one for expert in experts for one in (expert.gate, expert.up)[-ending.parts :] if one]
+        return Mixture(self._stack(first), ending, self._stack([expert.down for expert in experts]))
+
+    def mixture(self, *, x: Tensor, chosen: Tensor, shares: Tensor, weights: Mixture, out: Tensor) -> None:
+        experts.mix(x, chosen, shares, weights, out, self._card)
+
+    def convolve(
+        self, *, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor, rows: Tensor, out: Tensor
+    ) -> None:
+        recurrent.convolve(x, weight, bias, silu, state, rows, out)
+
+    def gated_delta_rule(
+        self,
+        *,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        beta: Tensor,
+        dt: Tensor,
+        dt_bias: Tensor,
+        rates: Tensor,
+        state: Tensor,
+        rows: Tensor,
         out: Tensor,
     ) -> None:
-        (tokens, experts), top_k, width = router_logits.shape, routing.top_k, out.shape[1]
-        chosen = x.new_empty(tokens * top_k, dtype=torch.int32)
-        shares = x.new_empty(tokens * top_k, dtype=torch.float32)
-        choose_experts[(tokens,)](
-            *(router_logits, router_logits.stride(0), chosen, shares),
-            *(experts, next_power_of_2(experts), top_k, next_power_of_2(top_k), routing.renormalize),
-            num_warps=1,
-        )
-        inner, results = x.new_empty(len(chosen), weights.gated.outputs), x.new_empty(len(chosen), width)
-        if tokens == 1:
-            multiply_one_token(x, weights.gated, inner, activation=activation, chosen=chosen)
-            multiply_one_token(inner, weights.down, results, chosen=chosen)
-        else:
-            lists = chosen.new_empty(experts, tokens + 1)
-            list_pairs[(experts,)](chosen, lists, tokens, top_k, COLUMNS)
-            multiply_tokens(x, weights.gated, inner, processors=self._processors, activation=activation, lists=lists)
-            multiply_tokens(inner, weights.down, results, processors=self._processors, lists=lists)
-        sum_pairs[(tokens, cdiv(width, COLUMNS))](results, shares, out, out.stride(0), width, top_k, COLUMNS)
+        recurrent.scan((query, key, value, out), dt=dt, dt_bias=dt_bias, rates=rates, state=state, rows=rows, beta=beta)
 
-    def _stack(self, weights: Sequence[Tensor | PackedWeight]) -> Matrices:
-        return stack(weights, self.spec.device, self._dtype)
+    def selective_scan(
+        self,
+        *,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        dt: Tensor,
+        dt_bias: Tensor,
+        dt_limits: tuple[float, float],
+        rates: Tensor,
+        skip: Tensor,
+        state: Tensor,
+        rows: Tensor,
+        out: Tensor,
+    ) -> None:
+        heads = query, key, value, out
+        recurrent.scan(
+            heads, dt=dt, dt_bias=dt_bias, rates=rates, state=state, rows=rows, dt_limits=dt_limits, skip=skip
+        )
+
+    def sample(self, *, logits: Tensor, settings: Tensor | None, tokens: Tensor, finite: Tensor) -> None:
+        sampling.sample(logits, settings, tokens, finite)
+
+    def best_tokens(self, *, logits: Tensor, out: Tensor) -> None:
+        if out.shape[1] <= sampling.MOST_PASSES:
+            sampling.best_tokens(logits, out)
+        else:
+            super().best_tokens(logits=logits, out=out)
+
+    def rank_tokens(self, *, logits: Tensor, tokens: Tensor, ranks: Tensor, log_sums: Tensor) -> None:
+        sampling.rank_tokens(logits, tokens, ranks, log_sums)
+
+    def _stack(self, projections: Sequence[Projection]) -> Matrices:
+        weights, biases = [one.weight for one in projections], [one.bias for one in projections]
+        return stack(weights, biases, self.spec.device, self._dtype)
+
+
+def _by_columns(matrix: Tensor) -> tuple[int, int]:
+    return len(matrix), cdiv(matrix.shape[1], COLUMNS)
+
+
+def _gate(gate: Tensor, up: Tensor, function: str, out: Tensor) -> None:
+    pointwise.gated_activation[_by_columns(up)](
+        *(gate, gate.stride(0), up, up.stride(0), out, out.stride(0)),
+        *(up.shape[1], COLUMNS, function, gate.shape[1] == 1),
+    )
 
 
 def _normalize(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Norm, rotary and activation: one program for each token, computing in float32."""
+"""Norms, rotary and functions of single elements: one program for each token, computing in float32."""
 
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
@@ -55,22 +55,68 @@ def _rotate(halves, real, cos, sin, HALF: tl.constexpr):
 @triton.jit
 def gated_activation(
     gate, gate_stride, up, up_stride, out, out_stride,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr, ONE_GATE: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    gates = tl.load(gate + token * gate_stride + columns, columns < WIDTH).to(tl.float32)
+    gates = tl.load(gate + token * gate_stride + (0 * columns if ONE_GATE else columns), columns < WIDTH).to(tl.float32)
     ups = tl.load(up + token * up_stride + columns, columns < WIDTH).to(tl.float32)
-    tl.store(out + token * out_stride + columns, activate(gates, ACTIVATION) * ups, columns < WIDTH)
+    tl.store(out + token * out_stride + columns, _activate(gates, ACTIVATION) * ups, columns < WIDTH)
 
 
 @triton.jit
-def activate(x, ACTIVATION: tl.constexpr):
-    if ACTIVATION == "silu":
-        share = 1 / (1 + tl.exp(-x))
-    elif ACTIVATION == "gelu":
-        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+def scale_add(x, x_stride, addend, addend_stride, out, out_stride, factor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    values = tl.load(x + token * x_stride + columns, columns < WIDTH).to(tl.float32) * factor
+    if addend is not None:
+        values += tl.load(addend + token * addend_stride + columns, columns < WIDTH).to(tl.float32)
+    tl.store(out + token * out_stride + columns, values, columns < WIDTH)
+
+
+@triton.jit
+def soft_cap(x, x_stride, cap, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    row = x + tl.program_id(0).to(tl.int64) * x_stride + columns
+    values = tl.load(row, columns < WIDTH).to(tl.float32)
+    tl.store(row, cap - 2 * cap / (tl.exp(2 * values / cap) + 1), columns < WIDTH)
+
+
+@triton.jit
+def combine(before, product, PART: tl.constexpr, ACTIVATION: tl.constexpr):
+    """A product's result so far, given that of its parts before. ACTIVATION is a name, a limit and an alpha."""
+    if ACTIVATION.name == "relu2":
+        result = _activate(product, "relu") * _activate(product, "relu")
+    elif PART == 0:
+        result = product
+    elif ACTIVATION.name == "clamped":
+        gate = tl.where(before > ACTIVATION.limit, ACTIVATION.limit, before)  # unlike a minimum, these keep NaN
+        up = tl.where(product > ACTIVATION.limit, ACTIVATION.limit, product)
+        up = tl.where(up < -ACTIVATION.limit, -ACTIVATION.limit, up)
+        result = gate * sigmoid(gate * ACTIVATION.alpha) * (up + 1)
     else:
-        tl.static_assert(ACTIVATION == "gelu_tanh")
-        share = 1 / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))  # (1 + tanh(y)) / 2 = sigmoid(2y)
-    return x * share
+        result = _activate(before, ACTIVATION.name) * product
+    return result
+
+
+@triton.jit
+def sigmoid(x):
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def _activate(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "silu":
+        result = x * sigmoid(x)
+    elif ACTIVATION == "gelu":
+        result = x * (0.5 + 0.5 * tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":
+        result = x * sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh(y)) / 2 = sigmoid(2y)
+    elif ACTIVATION == "sigmoid":
+        result = sigmoid(x)
+    elif ACTIVATION == "relu":
+        result = tl.where(x < 0, 0.0, x)
+    else:
+        tl.static_assert(ACTIVATION == "identity")
+        result = x
+    return result
