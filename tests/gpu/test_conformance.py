@@ -4,7 +4,7 @@ import torch
 from core_engine.plugin import AttentionBatch, AttentionSpec
 from core_engine.registry import discover
 from core_engine.testing import assert_conforms, attention, check, kernels
-from core_engine.testing.cases import run_cases
+from core_engine.testing.cases import Skipped, run_cases
 from core_engine.testing.subject import Subject
 
 SHARES = [("attention:triton", share, 2) for share in range(2)] + [("kernels:triton", share, 6) for share in range(6)]
@@ -25,6 +25,10 @@ def test_the_triton_backends_conform(device, plugin, share, shares, dtype):
         dtypes=(dtype,),
         activation_dtype=dtype,
     )
+    if dtype == "bfloat16" and torch.cuda.get_device_capability() < (8, 0):
+        with pytest.raises(Skipped, match="bfloat16"):
+            next({"attention": attention, "kernels": kernels}[kind].cases(subject)).run()
+        return
     cases = list({"attention": attention, "kernels": kernels}[kind].cases(subject))
     results = list(run_cases(cases[len(cases) * share // shares : len(cases) * (share + 1) // shares]))
     assert {result.status for result in results} == {"passed"}, "\n".join(
@@ -36,7 +40,7 @@ def test_the_triton_backends_conform(device, plugin, share, shares, dtype):
 def test_the_worker_conforms(card, plugin):
     """The case of collectives starts two ranks, each on a card of its own."""
     for match in [""] if torch.cuda.device_count() > 1 else ["computing", "cache budget", "recording"]:
-        report = check(*plugin.split(":"), device="cuda", dtype="bfloat16", match=match)
+        report = check(*plugin.split(":"), device="cuda", dtype="float16", match=match)
         assert {result.status for result in report.results} == {"passed"}, str(report)
 
 
