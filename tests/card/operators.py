@@ -58,6 +58,8 @@ def _run(operator, args, kwargs):
         result = operator(*args, **kwargs)
         CARD.claim(result)
         CARD.fresh(result.untyped_storage())
+        if not CARD.computing and result.dtype == torch.int32:
+            result.fill_(1)  # a valid token, and the sampler's word for "finite"
         return result
     if not CARD.recording:
         CARD.counts.update(launches=1, kernels=1)

@@ -22,6 +22,8 @@ def install():
         from triton.runtime import interpreter
 
         knobs.runtime.interpret = True
+    from tests.card.compilations import note_launch
+
     _hurry(interpreter)
     interpret = interpreter.InterpretedFunction.run
 
@@ -32,6 +34,7 @@ def install():
     def run(program, *args, grid, warmup, **kwargs):
         with torch._C.DisableTorchFunction():
             _check(program.__name__, grid, tensors_in((args, kwargs)))
+            note_launch(program, args, kwargs)
             if not warmup:
                 CARD.launch(partial(execute, program, grid), *args, **kwargs)
 

@@ -70,7 +70,7 @@ class Card:
 
     @contextmanager
     def only_counting(self):
-        """Programs and large products are checked and counted, but not run. New memory holds zeros."""
+        """Programs and products are checked and counted, but not run. New memory holds harmless values."""
         before, self._only_counting = self._only_counting, True
         try:
             yield

@@ -1,5 +1,7 @@
 """What one decoding step of each family costs the host. `-s` prints the figures."""
 
+from collections import defaultdict
+
 import pytest
 from core_engine import LLM
 from core_engine.registry import discover
@@ -7,12 +9,16 @@ from core_engine.registry import discover
 from tests.card.state import CARD
 from tests.families.conftest import checkpoint  # noqa: F401
 from tests.gpu.test_generation import generate, prompts_of
+from tests.zoo.checkpoints import LAYERS
 
 FAMILIES = sorted(plugin.name for plugin in discover().of_kind("architecture") if plugin.origin.built_in)
 FAMILIES.remove("transformers")
 SMALL = {"max_model_len": 32, "max_num_seqs": 2, "max_num_batched_tokens": 4, "kv_cache_memory_bytes": 2**24}
 SAMPLED = {"temperature": 0.8, "top_k": 20, "top_p": 0.9}
 STEPS = 2
+MOST_LAUNCHES = 16
+"""Whatever the number of layers: the inputs, the plans, one replay, the head and the sampler."""
+MOST_KERNELS_A_LAYER = defaultdict(lambda: 20, gemma4=25, deepseek_v3=33)
 
 
 def per_step(llm, sequences, **settings):
@@ -32,3 +38,7 @@ def test_a_decoding_step_is_a_replay_a_few_launches_and_one_wait(checkpoint, wit
         assert llm.engine.model.architecture == family
         greedy, sampled = per_step(llm, 1), per_step(llm, 2, **SAMPLED)
     print(f"\n{family}: one greedy sequence {greedy}, two sampled {sampled}")
+    for step in (greedy, sampled):
+        assert step["waits"] == 1
+        assert step["launches"] <= MOST_LAUNCHES
+        assert LAYERS < step["kernels"] - step["launches"] <= MOST_KERNELS_A_LAYER[family] * LAYERS

@@ -151,6 +151,16 @@ def test_new_tensors_are_where_a_card_would_put_them(x):
     assert [str(tensor.device) for tensor in on_card + on_host] == ["cuda:0"] * 6 + ["cpu"] * 4
 
 
+def test_a_launch_that_would_compile_is_reported(monkeypatch):
+    values, compiled = torch.zeros(8, dtype=torch.int32, device="cuda"), []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **what: compiled.append(what["repr"]))
+    found = []
+    for start, amount in (0, 2), (4, 3), (0, 1), (1, 2):  # Triton specialises on ones and on alignment
+        add[(1,)](values[start:], amount)
+        found.append(len(compiled))
+    assert found == [1, 1, 2, 3]
+
+
 def test_the_worker_measures_weights_steps_and_graphs(worker, x):
     weights, graphs = torch.empty(GIB, dtype=torch.uint8, device="cuda"), []
 
