@@ -49,7 +49,7 @@ def report(figures: Mapping[str, float], bandwidth: float) -> bool:
     met = True
     print("\n| measure | found | target |\n|---|---|---|")
     for title, ours, base, target in (
-        ("1B decode, share of the memory bandwidth", "small decode", "memory's limit", 0.55),
+        ("1B decode, share of the memory bandwidth", "small decode", "memory's limit", 0.6),
         ("mixed requests, times generate_batch", "batch", "generate_batch", 1.5),
         ("7B decode in 4 bits, times bfloat16", "4-bit decode", "large decode", 2.0),
     ):

@@ -244,11 +244,12 @@ def on_a_worker_that_records_nothing(kernels):
 def test_every_operation_is_judged_on_a_replay_unless_it_is_an_inherited_body_that_is_never_recorded():
     _, kernels = template("kernels")
     optional = {"scale_add", "gate", "soft_cap", "route", "mixture", "experts"}
-    optional |= {"convolve", "gated_delta_rule", "selective_scan"}
-    assert on_a_worker_that_records_nothing(kernels) == optional
+    optional |= {"convolve", "gated_delta_rule", "selective_scan", "linear_by_head"}
+    never_recorded = {"sample", "best_tokens", "rank_tokens"}
+    assert on_a_worker_that_records_nothing(kernels) == optional | never_recorded
     for name in optional:
         setattr(kernels, name, lambda self, body=name, **given: getattr(Kernels, body)(self, **given))
-    assert on_a_worker_that_records_nothing(kernels) == set()
+    assert on_a_worker_that_records_nothing(kernels) == never_recorded
 
 
 def test_a_replay_must_read_its_rows_anew():

@@ -153,6 +153,21 @@ class Kernels(ABC):
         self.linear(x=x, weight=up_weight, out=up)
         self.gated_activation(gate=out, up=up, activation=activation, out=out)
 
+    def prepare_by_head(self, *, weight: Tensor) -> Any:
+        """`weight` is [heads, outputs, inputs]."""
+        return weight.shape[1:], [self.prepare_linear(weight=matrix.contiguous(), bias=None) for matrix in weight]
+
+    def linear_by_head(self, *, x: Tensor, weight: Any, out: Tensor) -> None:
+        """Each head by its own matrix, from [tokens, heads, inputs + rest] to [tokens, heads, outputs + rest].
+
+        The rest, which may be empty, is copied.
+        """
+        (outputs, inputs), matrices = weight
+        for head, matrix in enumerate(matrices):
+            self.linear(x=x[:, head, :inputs], weight=matrix, out=out[:, head, :outputs])
+            if inputs < x.shape[2]:
+                self.scale_add(x=x[:, head, inputs:], factor=1.0, addend=None, out=out[:, head, outputs:])
+
     def scale_add(self, *, x: Tensor, factor: float, addend: Tensor | None, out: Tensor) -> None:
         """out = factor * x + addend, for matrices. `out` may be either."""
         out.copy_(x.float() * factor if addend is None else x.float() * factor + addend)

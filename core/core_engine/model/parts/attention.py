@@ -8,7 +8,6 @@ from core_engine.contracts.model.tensors import Linear, Norm
 from core_engine.contracts.quantization import CustomLinear
 from core_engine.model.builder import Builder
 from core_engine.model.matrix import Matrix
-from core_engine.model.operations import Operation
 from core_engine.model.parts.rope import halves_order, rotate
 from core_engine.model.program import Buffer
 
@@ -87,9 +86,7 @@ def latent_attention(build: Builder, part: LatentAttention, x: Buffer, out: Buff
         [nope, part.value_dim], 1
     )
     absorbed, attended = (build.buffer(role, len(heads) * size) for role in ("absorbed", "mixed"))
-    for own, target, matrix in zip(_each(query, nope + rotary), _each(absorbed, size), to_keys, strict=True):
-        build.add(_linear(build, matrix.T), own.columns(0, nope), target.columns(0, rank))
-        build.copy(own.columns(nope, nope + rotary), target.columns(rank, size))
+    _by_head(build, to_keys.transpose(1, 2), query.heads(nope + rotary), absorbed.heads(size))
     key = latent.heads(size)
     rotate(build, part.rope, absorbed.heads(size).columns(rank, size), key.columns(rank, size))
     build.add(
@@ -98,8 +95,7 @@ def latent_attention(build: Builder, part: LatentAttention, x: Buffer, out: Buff
     build.mark_mixed(attended)
 
     values = build.buffer("values", len(heads) * part.value_dim)
-    for own, target, matrix in zip(_each(attended, size), _each(values, part.value_dim), to_values, strict=True):
-        build.add(_linear(build, matrix), own.columns(0, rank), target)
+    _by_head(build, to_values, attended.heads(size).columns(0, rank), values.heads(part.value_dim))
     build.project_back(
         part.output, part.heads * part.value_dim, build.ranks.share(part.heads, part.value_dim), values, out
     )
@@ -126,5 +122,7 @@ def _dense(matrix: Matrix, build: Builder) -> Tensor:
     return (weight if isinstance(weight, Tensor) else weight.dequantize()).to(build.weights.dtype)
 
 
-def _linear(build: Builder, weight: Tensor) -> Operation:
-    return build.operations.linear(Matrix("", (weight.shape[0], weight.shape[1]), weight.contiguous()))
+def _by_head(build: Builder, weight: Tensor, x: Buffer, out: Buffer) -> None:
+    kernels = build.kernels
+    build.operations.note_call(kernels.scale_add)  # the inherited body copies with it
+    build.add(kernels.linear_by_head, x=x, weight=kernels.prepare_by_head(weight=weight), out=out)

@@ -123,6 +123,12 @@ def _embed_and_project(kernels: Kernels, make: Operands, table: Any, head: Any, 
     return call
 
 
+def linear_by_head(kernels: Kernels, make: Operands, *, heads: int, outputs: int, inputs: int, rest: int = 0) -> Call:
+    weight = kernels.prepare_by_head(weight=make.dense(heads * outputs, inputs).unflatten(0, (heads, outputs)))
+    x, out = make.input("x", heads, inputs + rest), make.out(heads, outputs + rest)
+    return partial(kernels.linear_by_head, x=x, weight=weight, out=out)
+
+
 def gated_linear(
     kernels: Kernels,
     make: Operands,

@@ -37,7 +37,8 @@ class Scenario:
         """Of `Kernels`: those that a call of it reaches first."""
         name = self.bind.func.__name__
         both = "embed", "linear"
-        return {"tied": both, "packed_embedding": both, "mixture": ("route", "mixture")}.get(name, (name,))
+        several = {"mixture": ("route", "mixture"), "linear_by_head": ("linear_by_head", "scale_add")}
+        return {"tied": both, "packed_embedding": both, **several}.get(name, (name,))
 
     @property
     def features(self) -> frozenset[str]:
@@ -88,6 +89,8 @@ def dense_scenarios() -> Iterator[Scenario]:
     yield _scenario(op.experts, detail, forms=[DENSE] * 5, routing=top_3, activation="gelu_tanh", width=40, inner=50)
     yield _scenario(op.experts, "with NaN among the logits", tokens=(1, 7), forms=[DENSE] * 4, routing=TOP_2, nan=True)
     yield from _pointwise_scenarios()
+    yield _scenario(op.linear_by_head, heads=3, outputs=16, inputs=32)
+    yield _scenario(op.linear_by_head, "of odd sizes, with a rest", heads=2, outputs=21, inputs=13, rest=6)
     yield from _routing_scenarios()
     yield from _mixture_scenarios()
     yield from _state_scenarios()

@@ -1,6 +1,6 @@
 """What the backends need to know of their device, which under Triton's interpreter may be the host."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from core_engine.plugin import IntArray
@@ -25,7 +25,7 @@ class Card(NamedTuple):
 def card(device: str) -> Card:
     if device == "cpu":
         return Card(AMPERE, processors=2, shared_memory=99 * 1024)
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     return Card((found.major, found.minor), found.multi_processor_count, found.shared_memory_per_block_optin)
 
 

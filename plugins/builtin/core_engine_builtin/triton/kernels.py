@@ -77,6 +77,15 @@ class TritonKernels(Kernels):
             gate, up = both.chunk(2, dim=1)
             _gate(gate, up, activation, out)
 
+    def prepare_by_head(self, *, weight: Tensor) -> Tensor:
+        return weight.to(self.spec.device, self._dtype).contiguous()
+
+    def linear_by_head(self, *, x: Tensor, weight: Tensor, out: Tensor) -> None:
+        _, outputs, inputs = weight.shape
+        torch.bmm(x[..., :inputs].transpose(0, 1), weight.mT, out=out[..., :outputs].transpose(0, 1))
+        if inputs < x.shape[2]:
+            out[..., outputs:] = x[..., inputs:]
+
     def gated_activation(self, *, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
         _gate(gate, up, activation, out)
 

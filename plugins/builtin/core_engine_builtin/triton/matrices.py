@@ -153,7 +153,7 @@ def _lay_out(weight: PackedWeight, order: Tensor, form: Form, *, with_zeros: boo
 def _bytes(codes: Tensor, bits: int) -> Tensor:
     """The low `bits` of each code, from a byte's low bits up."""
     count = 8 // bits
-    packed = codes[:, ::count] & (2**bits - 1)
+    packed: Tensor = codes[:, ::count] & (2**bits - 1)
     for place in range(1, count):
         packed |= (codes[:, place::count] & (2**bits - 1)) << (place * bits)
     return packed.contiguous()
