@@ -67,7 +67,7 @@ def _seen(inputs, x_stride, history, places, real, position, SIZE: tl.constexpr,
     """Rows of the state followed by the inputs."""
     is_new = places >= SIZE - 1
     new = tl.load(inputs + (places - (SIZE - 1)).to(tl.int64) * x_stride, real & is_new, 0.0)
-    old = tl.load(history + places * CHANNELS, real & (places < SIZE - 1) & (position != 0), 0.0)
+    old = tl.load(history + places * CHANNELS, real & (places < tl.where(position == 0, 0, SIZE - 1)), 0.0)
     return tl.where(is_new, new.to(tl.float32), old)
 
 
@@ -89,7 +89,7 @@ def scan(
     SLOT: tl.constexpr = HEADS * KEY_DIM * VALUE_DIM
     # A column lies in one piece, so that its sums stay within a warp.
     cells = state + (head * VALUE_DIM + columns[:, None]) * KEY_DIM + dims[None, :]
-    matrix = tl.load(cells + slot * SLOT, real & (position != 0), 0.0)
+    matrix = tl.load(cells + slot * SLOT, real & (dims < tl.where(position == 0, 0, KEY_DIM))[None, :], 0.0)
     rate, shift = tl.load(rates + head), tl.load(dt_bias + head)
 
     for done in range(stop - first):
