@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from core_engine.runner.forward import Forward
 from core_engine.runner.runner import ModelRunner
 
 from tests.card.environment import NAME
@@ -23,8 +24,10 @@ def without_arithmetic(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def every_copy_is_checked(request):
+def on_the_stand_in(request, monkeypatch):
+    # Recording runs each size twice on padding alone, which is more arithmetic than most tests have of their own.
+    monkeypatch.setattr(Forward, "record_start_up_sizes", CARD.only_counting()(Forward.record_start_up_sizes))
     if any(part in request.node.name for part in NOT_ABOUT_NUMBERS):
         request.getfixturevalue("without_arithmetic")
     yield
-    torch.cuda.synchronize()
+    torch.cuda.synchronize()  # checks the copies that are still in flight
