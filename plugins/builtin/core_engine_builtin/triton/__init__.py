@@ -15,7 +15,7 @@ def _describe(implementation: str, *supported: str) -> Descriptor:
         priority=-1 if interpreted else 20,
         devices=("cuda", "cpu") if interpreted else ("cuda",),
         features=frozenset({features.CUDA_GRAPH, *supported}),
-        note="Has not yet run on a GPU.",
+        note="Has not yet run on a GPU, only on a stand-in for one.",
         libraries=(Library(distribution="triton", module="triton", versions=">=3.6", programs=("cc",)),),
     )
 

@@ -1,5 +1,7 @@
 """What the backends need to know of their device, which under Triton's interpreter may be the host."""
 
+import sysconfig
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +41,8 @@ def unsupported(device: str, activation_dtype: str) -> list[str]:
         return [f"it needs compute capability 7.5 (Turing) or later, and the card has {major}.{minor}"]
     if capability < AMPERE and activation_dtype == "bfloat16":
         return [f"bfloat16 needs compute capability 8.0, and the card has {major}.{minor}; use dtype='float16'"]
+    if not knobs.runtime.interpret and not (headers := Path(sysconfig.get_path("include"), "Python.h")).exists():
+        return [f"Triton compiles against {headers}, which is missing; install Python's headers (python3-dev)"]
     return []
 
 
