@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import sysconfig
 from dataclasses import replace
 
 import pytest
@@ -58,6 +59,15 @@ def test_a_missing_compiler_is_an_error_with_its_remedy_and_the_slow_ways_out(ma
     monkeypatch.setattr(shutil, "which", lambda *args, **kwargs: None)
     remedies = r"(?s)triton runs cc.*fix: install cc.*--attention-backend reference.*--device cpu"
     with pytest.raises(PluginError, match=remedies):
+        choose()
+
+
+def test_missing_headers_are_named(machine, monkeypatch, tmp_path):
+    pytest.importorskip("triton")
+    choose, get_path = machine(capability=(9, 0)), sysconfig.get_path
+    assert choose().names["kernels"] == "triton"
+    monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path) if name == "include" else get_path(name))
+    with pytest.raises(PluginError, match=r"Python.h, which is missing; install Python's headers"):
         choose()
 
 

@@ -16,32 +16,18 @@ MOST_SPILLED_BYTES = 64  # prompts' attention spills 32 on sm_80; a bad layout s
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="triton is not installed")
 
 
-def python(*arguments, interpret):
-    environment = os.environ | {"TRITON_INTERPRET": str(int(interpret))}
+def python(*arguments):
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
 @needs_triton
-@pytest.mark.parametrize(
-    "selection",
-    [
-        "(triton_backends and float32) or two_billion or (tiny_model and not gemma2)",
-        pytest.param("(triton_backends and float16 and not bfloat16) or gemma2 or quantized", marks=pytest.mark.slow),
-    ],
-    ids=["float32", "the rest"],
-)
-def test_the_gpu_tests_pass_under_the_interpreter(selection):
-    summary = python("-m", "pytest", "-q", "tests/gpu", "-k", selection, interpret=True).splitlines()[-1]
-    assert "passed" in summary and "skipped" not in summary
-
-
-@needs_triton
 @pytest.mark.parametrize("more", [(), pytest.param(("more",), marks=pytest.mark.slow)], ids=["usual", "more"])
 @pytest.mark.parametrize("capability", ["75", "80", "90", "100"])
 def test_every_program_compiles_once_and_fits_the_card(capability, more):
-    output = python(Path(__file__).with_name("compile_ahead.py"), capability, *more, interpret=False)
+    output = python(Path(__file__).with_name("compile_ahead.py"), capability, *more)
     *compiled, never_launched = map(json.loads, output.splitlines())
     assert more or never_launched == []
     assert [kernel for kernel in compiled if kernel["workload"].endswith("again")] == []

@@ -1,0 +1,36 @@
+"""The stand-in changes torch for good, so what runs on it runs in a process of its own."""
+
+import re
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.card.environment import ROOT
+
+pytest.importorskip("triton")
+
+MAY_SKIP = "flashinfer|flash_attn|two_cards"
+KIT = "triton_backends and not float32"
+QUICK = "worker_conforms or plain_install or flash or two_cards or (mixtral and (tiny_model or quantized or compiles))"
+FAMILIES = "test_families"
+
+
+@pytest.mark.parametrize(
+    ("folder", "selection"),
+    [
+        pytest.param("tests/card/inside", "", id="planted faults and counts"),
+        pytest.param("tests/gpu", KIT, id="the kit"),
+        pytest.param("tests/gpu", QUICK, id="small models"),
+        pytest.param("tests/gpu", FAMILIES, id="families", marks=pytest.mark.slow),
+        pytest.param("tests/gpu", f"not (({KIT}) or {QUICK} or {FAMILIES})", id="the rest", marks=pytest.mark.slow),
+    ],
+)
+def test_it_passes_and_skips_only_for_a_library_or_a_second_card(tmp_path, folder, selection):
+    options = ["-q", folder, "-k", selection, f"--junit-xml={tmp_path / 'report'}", f"--basetemp={tmp_path / 'tests'}"]
+    command = [sys.executable, "-m", "tests.card", "-m", "pytest", *options]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and "stand-in" in done.stdout, done.stdout + done.stderr
+    skipped = [case.get("name") for case in ElementTree.parse(tmp_path / "report").iterfind(".//testcase[skipped]")]
+    assert [name for name in skipped if not re.search(MAY_SKIP, name)] == []
