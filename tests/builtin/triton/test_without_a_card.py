@@ -11,7 +11,7 @@ import pytest
 from core_engine_builtin.triton import core_engine_attention, core_engine_kernels
 
 ROOT = Path(__file__).parents[3]
-MOST_SPILLED_BYTES = 64  # prompts' attention spills 32 on sm_80; a bad layout spills hundreds
+MOST_SPILLED_BYTES = 128  # groups of 8 spill 120 on sm_80; a bad layout spills hundreds
 
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="triton is not installed")
 
