@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 _WHOLE = 2.0**32
 """The best token's weight. Weights are integers so that their sums do not depend on the order of additions."""
 _DIGIT_BITS = 11
+_FEW_ROWS = 16
+"""Keys take 29 bytes a logit on their way, and start-up measures memory with kernels that may not need them."""
 
 
 def sample(logits: Tensor, settings: Tensor | None, tokens: Tensor, finite: Tensor) -> None:
@@ -23,7 +25,8 @@ def sample(logits: Tensor, settings: Tensor | None, tokens: Tensor, finite: Tens
 
 
 def best_tokens(logits: Tensor, out: Tensor) -> None:
-    out.copy_(_keys(logits).topk(out.shape[1]).indices)
+    for rows, best in zip(logits.split(_FEW_ROWS), out.split(_FEW_ROWS), strict=True):
+        best.copy_(_keys(rows).topk(out.shape[1]).indices)
 
 
 def rank_tokens(logits: Tensor, tokens: Tensor, ranks: Tensor, log_sums: Tensor) -> None:

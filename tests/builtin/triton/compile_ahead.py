@@ -45,6 +45,8 @@ def attention(steps, dtype=HALF, head_dim=128, **settings):
         | {"head_dim": head_dim, "scale": 0.1, "block_size": 16, "max_sequences": 32, "max_tokens": 256}
         | {"max_sequence_length": 4096, **settings}
     )
+    if TritonAttention.unsupported(spec=spec):
+        return
     backend = TritonAttention(spec=spec)
     cache = backend.allocate_cache(num_blocks=2)
     for queries in steps:
@@ -167,6 +169,11 @@ MORE_WORKLOADS = {
 }
 
 
+def fits(kernel, capability):
+    """Triton itself looks only when it loads the kernel."""
+    return kernel.metadata.shared <= SHARED_MEMORY[capability] and (kernel.metadata.tmem_size or 0) <= 512
+
+
 def spilled_bytes(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -210,7 +217,7 @@ if __name__ == "__main__":
         facts = {
             "workload": name,
             "program": kernel.name,
-            "fits": kernel.metadata.shared <= SHARED_MEMORY[int(capability)],
+            "fits": fits(kernel, int(capability)),
         }
         print(json.dumps(facts | {"spilled": spilled_bytes(kernel), "tf32": ".tf32" in kernel.asm["ptx"]}))
         never_launched.discard(kernel.name)

@@ -57,8 +57,12 @@ class TritonAttention(AttentionBackend):
     @classmethod
     def unsupported(cls, *, spec: AttentionSpec) -> list[str]:
         reasons = device.unsupported(spec.device, spec.activation_dtype)
-        if spec.head_dim > MAX_HEAD_DIM:
-            reasons.append(f"it needs a head size of at most {MAX_HEAD_DIM}, not {spec.head_dim}")
+        widest = MAX_HEAD_DIM
+        if spec.head_dim > 512 and (spec.device == "cpu" or torch.cuda.is_available()):
+            needed = (100 if spec.activation_dtype == "float32" else 69) * 1024
+            widest = MAX_HEAD_DIM if device.card(spec.device).shared_memory >= needed else 512
+        if spec.head_dim > widest:
+            reasons.append(f"on this card it needs a head size of at most {widest}, not {spec.head_dim}")
         return reasons
 
     def allocate_cache(self, *, num_blocks: int) -> Tensor:

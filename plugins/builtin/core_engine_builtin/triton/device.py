@@ -24,7 +24,7 @@ class Card(NamedTuple):
 
 def card(device: str) -> Card:
     if device == "cpu":
-        return Card(AMPERE, processors=2, shared_memory=99 * 1024)
+        return Card(AMPERE, processors=2, shared_memory=163 * 1024)
     found: Any = torch.cuda.get_device_properties(device)
     return Card((found.major, found.minor), found.multi_processor_count, found.shared_memory_per_block_optin)
 

@@ -130,6 +130,6 @@ def _tiles(form: Form, rows: int, card: Card, dtype: torch.dtype) -> Tiles:
         return Tiles(16, 64, 128 if form.bits else 32, stages=2)
     if not form.bits:
         return Tiles(16, 64, 128) if rows <= 16 else Tiles(64, 128, 64)
-    if rows <= 64:
+    if rows <= 64 or card.capability[0] in (10, 11):  # those keep operands in a tensor memory that holds no more
         return Tiles(16, 64, 256) if rows <= 16 else Tiles(64, 64, 128)
     return Tiles(128, 128, 128, warps=8, stages=3 if card.shared_memory > 2**17 else 2)
