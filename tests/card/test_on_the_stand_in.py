@@ -12,23 +12,25 @@ from tests.card.environment import ROOT
 pytest.importorskip("triton")
 
 MAY_SKIP = "flashinfer|flash_attn|two_cards"
-KIT = "triton_backends and not float32"
-QUICK = "worker_conforms or plain_install or flash or two_cards or (mixtral and (tiny_model or quantized or compiles))"
-FAMILIES = "test_families"
+QUICK = """
+    worker_conforms or plain_install or bfloat16 or flash or two_cards
+    or (mixtral and (tiny_model or quantized or compiles))
+""".replace("\n", "")
 
 
 @pytest.mark.parametrize(
-    ("folder", "selection"),
+    ("path", "selection"),
     [
-        pytest.param("tests/card/inside", "", id="planted faults and counts"),
-        pytest.param("tests/gpu", KIT, id="the kit"),
+        pytest.param("tests/card/inside", "", id="faults, counts and a case of each program"),
         pytest.param("tests/gpu", QUICK, id="small models"),
-        pytest.param("tests/gpu", FAMILIES, id="families", marks=pytest.mark.slow),
-        pytest.param("tests/gpu", f"not (({KIT}) or {QUICK} or {FAMILIES})", id="the rest", marks=pytest.mark.slow),
+        *(
+            pytest.param(f"tests/gpu/{file.name}", f"not ({QUICK})", id=file.stem, marks=pytest.mark.slow)
+            for file in sorted(ROOT.glob("tests/gpu/test_*.py"))
+        ),
     ],
 )
-def test_it_passes_and_skips_only_for_a_library_or_a_second_card(tmp_path, folder, selection):
-    options = ["-q", folder, "-k", selection, f"--junit-xml={tmp_path / 'report'}", f"--basetemp={tmp_path / 'tests'}"]
+def test_it_passes_and_skips_only_for_a_library_or_a_second_card(tmp_path, path, selection):
+    options = ["-q", path, "-k", selection, f"--junit-xml={tmp_path / 'report'}", f"--basetemp={tmp_path / 'tests'}"]
     command = [sys.executable, "-m", "tests.card", "-m", "pytest", *options]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0 and "stand-in" in done.stdout, done.stdout + done.stderr
