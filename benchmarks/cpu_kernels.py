@@ -7,11 +7,14 @@ import argparse
 import os
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from core_engine.plugin import AttentionBatch, AttentionSpec, KernelSpec, PackedWeight
+from core_engine.testing.kernels.forms import FP8, K_QUANT, MXFP4, NVFP4, SIX_BITS, Form
+from core_engine.testing.kernels.forms import random_weight as random_packed_weight
 from core_engine_builtin.cpu.attention import CpuAttention
 from core_engine_builtin.cpu.isa import LIMIT_VARIABLE, NAMES, choose_isa
 from core_engine_builtin.cpu.kernels import CpuKernels
@@ -31,8 +34,23 @@ class Shape(NamedTuple):
 
 
 SHAPES = {"small": Shape(576, 1536, 9, 3, 64), "1b": Shape(2048, 8192, 32, 8, 64), "7b": Shape(4096, 14336, 32, 8, 128)}
-BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8.1, "int4": 4.5, "int4_zeros": 4.2, "nf4": 4.5}
-"""For each weight, with its share of the scales."""
+DENSE = "float32", "float16", "bfloat16"
+PACKED = {
+    "int8": Form(bits=8, group_size=None, symmetric=True),
+    "int4": Form(bits=4, symmetric=True),
+    "int4_zeros": Form(bits=4, group_size=128),
+    "nf4": Form(bits=4, group_size=64, code_book=True, scales="float32"),
+    "q8_0": Form(bits=8, symmetric=True),
+    "q5_0": Form(bits=5, symmetric=True),
+    "q2_k": replace(K_QUANT, bits=2, group_size=16, super_group=16),
+    "q3_k": replace(SIX_BITS, bits=3),
+    "q4_k": K_QUANT,
+    "q5_k": replace(K_QUANT, bits=5),
+    "q6_k": SIX_BITS,
+    "fp8": FP8,
+    "mxfp4": MXFP4,
+    "nvfp4": NVFP4,
+}
 ATTENTION_SIZES = (1, 2050, 1), (32, 200, 1), (1, 512, 512)
 """Sequences, their length and their queries: long decode, batched decode and prefill."""
 
@@ -45,29 +63,25 @@ class Work(NamedTuple):
 
 
 def random_weight(form: str, outputs: int, inputs: int) -> torch.Tensor | PackedWeight:
-    if BITS[form] >= 16:
+    if form in DENSE:
         return torch.empty(outputs, inputs, dtype=getattr(torch, form)).uniform_(-0.05, 0.05)
-    bits, group = int(BITS[form]), {"int8": inputs, "int4": 32, "int4_zeros": 128, "nf4": 64}[form]
-    grid = outputs, -(-inputs // group)
-    zeros = torch.randint(16, grid) if form == "int4_zeros" else torch.full(grid, 2**bits // 2)
-    return PackedWeight(
-        codes=torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8),
-        bits=bits,
-        scales=torch.full(grid, 0.01, dtype=torch.float32 if form == "nf4" else torch.float16),
-        groups=torch.arange(inputs, dtype=torch.int32) // group,
-        zeros=None if form == "nf4" else zeros.to(torch.uint8),
-        code_book=torch.linspace(-1, 1, 16) if form == "nf4" else None,
-    )
+    return random_packed_weight(outputs, inputs, PACKED[form], torch.default_generator)
 
 
 def mlp_work(shape: Shape, form: str, row_counts: list[int]) -> Iterator[Work]:
-    dtype = form if BITS[form] >= 16 else "bfloat16"
+    dtype = form if form in DENSE else "bfloat16"
     kernels = CpuKernels(spec=KernelSpec(device="cpu", dtype=dtype, activation_dtype="float32", max_tokens=2**16))
     up, down = random_weight(form, shape.inner, shape.width), random_weight(form, shape.width, shape.inner)
     weights = 3 * shape.inner * shape.width
+    held = (
+        kernels.prepare_embedding(weight=up)
+        if isinstance(up, torch.Tensor)
+        else kernels.prepare_packed_embedding(weight=up)[0]
+    )
+    layer_bytes = 3 * held.nbytes
     layers = [
         (kernels.prepare_gated(gate=up, up=up), kernels.prepare_linear(weight=down, bias=None))
-        for _ in range(int(WORKING_SET * 8 / BITS[form] / weights) + 1)
+        for _ in range(int(WORKING_SET / layer_bytes) + 1)
     ]
 
     def work(rows: int) -> Work:
@@ -79,8 +93,7 @@ def mlp_work(shape: Shape, form: str, row_counts: list[int]) -> Iterator[Work]:
                 kernels.gated_linear(x=x, weight=gated, activation="silu", out=inner)
                 kernels.linear(x=inner, weight=linear, out=out)
 
-        total = weights * len(used)
-        return Work(f"{form} MLP, {rows} rows", run, total * BITS[form] / 8, 2 * total * rows)
+        return Work(f"{form} MLP, {rows} rows", run, layer_bytes * len(used), 2 * weights * len(used) * rows)
 
     return map(work, row_counts)
 
@@ -146,7 +159,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shape", nargs="+", choices=SHAPES, default=["small"])
     parser.add_argument("--isa", nargs="+", choices=NAMES, default=NAMES[-1:])
-    parser.add_argument("--formats", nargs="*", choices=[*BITS, "attention"], default=["bfloat16", "int4", "attention"])
+    parser.add_argument(
+        "--formats", nargs="*", choices=[*DENSE, *PACKED, "attention"], default=["bfloat16", "int4", "attention"]
+    )
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 32, 512])
     parser.add_argument("--seconds", type=float, default=0.3, help="for each line; the median run is reported")
     args = parser.parse_args()

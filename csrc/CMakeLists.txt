@@ -13,8 +13,8 @@ find_package(OpenMP REQUIRED)
 nanobind_add_module(_native NOMINSIZE
   bindings/attention.cpp bindings/experts.cpp bindings/kernels.cpp bindings/module.cpp bindings/recurrent.cpp
   ops/attention.cpp ops/attention_plan.cpp ops/compact_matrix.cpp ops/dense_matrix.cpp ops/experts.cpp
-  ops/fixed_matrix.cpp ops/kv_cache.cpp ops/linear.cpp ops/matrix.cpp ops/operation.cpp ops/packed_matrix.cpp
-  ops/recurrent.cpp ops/routing.cpp ops/rowwise.cpp
+  ops/fixed_matrix.cpp ops/kv_cache.cpp ops/linear.cpp ops/matrix.cpp ops/operation.cpp ops/packed_layout.cpp
+  ops/packed_matrix.cpp ops/packed_writer.cpp ops/recurrent.cpp ops/routing.cpp ops/rowwise.cpp
   runtime/memory.cpp runtime/team.cpp
   simd/isa.cpp simd/portable.cpp)
 target_include_directories(_native PRIVATE .)

@@ -54,7 +54,7 @@ inline FloatGrid floats_of(const AnyMatrix& array) {
     const auto code = nb::dlpack::dtype_code(array.dtype().code);
     const bool ieee = code == nb::dlpack::dtype_code::Float, half = array.dtype().bits == 16;
     require(ieee ? half || array.dtype().bits == 32 : half && code == nb::dlpack::dtype_code::Bfloat,
-            "weights and scales must be float32, float16 or bfloat16");
+            "weights must be float32, float16 or bfloat16");
     const Type type = !ieee ? BF16 : half ? F16 : F32;
     return {array.data(), Index(array.shape(0)), Index(array.shape(1)), array.stride(0), array.stride(1), type};
 }

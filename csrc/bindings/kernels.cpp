@@ -1,6 +1,9 @@
+#include <nanobind/stl/pair.h>
+
 #include <mutex>
 
 #include "bindings/arrays.h"
+#include "ops/dense_matrix.h"
 #include "ops/linear.h"
 #include "ops/packed_matrix.h"
 #include "ops/rowwise.h"
@@ -10,6 +13,18 @@ namespace {
 
 using namespace nb::literals;
 using Bias = std::optional<VectorOf<float>>;
+using Numbers = std::pair<AnyMatrix, Number>;
+
+NumberGrid numbers_of(const Numbers& numbers) {
+    const auto& [array, type] = numbers;
+    require(Index(array.itemsize()) == size_of(type), "scales and offsets must be of the type that is named");
+    return {static_cast<const byte*>(array.data()),
+            Index(array.shape(0)),
+            Index(array.shape(1)),
+            array.stride(0),
+            array.stride(1),
+            type};
+}
 
 // Lays out one model's weights.
 class Packer {
@@ -36,6 +51,16 @@ private:
 };
 
 void bind_weights(nb::module_& module) {
+    nb::enum_<Number>(module, "Number")
+        .value("float32", Number::f32)
+        .value("float16", Number::f16)
+        .value("bfloat16", Number::bf16)
+        .value("uint8", Number::u8)
+        .value("int8", Number::i8)
+        .value("float8_e4m3fn", Number::e4m3)
+        .value("float8_e8m0fnu", Number::e8m0)
+        .value("low_nibble", Number::low_nibble)
+        .value("high_nibble", Number::high_nibble);
     nb::class_<Matrix>(module, "Matrix").def_prop_ro("nbytes", &Matrix::bytes);
     nb::class_<DenseMatrix, Matrix>(module, "DenseMatrix");
     nb::class_<PackedMatrix, Matrix>(module, "PackedMatrix");
@@ -53,16 +78,21 @@ void bind_weights(nb::module_& module) {
             "weight"_a, "bias"_a.none(), "threads"_a)
         .def(
             "packed",
-            [](Packer& self, MatrixOf<uint8_t> codes, int bits, AnyMatrix scales, VectorOf<int32_t> groups,
-               std::optional<MatrixOf<uint8_t>> zeros, std::optional<VectorOf<float>> code_book, Bias bias,
-               int threads) {
-                PackedSource source{grid_of(codes), bits, floats_of(scales), span_of(groups), {}, {}};
+            [](Packer& self, MatrixOf<uint8_t> codes, int bits, VectorOf<int32_t> groups, Numbers scales,
+               std::optional<MatrixOf<uint8_t>> zeros, OptionalVector code_book, bool floats,
+               std::optional<Numbers> offsets, std::optional<VectorOf<int32_t>> super_groups,
+               std::optional<Numbers> super_scales, std::optional<Numbers> super_offsets, Bias bias, int threads) {
+                PackedSource source{grid_of(codes),     bits,   span_of(groups),      numbers_of(scales),
+                                    span_of(code_book), floats, span_of(super_groups)};
                 if (zeros) source.zeros = grid_of(*zeros);
-                if (code_book) source.code_book = span_of(*code_book);
+                if (offsets) source.offsets = numbers_of(*offsets);
+                if (super_scales) source.super_scales = numbers_of(*super_scales);
+                if (super_offsets) source.super_offsets = numbers_of(*super_offsets);
                 return self.pack<PackedMatrix>(source, bias, threads);
             },
-            "codes"_a, "bits"_a, "scales"_a, "groups"_a, "zeros"_a.none(), "code_book"_a.none(), "bias"_a.none(),
-            "threads"_a);
+            "codes"_a, "bits"_a, "groups"_a, "scales"_a, "zeros"_a.none(), "code_book"_a.none(), "floats"_a,
+            "offsets"_a.none(), "super_groups"_a.none(), "super_scales"_a.none(), "super_offsets"_a.none(),
+            "bias"_a.none(), "threads"_a);
 }
 
 }  // namespace
@@ -72,7 +102,7 @@ void bind_kernels(nb::module_& module) {
     module.def("linear", [](std::shared_ptr<const Layer> layer, Activation activation, FloatArray x, FloatArray out) {
         return Recording(linear(layer, activation, rows_of(x), rows_of(out)), x, out);
     });
-    module.def("embed", [](std::shared_ptr<const DenseMatrix> table, VectorOf<int32_t> token_ids, FloatArray out) {
+    module.def("embed", [](std::shared_ptr<const Matrix> table, VectorOf<int32_t> token_ids, FloatArray out) {
         return Recording(embed(table, span_of(token_ids), rows_of(out)), token_ids, out);
     });
     module.def("rms_norm", [](const Isa& isa, FloatArray x, VectorOf<float> weight, float eps, FloatArray out) {

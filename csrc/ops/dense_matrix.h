@@ -12,7 +12,6 @@ public:
                                              const FloatGrid& weight);
 
     bool takes_parts() const override { return true; }
-    virtual void read_row(Index output, float* out) const = 0;
 
 protected:
     DenseMatrix(const Isa& isa, const FloatGrid& weight) : Matrix(isa, weight.rows, weight.columns) {

@@ -51,6 +51,7 @@ public:
     virtual bool takes_parts() const = 0;
     virtual const byte* address(Index panel, Index chunk) const = 0;
     virtual void multiply(const Pass& pass) const = 0;
+    virtual void read_row(Index output, float* out) const = 0;
 
     void set_bias(std::span<const float> values) {
         require(std::ssize(values) == outputs, "a bias needs one value for each output");

@@ -2,20 +2,10 @@
 #pragma once
 
 #include "ops/matrix.h"
+#include "ops/packed_layout.h"
 
 namespace engine {
 
-// See PackedWeight in the contracts.
-struct PackedSource {
-    Grid<uint8_t> codes;
-    int bits;
-    FloatGrid scales;
-    std::span<const int32_t> groups;
-    std::optional<Grid<uint8_t>> zeros;
-    std::span<const float> code_book;
-};
-
-// Inputs are sorted by group and each group is padded to whole chunks, so that a chunk has one scale for each output.
 class PackedMatrix final : public Matrix {
 public:
     static std::shared_ptr<PackedMatrix> pack(Team& team, const Isa& isa, Arena& arena, bool exact,
@@ -27,22 +17,20 @@ public:
 
     void prepare(const Patch& patch, Index first_chunk, byte* tile, int row, int rows) const override;
     bool prepares_like(const Matrix& other) const override;
-    bool takes_parts() const override { return order_.empty(); }
-    const byte* address(Index panel, Index chunk) const override;
+    bool takes_parts() const override { return layout_.order.empty(); }
+    const byte* address(Index panel, Index chunk) const override { return start(panel) + layout_.places[chunk].codes; }
     void multiply(const Pass& pass) const override;
+    void read_row(Index output, float* out) const override;
 
 private:
-    void choose_format(const PackedSource& source);
-    std::vector<int32_t> lay_out(const PackedSource& source);
-    bool pack_panel(const PackedSource& source, std::span<const int32_t> chunk_groups, Index panel);
+    byte* start(Index panel) const { return memory_.get() + panel * layout_.panel_bytes; }
+    PackedSlab slab_at(const Slab& slab) const {
+        return {&layout_.format, start(slab.panel), &layout_.places[slab.first_chunk], slab.chunks};
+    }
 
-    bool exact_;
-    PackedFormat format_{};
-    std::vector<float> code_book_;
-    std::vector<int32_t> order_;  // the input at each place, or -1; empty if each is at its own
-    std::vector<ChunkPlace> places_;
-    Index panel_bytes_ = 0;
-    Memory memory_;
+    const PackedLayout layout_;
+    const PackedKernel kernel_;
+    const Memory memory_;
 };
 
 }  // namespace engine

@@ -9,7 +9,7 @@ void require_below(std::span<const int32_t> indices, Index end, const char* mess
 
 }  // namespace
 
-Operation embed(std::shared_ptr<const DenseMatrix> table, std::span<const int32_t> token_ids, Rows out) {
+Operation embed(std::shared_ptr<const Matrix> table, std::span<const int32_t> token_ids, Rows out) {
     require(out.has_shape(token_ids.size(), 1, table->inputs), "out must be [tokens, the table's width]");
     const auto run = [=](Context& context) {
         require_below(token_ids, table->outputs, "a token id is outside the embedding table");

@@ -1,12 +1,11 @@
 // Operations that treat each token alone. Indices are checked when they are read, since a replay finds new ones.
 #pragma once
 
-#include "ops/dense_matrix.h"
 #include "ops/operation.h"
 
 namespace engine {
 
-Operation embed(std::shared_ptr<const DenseMatrix> table, std::span<const int32_t> token_ids, Rows out);
+Operation embed(std::shared_ptr<const Matrix> table, std::span<const int32_t> token_ids, Rows out);
 Operation rms_norm(const Isa& isa, Rows x, std::optional<Rows> residual, std::span<const float> weight, float eps,
                    Rows out);
 Operation rotary(const Isa& isa, Rows query, Rows key, std::span<const int32_t> positions, Rows cos_sin);

@@ -28,6 +28,9 @@ INLINE Floats from_float16(Halves halves) { return _mm256_cvtph_ps(__m128i(halve
 inline Halves to_float16(Floats value) { return Halves(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE Floats gather(const float* table, Ints indices) { return _mm256_i32gather_ps(table, __m256i(indices), 4); }
 INLINE Ints widen_bytes(const byte* from) { return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)))); }
+INLINE Ints widen_signed_bytes(const byte* from) {
+    return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+}
 
 INLINE void store_low_bytes(int8_t* to, Ints value) {
     const Ints gathered = Ints(_mm256_shuffle_epi8(__m256i(value), _mm256_set1_epi32(0x0c080400)));

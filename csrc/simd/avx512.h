@@ -27,6 +27,9 @@ INLINE Floats gather(const float* table, Ints indices) { return _mm512_i32gather
 INLINE Ints widen_bytes(const byte* from) {
     return Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
 }
+INLINE Ints widen_signed_bytes(const byte* from) {
+    return Ints(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
 INLINE void store_low_bytes(int8_t* to, Ints value) {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtepi32_epi8(__m512i(value)));
 }

@@ -9,14 +9,20 @@ namespace {
 struct VnniDot {
     static constexpr bool WHOLE_BYTES = true;
     static constexpr int ROWS = 4;
-    static INLINE Ints start(Ints offset, Ints weights, Ints x) { return add(offset, weights, x); }
+    template <bool>
+    static INLINE Ints start(Ints offset, Ints weights, Ints x) {
+        return add(offset, weights, x);
+    }
     static INLINE Ints add(Ints sum, Ints weights, Ints x) {
         asm volatile("vpdpbusd %2, %1, %0"
                      : "+v"(sum)
                      : "v"(weights), "v"(x));  // GCC copies the sum around its intrinsic
         return sum;
     }
-    static INLINE Ints total(Ints sum, Ints, int) { return sum; }
+    template <bool>
+    static INLINE Ints total(Ints sum, Ints, int) {
+        return sum;
+    }
 };
 
 }  // namespace
@@ -24,7 +30,7 @@ struct VnniDot {
 Isa avx512_vnni_isa() {
     Isa isa = avx512_isa();
     isa.name = "avx512_vnni";
-    set_packed_kernels<VnniDot>(isa);
+    isa.packed = packed_kernel<VnniDot>;
     return isa;
 }
 

@@ -4,7 +4,7 @@
 namespace engine {
 namespace {
 
-constexpr int QUADS = CHUNK / 4, PANEL_VECTORS = PANEL / LANES;
+constexpr int QUADS = CHUNK / 4;
 
 // A column's unit is the power of two that puts its largest weight's eight bits at the top of FixedWeights::BITS.
 inline void fix_weights(const uint16_t* plain, FixedWeights& out) {

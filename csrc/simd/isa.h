@@ -13,11 +13,10 @@ using Index = std::ptrdiff_t;
 enum Type { F32, F16, BF16 };
 enum class Activation { silu, gelu, gelu_tanh, identity, sigmoid, relu };
 
-constexpr int LINE = 64;          // bytes in a cache line
-constexpr int STRIP = 16;         // a strip holds 16 inputs of 16 columns
-constexpr int PANEL = 2 * STRIP;  // the columns of a tile
-constexpr int CHUNK = 2 * STRIP;  // the inputs that share an int8 scale
-constexpr int WORDS = CHUNK / 4;
+constexpr int LINE = 64;           // bytes in a cache line
+constexpr int STRIP = 16;          // a strip holds 16 inputs of 16 columns
+constexpr int PANEL = 2 * STRIP;   // the columns of a tile
+constexpr int CHUNK = 2 * STRIP;   // the inputs that share an int8 scale
 constexpr int MAX_TILE_ROWS = 12;  // of a dense tile; each kernel's `rows` divides this
 constexpr int PACKED_TILE_ROWS = 4 * MAX_TILE_ROWS;
 
@@ -34,12 +33,6 @@ constexpr int strip_index(Type type, int input, int column) {
 // In a panel the left and the right strip take turns pair by pair, so that a tile reads memory strictly in order.
 constexpr Index panel_index(Type type, Index input, int column) {
     return input / 2 * 2 * PANEL + column / STRIP * 2 * STRIP + strip_index(type, input % 2, column % STRIP);
-}
-
-// The byte offset of a word, which is four inputs of one column, in a chunk of packed codes with so many words a
-// column.
-constexpr int word_offset(int words, int word, int column) {
-    return 4 * ((column / STRIP * words + word) * STRIP + column % STRIP);
 }
 
 // Some rows of floats.
@@ -124,29 +117,8 @@ struct DenseKernel {
     void (*softmax)(const Softmax&);
 };
 
-struct QuantizedChunk {
-    int8_t values[CHUNK];
-    float scale;
-    int32_t offset;  // -sum(values), times the zero point if all columns share it
-};
-
-// Byte offsets in a panel. A header holds a group's PANEL scales, then its PANEL zero points unless they are shared.
-struct ChunkPlace {
-    uint32_t codes, header;
-};
-
-enum Codes { NIBBLES, BOOK_NIBBLES, BYTES };
-
-struct PackedFormat {
-    Codes codes;
-    Type scale_type;
-    int shared_zero;         // negative if the headers hold zero points
-    const float* code_book;  // or null
-    uint8_t levels[LINE];    // the code book in steps of `unit` above `shared_zero`, repeated every 16
-    float unit;
-
-    int header_bytes() const { return PANEL * (size_of(scale_type) + (shared_zero < 0)); }
-};
+struct PackedFormat;
+struct ChunkPlace;
 
 struct PackedSlab {
     const PackedFormat* format;
@@ -156,13 +128,20 @@ struct PackedSlab {
 };
 
 struct PackedTile {
-    const QuantizedChunk* x;  // [chunks][rows]
+    const byte* x;  // [chunks][rows], as the kernel has quantized them
     int rows;
     PackedSlab weights;
     float* sums;  // [rows][PANEL]
     bool resume;
-    const byte* ahead;  // prefetch `step` bytes from here on with each chunk; `packed_row` does not
+    const byte* ahead;  // prefetch `step` bytes from here on with each chunk; a kernel's `row` does not
     int step;
+};
+
+struct PackedKernel {
+    int chunk_bytes;  // of a quantized row
+    void (*quantize)(const float* x, Index chunks, const PackedFormat&, byte* out, Index stride);
+    void (*tile)(const PackedTile&);
+    void (*row)(const PackedTile&);  // if set, it takes a product of one row in place of `tile`
 };
 
 // A chunk of bfloat16 as integers of BITS and a sign, in 12 bits each: a magnitude, and a code of its sign and shift.
@@ -230,17 +209,15 @@ struct Recurrence {
 
 struct Isa {
     const char* name;
-    DenseKernel exact[3], fast[3];             // by the weights' type; `fast` may round its inputs
-    void (*packed[3])(const PackedTile&);      // by Codes
-    void (*packed_row[3])(const PackedTile&);  // if set, it takes a product of one row in place of `packed`
-    FixedKernel fixed;                         // if set, it takes bfloat16 weights in place of `fast`
+    DenseKernel exact[3], fast[3];  // by the weights' type; `fast` may round its inputs
+    PackedKernel (*packed)(const PackedFormat&);
+    FixedKernel fixed;  // if set, it takes bfloat16 weights in place of `fast`
     // Whether a product of many rows prefetches its next compact slab, and the history for the next attention.
     bool fetches_early = true;
 
     // Converts each row to `runs` runs of STRIP, `stride` bytes apart and padded with zeros. A row's run follows that
     // of the row before. By the target type.
     void (*narrow[3])(const Patch&, Index runs, byte* out, Index stride);
-    void (*quantize)(const float* x, Index chunks, const PackedFormat&, QuantizedChunk* out, Index stride);
     void (*dequantize)(const PackedSlab&, float* panel);
     void (*finish)(const Finish&);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "simd/dense.h"
+#include "simd/dequantize.h"
 #include "simd/packed.h"
 #include "simd/recurrent.h"
 #include "simd/rowwise.h"
@@ -15,11 +16,10 @@ Isa make_isa(const char* name) {
     isa.exact[F32] = isa.fast[F32] = dense_kernel<Widened<F32>>();
     isa.exact[F16] = isa.fast[F16] = dense_kernel<Widened<F16>>();
     isa.exact[BF16] = isa.fast[BF16] = dense_kernel<Widened<BF16>>();
-    set_packed_kernels<ShortDot>(isa);
+    isa.packed = packed_kernel<ShortDot>;
     isa.narrow[F32] = narrow<to_float32>;
     isa.narrow[F16] = narrow<to_float16>;
     isa.narrow[BF16] = narrow<to_bfloat16>;
-    isa.quantize = quantize;
     isa.dequantize = dequantize;
     isa.finish = finish;
     isa.rms_norm = rms_norm;

@@ -1,178 +1,203 @@
-// Tiles of packed weights times int8 inputs, and the exact way: dequantizing a slab for the dense tile.
+// Tiles of packed weights times int8 inputs.
 #pragma once
+
+#include "simd/packed_reader.h"
 
 namespace engine {
 namespace {
 
-// Word w of a chunk's columns. Nibbles keep words w and w + WORDS / 2 in the low and the high halves of the same bytes.
-template <Codes CODES>
-INLINE Ints load_codes(const byte* codes, int word, int column) {
-    if constexpr (CODES == BYTES) return load<Ints>(codes + word_offset(WORDS, word, column));
-    const Ints both = load<Ints>(codes + word_offset(WORDS / 2, word % (WORDS / 2), column));
-    return (word < WORDS / 2 ? both : both >> 4) & LOW_NIBBLES;
-}
-
-INLINE Floats load_scales(const PackedFormat& format, const byte* header, int column) {
-    if (format.scale_type == F16) return from_float16(load<Halves>(header + 2 * column));
-    if (format.scale_type == F32) return load<Floats>(header + 4 * column);
-    return Floats(__builtin_convertvector(load<Halves>(header + 2 * column), Words) << 16);
-}
-
-INLINE Ints load_zeros(const PackedFormat& format, const byte* header, int column) {
-    return widen_bytes(header + PANEL * size_of(format.scale_type) + column);
-}
-
-// Without VNNI, a chunk's products are summed in 16 bits. That holds weights of four bits, so wider ones take two
-// passes.
+// Without VNNI, products are summed in 16 bits. That holds levels of four bits. It holds five or six if the sum WRAPS:
+// it starts from the zero point's share, and so ends in range. Eight take two passes.
 struct ShortDot {
     static constexpr bool WHOLE_BYTES = false;
     static constexpr int ROWS = 2;
-    static INLINE Ints start(Ints, Ints weights, Ints x) { return Ints(multiply_byte_pairs(weights, x)); }
+    template <bool WRAPS>
+    static INLINE Ints start(Ints offset, Ints weights, Ints x) {
+        return WRAPS ? add(offset, weights, x) : Ints(multiply_byte_pairs(weights, x));
+    }
     static INLINE Ints add(Ints sum, Ints weights, Ints x) {
-        return pinned(Ints(Shorts(sum) + multiply_byte_pairs(weights, x)));
+        return pinned(Ints(WrappingShorts(sum) + WrappingShorts(multiply_byte_pairs(weights, x))));
     }
+    template <bool WRAPS>
     static INLINE Ints total(Ints sum, Ints offset, int pass) {
-        return pass ? multiply_short_pairs(sum, 0x00100010 + Ints{})
-                    : multiply_short_pairs(sum, 0x00010001 + Ints{}) + offset;
+        if (pass) return multiply_short_pairs(sum, 0x00100010 + Ints{});
+        return multiply_short_pairs(sum, 0x00010001 + Ints{}) + (WRAPS ? Ints{} : offset);
     }
 };
 
-// Codes as the bytes that a pass of a dot product multiplies.
-template <class Dot, Codes CODES>
-struct CodeReader {
-    static constexpr int PASSES = Dot::WHOLE_BYTES || CODES == NIBBLES ? 1 : 2;
-    int pass;
-    Ints levels;
+template <int PARTS>
+struct QuantizedChunk {
+    struct Part {
+        int32_t offset;  // -sum(values), times the zero point if all columns share it; two shorts if the sum wraps
+        float sum;       // of the rounded inputs
+    };
 
-    INLINE CodeReader(const PackedFormat& format, int pass) : pass(pass), levels(part(load<Ints>(format.levels))) {}
-    INLINE Ints part(Ints bytes) const { return PASSES == 2 ? bytes >> 4 * pass & LOW_NIBBLES : bytes; }
-    INLINE Ints read(const byte* codes, int word, int column) const {
-        const Ints four = load_codes<CODES>(codes, word, column);
-        return CODES == BOOK_NIBBLES ? look_up(levels, four) : part(four);
-    }
+    int8_t values[CHUNK];
+    float scale;
+    Part parts[PARTS];
 };
 
-template <bool SHARED_ZERO>
-INLINE Ints zero_offset(Ints zeros, const QuantizedChunk& x) {
-    return SHARED_ZERO ? splat_word(&x.offset) : multiply_short_pairs(zeros, splat_word(&x.offset));
-}
+// The arithmetic of one format. Every tile is built from it, and so gives the same bits.
+template <class Dot, Coding CODING, Shift SHIFT>
+struct Scheme {
+    using Inputs = QuantizedChunk<CODING.parts>;
+    static constexpr int BITS = CODING.bits, PARTS = CODING.parts, PART_WORDS = WORDS / PARTS, ROWS = Dot::ROWS;
+    static constexpr int PASSES = Dot::WHOLE_BYTES || CODING.level_bits < 8 ? 1 : 2;
+    static constexpr int CENTER = CODING.center();
+    static constexpr bool OFFSET = SHIFT == OFFSETS, WRAPS = !Dot::WHOLE_BYTES && CENTER;
+
+    static INLINE Ints of_pass(Ints bytes, int pass) { return PASSES == 2 ? bytes >> 4 * pass & LOW_NIBBLES : bytes; }
+    static INLINE Ints table(const PackedFormat& format, int pass) { return of_pass(load<Ints>(format.levels), pass); }
+
+    // The bytes that a pass multiplies.
+    static INLINE Ints levels(const byte* codes, int word, int column, Ints table, int pass) {
+        const Ints four = load_codes<BITS>(codes, word, column);
+        return CODING.looks_up() ? look_up(table, four) : of_pass(four, pass);
+    }
+
+    static INLINE Ints zeros(const FactorReader& reader, GroupPlace place, int v) {
+        return SHIFT == ZEROS ? reader.zeros(place, v) : Ints{};
+    }
+
+    static INLINE Ints offset(Ints zeros, const Inputs& x, int part) {
+        if (OFFSET && !CENTER) return Ints{};
+        const Ints shared = splat_word(&x.parts[part].offset);
+        return SHIFT == ZEROS ? multiply_short_pairs(zeros, shared) : shared;
+    }
+
+    static INLINE Ints add(Ints sum, bool first, Ints offset, Ints levels, Ints x) {
+        return first ? Dot::template start<WRAPS>(offset, levels, x) : Dot::add(sum, levels, x);
+    }
+
+    static INLINE Floats finish(Floats out, Ints sum, Ints zeros, const Factors& factors, int v, const Inputs& x,
+                                int part, int pass) {
+        const Floats total = to_floats(Dot::template total<WRAPS>(sum, offset(zeros, x, part), pass));
+        out = fma(total, factors.scales[v] * splat(x.scale), out);
+        return OFFSET && pass == 0 ? fma(factors.offsets[v], splat(x.parts[part].sum), out) : out;
+    }
+
+    static void quantize(const float* x, Index chunks, const PackedFormat& format, byte* to, Index stride) {
+        const int zero = SHIFT == ZEROS ? 1 : OFFSET ? CENTER : format.shared_zero;
+        Floats second_pairs;
+        UNROLLED_FOR (int i = 0; i < LANES; i++) second_pairs[i] = i / 2 % 2;
+        for (Inputs* out = reinterpret_cast<Inputs*>(to); chunks > 0; chunks--, x += CHUNK, out += stride) {
+            Floats peaks{}, totals[PARTS]{};
+            UNROLLED_FOR (int i = 0; i < CHUNK; i += LANES) peaks = larger(magnitude(load<Floats>(x + i)), peaks);
+            const float peak = reduce_max(peaks);
+            const Floats inverse = splat(peak > 1e-30f ? 127 / peak : 0);
+            UNROLLED_FOR (int i = 0; i < CHUNK; i += LANES) {
+                const Floats shifted = fma(load<Floats>(x + i), inverse, splat(ROUNDER));
+                store_low_bytes(out->values + i, Ints(shifted));
+                totals[i * PARTS / CHUNK] += shifted - ROUNDER;
+            }
+            out->scale = peak * (format.unit / 127);
+            UNROLLED_FOR (int part = 0; part < PARTS; part++) {
+                const float sum = reduce_sum(totals[part]);
+                if (sum != sum) {  // an input that is not finite must spoil the result, as it would in floats
+                    out->scale = sum;
+                    out->parts[part] = {};
+                    continue;
+                }
+                const int32_t high = WRAPS ? -zero * int32_t(reduce_sum(totals[part] * second_pairs)) : 0;
+                const int32_t low = -zero * int32_t(sum) - high;
+                out->parts[part] = {WRAPS ? high << 16 | (low & 0xffff) : low, sum * peak * (1.f / 127)};
+            }
+        }
+    }
+};
 
 // One chunk of some columns, unpacked once and held in registers while the rows pass by.
-template <class Dot, Codes CODES, bool SHARED_ZERO>
+template <class S>
 struct HeldChunk {
-    using Reader = CodeReader<Dot, CODES>;
     Ints weights[WORDS][HELD_VECTORS], zeros[HELD_VECTORS];
-    Floats scales[HELD_VECTORS];
+    Factors factors[S::PARTS];  // the first HELD_VECTORS of each
 
-    INLINE HeldChunk(const PackedFormat& format, const byte* codes, const byte* header, int first, int pass) {
-        const Reader reader(format, pass);
-        UNROLLED_FOR (int v = 0; v < HELD_VECTORS; v++) {
-            const int column = first + v * LANES;
-            scales[v] = load_scales(format, header, column);
-            zeros[v] = SHARED_ZERO ? Ints{} : load_zeros(format, header, column);
-            UNROLLED_FOR (int word = 0; word < WORDS; word++) weights[word][v] = reader.read(codes, word, column);
-        }
+    INLINE void unpack(const PackedFormat& format, const byte* codes, int first, int pass) {
+        const Ints table = S::table(format, pass);
+        UNROLLED_FOR (int v = 0; v < HELD_VECTORS; v++)
+            UNROLLED_FOR (int word = 0; word < WORDS; word++)
+                weights[word][v] = S::levels(codes, word, (first + v) * LANES, table, pass);
     }
 
-    INLINE Ints offset(const QuantizedChunk& x, int v) const { return zero_offset<SHARED_ZERO>(zeros[v], x); }
-
     template <int ROWS>
-    INLINE void multiply(const QuantizedChunk* x, int pass, float* out) const {
-        Ints sums[ROWS][HELD_VECTORS];
-        UNROLLED_FOR (int word = 0; word < WORDS; word++) {
-            UNROLLED_FOR (int r = 0; r < ROWS; r++) {
-                const Ints input = splat_word(x[r].values + 4 * word);
-                UNROLLED_FOR (int v = 0; v < HELD_VECTORS; v++)
-                    sums[r][v] = word ? Dot::add(sums[r][v], weights[word][v], input)
-                                      : Dot::start(offset(x[r], v), weights[word][v], input);
+    INLINE void multiply(const S::Inputs* x, int pass, float* out) const {
+        UNROLLED_FOR (int part = 0; part < S::PARTS; part++) {
+            Ints sums[ROWS][HELD_VECTORS]{};
+            UNROLLED_FOR (int step = 0; step < S::PART_WORDS; step++) {
+                const int word = part * S::PART_WORDS + step;
+                UNROLLED_FOR (int r = 0; r < ROWS; r++) {
+                    const Ints input = splat_word(x[r].values + 4 * word);
+                    UNROLLED_FOR (int v = 0; v < HELD_VECTORS; v++)
+                        sums[r][v] =
+                            S::add(sums[r][v], step == 0, S::offset(zeros[v], x[r], part), weights[word][v], input);
+                }
             }
-        }
-        UNROLLED_FOR (int r = 0; r < ROWS; r++) {
-            const Floats input_scale = splat(x[r].scale);
-            UNROLLED_FOR (int v = 0; v < HELD_VECTORS; v++) {
-                float* to = out + r * PANEL + v * LANES;
-                const Floats total = to_floats(Dot::total(sums[r][v], offset(x[r], v), pass));
-                store(to, fma(total, scales[v] * input_scale, load<Floats>(to)));
+            UNROLLED_FOR (int r = 0; r < ROWS; r++) {
+                Floats totals[HELD_VECTORS];
+                UNROLLED_FOR (int v = 0; v < HELD_VECTORS; v++)
+                    totals[v] = S::finish(load<Floats>(out + r * PANEL + v * LANES), sums[r][v], zeros[v],
+                                          factors[part], v, x[r], part, pass);
+                UNROLLED_FOR (int v = 0; v < HELD_VECTORS; v++) store(out + r * PANEL + v * LANES, totals[v]);
             }
         }
     }
 };
 
-template <class Dot, Codes CODES, bool SHARED_ZERO>
+template <class S>
 void packed_tile(const PackedTile& shared_tile) {
-    using Held = HeldChunk<Dot, CODES, SHARED_ZERO>;
     const PackedTile tile = shared_tile;  // copies, which the stores below cannot be taken to change
     const PackedFormat format = *tile.weights.format;
+    FactorReader reader(format, tile.weights.panel);
     for (int i = 0; !tile.resume && i < tile.rows * PANEL; i += LANES) store(tile.sums + i, pinned(Ints{}));
     for (int c = 0; c < tile.weights.chunks; c++) {
         for (int at = 0; at < tile.step; at += LINE) prefetch(tile.ahead + c * tile.step + at);
-        const byte* codes = tile.weights.panel + tile.weights.places[c].codes;
+        const ChunkPlace place = tile.weights.places[c];
+        const byte* codes = tile.weights.panel + place.codes;
         for (int at = 0; tile.rows <= MAX_TILE_ROWS && at < tile.step; at += LINE) prefetch_near(codes + at);
-        const byte* header = tile.weights.panel + tile.weights.places[c].header;
-        const QuantizedChunk* x = tile.x + c * tile.rows;
-        ROLLED_FOR (int first = 0; first < PANEL; first += HELD_VECTORS * LANES) {
-            UNROLLED_FOR (int pass = 0; pass < Held::Reader::PASSES; pass++) {
-                const Held held(format, codes, header, first, pass);
+        const auto* x = reinterpret_cast<const S::Inputs*>(tile.x) + c * tile.rows;
+        Factors factors[S::PARTS];
+        ROLLED_FOR (int part = 0; part < S::PARTS; part++)
+            read_factors<S::OFFSET>(reader, place.parts[part], S::CENTER, factors[part]);
+        ROLLED_FOR (int first = 0; first < PANEL_VECTORS; first += HELD_VECTORS) {
+            HeldChunk<S> held;
+            UNROLLED_FOR (int v = 0; v < HELD_VECTORS; v++) {
+                held.zeros[v] = S::zeros(reader, place.parts[0], first + v);
+                UNROLLED_FOR (int part = 0; part < S::PARTS; part++) {
+                    held.factors[part].scales[v] = factors[part].scales[first + v];
+                    held.factors[part].offsets[v] = factors[part].offsets[first + v];
+                }
+            }
+            float* sums = tile.sums + first * LANES;
+            UNROLLED_FOR (int pass = 0; pass < S::PASSES; pass++) {
+                held.unpack(format, codes, first, pass);
                 int r = 0;
-                ROLLED_FOR (; r + Dot::ROWS <= tile.rows; r += Dot::ROWS)
-                    held.template multiply<Dot::ROWS>(x + r, pass, tile.sums + r * PANEL + first);
-                ROLLED_FOR (; r < tile.rows; r++) held.template multiply<1>(x + r, pass, tile.sums + r * PANEL + first);
+                ROLLED_FOR (; r + S::ROWS <= tile.rows; r += S::ROWS)
+                    held.template multiply<S::ROWS>(x + r, pass, sums + r * PANEL);
+                ROLLED_FOR (; r < tile.rows; r++) held.template multiply<1>(x + r, pass, sums + r * PANEL);
             }
         }
     }
 }
 
-template <class Dot, Codes CODES>
-void any_packed_tile(const PackedTile& tile) {
-    if (tile.weights.format->shared_zero >= 0) return packed_tile<Dot, CODES, true>(tile);
-    if constexpr (CODES != BOOK_NIBBLES) packed_tile<Dot, CODES, false>(tile);
+// Calls body.operator()<S>() with the format's scheme.
+template <class Dot, size_t I = 0, class Body>
+void with_scheme(const PackedFormat& format, Body body) {
+    if constexpr (I < std::size(CODINGS)) {
+        constexpr Coding CODING = CODINGS[I];
+        if (format.coding != CODING) return with_scheme<Dot, I + 1>(format, body);
+        if (format.shift == SHARED_ZERO) return body.template operator()<Scheme<Dot, CODING, SHARED_ZERO>>();
+        if constexpr (CODING.takes_zeros())
+            if (format.shift == ZEROS) return body.template operator()<Scheme<Dot, CODING, ZEROS>>();
+        body.template operator()<Scheme<Dot, CODING, OFFSETS>>();
+    }
 }
 
 template <class Dot>
-void set_packed_kernels(Isa& isa) {
-    isa.packed[NIBBLES] = any_packed_tile<Dot, NIBBLES>;
-    isa.packed[BOOK_NIBBLES] = any_packed_tile<Dot, BOOK_NIBBLES>;
-    isa.packed[BYTES] = any_packed_tile<Dot, BYTES>;
-}
-
-inline void quantize(const float* x, Index chunks, const PackedFormat& format, QuantizedChunk* out, Index stride) {
-    const int zero = format.shared_zero < 0 ? 1 : format.shared_zero;
-    for (Index c = 0; c < chunks; c++, x += CHUNK, out += stride) {
-        Floats peaks{}, total{};
-        UNROLLED_FOR (int i = 0; i < CHUNK; i += LANES) peaks = larger(magnitude(load<Floats>(x + i)), peaks);
-        const float peak = reduce_max(peaks);
-        const Floats inverse = splat(peak > 1e-30f ? 127 / peak : 0);
-        UNROLLED_FOR (int i = 0; i < CHUNK; i += LANES) {
-            const Floats shifted = fma(load<Floats>(x + i), inverse, splat(ROUNDER));
-            store_low_bytes(out->values + i, Ints(shifted));
-            total += shifted - ROUNDER;
-        }
-        const float sum = reduce_sum(total);
-        const bool finite = sum == sum;  // an input that is not must spoil the result, as it would in floats
-        out->scale = finite ? peak * (format.unit / 127) : sum;
-        out->offset = finite ? -zero * int32_t(sum) : 0;
-    }
-}
-
-inline void dequantize(const PackedSlab& slab, float* panel) {
-    const PackedFormat& format = *slab.format;
-    for (int c = 0; c < slab.chunks; c++, panel += CHUNK * PANEL) {
-        const byte *codes = slab.panel + slab.places[c].codes, *header = slab.panel + slab.places[c].header;
-        for (int column = 0; column < PANEL; column += LANES) {
-            const Floats scales = load_scales(format, header, column);
-            const Ints zeros =
-                format.shared_zero < 0 ? load_zeros(format, header, column) : format.shared_zero + Ints{};
-            for (int word = 0; word < WORDS; word++) {
-                const Ints four = format.codes == BYTES ? load_codes<BYTES>(codes, word, column)
-                                                        : load_codes<NIBBLES>(codes, word, column);
-                UNROLLED_FOR (int i = 0; i < 4; i++) {
-                    const Ints code = four >> 8 * i & 0xff;
-                    store(panel + panel_index(F32, 4 * word + i, column),
-                          (format.code_book ? gather(format.code_book, code) : to_floats(code - zeros)) * scales);
-                }
-            }
-        }
-    }
+PackedKernel packed_kernel(const PackedFormat& format) {
+    PackedKernel kernel{};
+    with_scheme<Dot>(format,
+                     [&]<class S> { kernel = {sizeof(typename S::Inputs), S::quantize, packed_tile<S>, nullptr}; });
+    return kernel;
 }
 
 }  // namespace

@@ -7,54 +7,57 @@
 namespace engine {
 namespace {
 
-template <Codes CODES, bool SHARED_ZERO>
+template <class S>
 void packed_row(const PackedTile& tile) {
-    constexpr int VECTORS = PANEL / LANES;
-    using Reader = CodeReader<ShortDot, CODES>;
+    constexpr int LINES = S::BITS * PANEL * CHUNK / 8 / LINE, STEPS = S::PASSES * WORDS;
     const PackedSlab slab = tile.weights;
     const PackedFormat& format = *slab.format;
-    const int header_bytes = format.header_bytes();
-    Floats totals[VECTORS]{};
-    UNROLLED_FOR (int v = 0; v < VECTORS; v++)
+    FactorReader reader(format, slab.panel);
+    Floats totals[PANEL_VECTORS]{};
+    UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++)
         if (tile.resume) totals[v] = load<Floats>(tile.sums + v * LANES);
+    const byte* fetched = slab.panel + slab.places[0].codes - LINE;
     for (int c = 0; c < slab.chunks; c++) {
-        const byte *codes = slab.panel + slab.places[c].codes, *header = slab.panel + slab.places[c].header;
-        const QuantizedChunk& x = tile.x[c];
+        const ChunkPlace& place = slab.places[c];
+        const byte* codes = slab.panel + place.codes;
+        const auto& x = reinterpret_cast<const S::Inputs*>(tile.x)[c];
         // Only near prefetches: on Zen 3, fetching `ahead` as well costs a tenth of the bandwidth.
-        for (int at = 0; at < header_bytes; at += LINE) prefetch_near(header + at);
-        UNROLLED_FOR (int pass = 0; pass < Reader::PASSES; pass++) {
-            const Reader reader(format, pass);
-            Ints sums[VECTORS];
-            UNROLLED_FOR (int step = 0; step < WORDS; step++) {
-                const int word = step / 2 + step % 2 * WORDS / 2;  // words that share bytes follow one another
-                if (pass == 0) prefetch_near(codes + step * LINE);
-                if (pass == Reader::PASSES - 1 && CODES == BYTES) prefetch_near(codes + (WORDS + step) * LINE);
-                const Ints input = splat_word(x.values + 4 * word);
-                UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
-                    const Ints weights = reader.read(codes, word, v * LANES);
-                    sums[v] = step ? ShortDot::add(sums[v], weights, input) : ShortDot::start(Ints{}, weights, input);
+        for (; fetched < codes; fetched += LINE) prefetch_near(fetched);
+        fetched = codes + LINES * LINE;
+        UNROLLED_FOR (int part = 0; part < S::PARTS; part++) {
+            Factors factors;
+            UNROLLED_FOR (int pass = 0; pass < S::PASSES; pass++) {
+                const Ints table = S::table(format, pass);
+                Ints sums[PANEL_VECTORS]{};
+                UNROLLED_FOR (int step = 0; step < S::PART_WORDS; step++) {
+                    const int done = pass * WORDS + part * S::PART_WORDS + step;
+                    UNROLLED_FOR (int line = done * LINES / STEPS; line < (done + 1) * LINES / STEPS; line++)
+                        prefetch_near(codes + line * LINE);
+                    // Nibbles that share bytes follow one another.
+                    const int word = S::PARTS == 1 ? step / 2 + step % 2 * WORDS / 2 : part * S::PART_WORDS + step;
+                    const Ints input = splat_word(x.values + 4 * word);
+                    UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) {
+                        const Ints offset = S::offset(Ints{}, x, part);  // a sum starts from it only without zeros
+                        sums[v] =
+                            S::add(sums[v], step == 0, offset, S::levels(codes, word, v * LANES, table, pass), input);
+                    }
                 }
-            }
-            UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
-                const Ints zeros = SHARED_ZERO ? Ints{} : load_zeros(format, header, v * LANES);
-                const Floats total = to_floats(ShortDot::total(sums[v], zero_offset<SHARED_ZERO>(zeros, x), pass));
-                totals[v] = fma(total, load_scales(format, header, v * LANES) * splat(x.scale), totals[v]);
+                if (pass == 0) reader.read<S::OFFSET>(place.parts[part], S::CENTER, factors);
+                UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++)
+                    totals[v] = S::finish(totals[v], sums[v], S::zeros(reader, place.parts[part], v), factors, v, x,
+                                          part, pass);
             }
         }
     }
-    UNROLLED_FOR (int v = 0; v < VECTORS; v++) store(tile.sums + v * LANES, totals[v]);
-}
-
-template <Codes CODES>
-void any_packed_row(const PackedTile& tile) {
-    if (tile.weights.format->shared_zero >= 0) return packed_row<CODES, true>(tile);
-    if constexpr (CODES != BOOK_NIBBLES) packed_row<CODES, false>(tile);
+    UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) store(tile.sums + v * LANES, totals[v]);
 }
 
 Isa with_packed_row(Isa isa) {
-    isa.packed_row[NIBBLES] = any_packed_row<NIBBLES>;
-    isa.packed_row[BOOK_NIBBLES] = any_packed_row<BOOK_NIBBLES>;
-    isa.packed_row[BYTES] = any_packed_row<BYTES>;
+    isa.packed = [](const PackedFormat& format) {
+        PackedKernel kernel = packed_kernel<ShortDot>(format);
+        with_scheme<ShortDot>(format, [&]<class S> { kernel.row = packed_row<S>; });
+        return kernel;
+    };
     return isa;
 }
 

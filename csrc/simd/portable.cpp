@@ -40,6 +40,7 @@ inline Halves to_float16(Floats value) {
 
 INLINE Floats gather(const float* table, Ints i) { return Floats{table[i[0]], table[i[1]], table[i[2]], table[i[3]]}; }
 INLINE Ints widen_bytes(const byte* from) { return Ints{int(from[0]), int(from[1]), int(from[2]), int(from[3])}; }
+INLINE Ints widen_signed_bytes(const byte* from) { return (widen_bytes(from) ^ 128) - 128; }
 
 // Each lane's low byte, as a signed number.
 INLINE void store_low_bytes(int8_t* to, Ints value) {
@@ -53,7 +54,7 @@ INLINE Ints look_up(Ints table, Ints indices) {
     return Ints(bytes);
 }
 
-// Neighbouring products, added: bytes below 16 times signed bytes, and signed shorts times signed shorts.
+// Neighbouring products, added: bytes below 64 times signed bytes, and signed shorts times signed shorts.
 INLINE Shorts multiply_byte_pairs(Ints small, Ints x) {
     return (Shorts(small) & 0xff) * (Shorts(Words(x) << 8) >> 8) + (Shorts(small) >> 8) * (Shorts(x) >> 8);
 }

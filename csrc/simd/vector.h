@@ -15,7 +15,7 @@
 namespace engine {
 namespace {
 
-constexpr int LANES = VECTOR_BYTES / 4;
+constexpr int LANES = VECTOR_BYTES / 4, PANEL_VECTORS = PANEL / LANES;
 constexpr int32_t LOW_NIBBLES = 0x0f0f0f0f;
 constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 
@@ -23,6 +23,7 @@ typedef float Floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t Ints __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t Words __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t Shorts __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t WrappingShorts __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t Halves __attribute__((vector_size(VECTOR_BYTES / 2)));
 
 // Through memcpy, GCC would move vectors as huge integers and then allocate their registers badly.

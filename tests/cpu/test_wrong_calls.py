@@ -186,7 +186,7 @@ def test_a_sequence_in_two_pieces_is_refused_and_padding_is_not():
 @pytest.mark.parametrize(
     ("wrong", "message"),
     [
-        ({"bits": 5}, "bits must be"),
+        ({"bits": 7}, "bits must be"),
         ({"bits": 3}, "does not fit"),
         ({"scales": zeros(7, 2)}, "a row for each output"),
         ({"groups": zeros(63, dtype=torch.int32)}, "an entry for each input"),

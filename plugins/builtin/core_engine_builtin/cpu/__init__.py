@@ -29,7 +29,7 @@ def core_engine_kernels() -> list[Descriptor]:
             contract="1.0",
             priority=10,
             devices=("cpu",),
-            features=frozenset({features.PACKED_WEIGHTS, RECORDING}),
+            features=frozenset({features.PACKED_WEIGHTS, *features.PACKED_FORMS, RECORDING}),
         )
     ]
 

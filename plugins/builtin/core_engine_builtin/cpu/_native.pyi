@@ -10,6 +10,17 @@ class Type(Enum):
     float16 = 1
     bfloat16 = 2
 
+class Number(Enum):
+    float32 = 0
+    float16 = 1
+    bfloat16 = 2
+    uint8 = 3
+    int8 = 4
+    float8_e4m3fn = 5
+    float8_e8m0fnu = 6
+    low_nibble = 7
+    high_nibble = 8
+
 class Activation(Enum):
     silu = 0
     gelu = 1
@@ -56,10 +67,15 @@ class Packer:
         self,
         codes: object,
         bits: int,
-        scales: object,
         groups: object,
+        scales: tuple[object, Number] | None,
         zeros: object,
         code_book: object,
+        floats: bool,
+        offsets: tuple[object, Number] | None,
+        super_groups: object,
+        super_scales: tuple[object, Number] | None,
+        super_offsets: tuple[object, Number] | None,
         bias: object,
         threads: int,
     ) -> PackedMatrix: ...
@@ -100,7 +116,7 @@ def route(
     scales: object,
 ) -> Recording: ...
 def mixture(experts: Experts, x: object, chosen: object, shares: object, out: object, /) -> Recording: ...
-def embed(table: DenseMatrix, token_ids: object, out: object, /) -> Recording: ...
+def embed(table: Matrix, token_ids: object, out: object, /) -> Recording: ...
 def rms_norm(isa: Isa, x: object, weight: object, eps: float, out: object, /) -> Recording: ...
 def add_rms_norm(isa: Isa, x: object, residual: object, weight: object, eps: float, out: object, /) -> Recording: ...
 def rotary(isa: Isa, query: object, key: object, positions: object, cos_sin: object, /) -> Recording: ...

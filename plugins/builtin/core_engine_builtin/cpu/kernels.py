@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 
-import torch
 from core_engine.plugin import (
     Activation,
     ClampedSwiGLU,
@@ -20,6 +19,7 @@ from torch.utils.dlpack import to_dlpack as lend  # Several times cheaper than l
 
 from core_engine_builtin.cpu import _native
 from core_engine_builtin.cpu.isa import choose_isa
+from core_engine_builtin.cpu.packing import Packer
 from core_engine_builtin.cpu.recording import submit
 
 
@@ -27,20 +27,20 @@ class CpuKernels(Kernels):
     def __init__(self, *, spec: KernelSpec) -> None:
         super().__init__(spec=spec)
         self._isa = choose_isa()
-        self._packer = _native.Packer(self._isa, spec.dtype == "float32")
+        self._packer = Packer(self._isa, exact=spec.dtype == "float32")
 
     @classmethod
     def unsupported(cls, *, spec: KernelSpec) -> list[str]:
         return [] if spec.activation_dtype == "float32" else [f"takes float32 activations, not {spec.activation_dtype}"]
 
     def prepare_linear(self, *, weight: Tensor | PackedWeight, bias: Tensor | None) -> _native.Layer:
-        return _native.Layer(self._pack(weight, bias))
+        return _native.Layer(self._packer.pack(weight, bias))
 
     def linear(self, *, x: Tensor, weight: _native.Layer, out: Tensor) -> None:
         submit(_native.linear(weight, _native.Activation.silu, lend(x), lend(out)))
 
     def prepare_gated(self, *, gate: Tensor | PackedWeight, up: Tensor | PackedWeight) -> _native.Layer:
-        return _native.Layer(self._pack(up), gate=self._pack(gate))
+        return _native.Layer(self._packer.pack(up), gate=self._packer.pack(gate))
 
     def gated_linear(self, *, x: Tensor, weight: _native.Layer, activation: Activation, out: Tensor) -> None:
         submit(_native.linear(weight, _native.Activation[activation], lend(x), lend(out)))
@@ -48,14 +48,18 @@ class CpuKernels(Kernels):
     def gated_activation(self, *, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
         submit(_native.gated_activation(self._isa, lend(gate), lend(up), _native.Activation[activation], lend(out)))
 
-    def prepare_embedding(self, *, weight: Tensor) -> _native.DenseMatrix:
-        return self._packer.dense(lend(weight), None, torch.get_num_threads())
+    def prepare_embedding(self, *, weight: Tensor) -> _native.Matrix:
+        return self._packer.pack(weight)
 
-    def prepare_tied(self, *, weight: Tensor) -> tuple[_native.DenseMatrix, _native.Layer]:
+    def prepare_tied(self, *, weight: Tensor) -> tuple[_native.Matrix, _native.Layer]:
         table = self.prepare_embedding(weight=weight)
         return table, _native.Layer(table)
 
-    def embed(self, *, token_ids: Tensor, table: _native.DenseMatrix, out: Tensor) -> None:
+    def prepare_packed_embedding(self, *, weight: PackedWeight) -> tuple[_native.Matrix, _native.Layer]:
+        table = self._packer.pack(weight)
+        return table, _native.Layer(table)
+
+    def embed(self, *, token_ids: Tensor, table: _native.Matrix, out: Tensor) -> None:
         submit(_native.embed(table, lend(token_ids), lend(out)))
 
     def rms_norm(self, *, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
@@ -158,25 +162,6 @@ class CpuKernels(Kernels):
         tensors = query, key, value, dt, dt_bias, rates, skip, state, rows, out
         submit(_native.selective_scan(self._isa, *map(lend, tensors), *dt_limits))
 
-    def _pack(self, weight: Tensor | PackedWeight, bias: Tensor | None = None) -> _native.Matrix:
-        threads = torch.get_num_threads()
-        if isinstance(weight, Tensor):
-            return self._packer.dense(lend(weight), _vector(bias), threads)
-        return self._packer.packed(
-            codes=lend(weight.codes),
-            bits=weight.bits,
-            scales=lend(weight.scales),
-            groups=_vector(weight.groups),
-            zeros=_optional(weight.zeros),
-            code_book=_vector(weight.code_book),
-            bias=_vector(bias),
-            threads=threads,
-        )
-
 
 def _optional(tensor: Tensor | None) -> object:
     return None if tensor is None else lend(tensor)
-
-
-def _vector(tensor: Tensor | None) -> object:
-    return None if tensor is None else lend(tensor.contiguous())
