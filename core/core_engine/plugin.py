@@ -32,6 +32,8 @@ from core_engine.contracts.quantization import (
     QuantizationMethod,
     QuantizationSpec,
     QuantizedSample,
+    StoredEmbedding,
+    StoredExpert,
     StoredLinear,
     WriteJob,
 )
@@ -100,6 +102,8 @@ __all__ = [
     "ShortConvolution",
     "Step",
     "StepResult",
+    "StoredEmbedding",
+    "StoredExpert",
     "StoredLinear",
     "Sublayer",
     "TransformersSpec",

@@ -41,6 +41,7 @@ class Driver:
         worker = worker or PlainWorker(spec=DeviceSpec(dtype="float32"))
         settled = {"max_tokens": 32, "max_sequences": 8, "activation_dtype": "float32"}
         settled = {name: options.pop(name, default) for name, default in settled.items()}
+        kernel_features = options.pop("kernel_features", frozenset())
         args = EngineArgs(model=str(folder), tensor_parallel_size=worker.spec.world_size, **options)
         self.setup = ModelSetup(
             model=describe_model(args),
@@ -52,10 +53,15 @@ class Driver:
             **settled,
         )
         self.runner = ModelRunner(
-            setup=self.setup, worker=worker, attention=attention, kernels=kernels, quantization=method
+            setup=self.setup,
+            worker=worker,
+            attention=attention,
+            kernels=kernels,
+            quantization=method,
+            kernel_features=kernel_features,
         )
         self.runner.self_test(reference=ReferenceAttention)
-        self.runner.load(show_progress=False)
+        self.cost = self.runner.load(show_progress=False)
         self.runner.allocate(num_blocks=[NUM_BLOCKS] * len(self.runner.bytes_per_block()))
 
     def step(self, *chunks):

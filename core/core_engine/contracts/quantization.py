@@ -35,13 +35,17 @@ class StoredLinear:
     name: str
     """For messages: "model.layers.0.mlp.up_proj"."""
     tensors: Mapping[str, Tensor]
-    """By the rest of their names ("qweight", "weight.absmax"), read when looked up. The core reads the bias."""
+    """By the rest of their names ("weight", "weight_scale"), read when looked up. The core reads the bias."""
     in_features: int
     out_features: int
 
+    def name_of(self, part: str) -> str:
+        """For messages."""
+        return f"{self.name}.{part}"
+
     def tensor(self, part: str, *, shape: tuple[int, ...] | None = None, dtype: str | None = None) -> Tensor:
         """`tensors[part]`, or a ConfigError that names it. `dtype` is torch's name, or "float" for finite floats."""
-        name = f"{self.name}.{part}"
+        name = self.name_of(part)
         remedy = "\n  fix: download the checkpoint again, or check its quantization settings against its source"
         if part not in self.tensors:
             raise ConfigError(f"the checkpoint lacks the tensor {name}{remedy}")
@@ -53,9 +57,30 @@ class StoredLinear:
         found = str(tensor.dtype).removeprefix("torch.")
         if dtype not in (None, found, "float" if tensor.is_floating_point() else None):
             raise ConfigError(f"{name} holds {found}, and the format needs {dtype}{remedy}")
-        if dtype == "float" and not tensor.isfinite().all():
+        if dtype == "float" and not tensor.float().isfinite().all():
             raise ConfigError(f"{name} holds values that are not finite{remedy}")
         return tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredEmbedding(StoredLinear):
+    """A table with a row for each token, described as the output head that it may also be."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredExpert(StoredLinear):
+    """One expert's slice of each tensor of a stack. A tensor of one element is every expert's.
+
+    The tensor that bears the stack's own name is "weight". The others go by what follows that name and a dot or an
+    underscore, so "gate_up_proj_blocks" is "blocks". A fused gate and up projection is one layer, which the core cuts.
+    """
+
+    expert: int = 0
+    transposed: bool = False
+    """The family stores a dense stack as [experts, inputs, outputs]."""
+
+    def name_of(self, part: str) -> str:
+        return f"{self.name}{'' if part == 'weight' else f'_{part}'}[{self.expert}]"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +97,7 @@ class QuantizedSample:
 
     settings: Mapping[str, Any]
     layer: StoredLinear
+    """A StoredEmbedding goes to `read_embedding`, and a StoredExpert to `read_expert`."""
     expected: Tensor
 
 
@@ -114,6 +140,14 @@ class QuantizationMethod(ABC):
     @abstractmethod
     def read(self, *, layer: StoredLinear) -> PackedWeight | CustomLinear | None:
         """None if the layer was left dense. Raise ConfigError, naming the tensor, where something does not fit."""
+
+    def read_embedding(self, *, layer: StoredEmbedding) -> PackedWeight | None:
+        """As `read`, for a table."""
+        return None
+
+    def read_expert(self, *, layer: StoredExpert) -> PackedWeight | None:
+        """As `read`, for one expert of a stack. Experts that are stored one by one go to `read`."""
+        return None
 
     @classmethod
     def samples(cls) -> Iterable[QuantizedSample]:

@@ -68,7 +68,9 @@ def start(args: EngineArgs) -> Started:
         if requested is not None:
             _fit_length(args, setup, layout, requested, device.bytes_per_block)
 
-        _on_every_worker(executors, partial(WorkerHost.load, show_progress=logger.isEnabledFor(logging.INFO)))
+        load = partial(WorkerHost.load, show_progress=logger.isEnabledFor(logging.INFO))
+        if cost := _on_every_worker(executors, load)[0]:
+            logger.warning("the kernels '%s' %s", choices.names["kernels"], cost)
         budget = min(_on_every_worker(executors, WorkerHost.cache_budget))
         num_blocks = _pool_sizes(requested, budget, demand, layout, device.bytes_per_block)
         max_model_len = _fit_length(args, setup, layout, num_blocks, device.bytes_per_block)

@@ -22,6 +22,7 @@ from core_engine.contracts.kernels import (
     Routing,
 )
 from core_engine.contracts.model.tensors import Linear
+from core_engine.contracts.packed import PackedWeight
 from core_engine.contracts.quantization import CustomLinear
 from core_engine.model.matrix import Matrix, round_to_nearest, stack
 from core_engine.model.ranks import Ranks
@@ -171,8 +172,7 @@ class Operations:
     def embedding(self, name: str, shape: tuple[int, int]) -> Operation:
         """Divided by vocabulary."""
         share = self.ranks.share(shape[0])
-        table = _rows(self.weights.tensor(f"{name}.weight", shape, self.weights.dtype), share)
-        return self._embedding(self.kernels.prepare_embedding(weight=table), share)
+        return self._embedding(self._lookup(_rows(self.weights.table(name, shape), share)), share)
 
     def vocabulary(
         self, embedding: str, head: str, shape: tuple[int, int], *, tied: bool, bias: bool = False
@@ -181,10 +181,11 @@ class Operations:
         weights, kernels, share = self.weights, self.kernels, self.ranks.share(shape[0])
         if tied:
             embedding = weights.checkpoint.find(embedding, head)
-        table = _rows(weights.tensor(f"{embedding}.weight", shape, weights.dtype), share)
+        table = _rows(weights.table(embedding, shape), share)
         if tied and set(weights.checkpoint.under(head)) <= {"bias"}:
             offsets = weights.tensor(f"{head}.bias", shape[:1], weights.activation_dtype) if bias else None
-            matrix = Matrix(head, (len(share), shape[1]), table, None if offsets is None else _rows(offsets, share))
+            own = None if offsets is None else offsets[share.start : share.stop].clone()
+            matrix = Matrix(head, (len(share), shape[1]), table, own)
         else:
             matrix = weights.matrix(Linear(head, bias=bias), shape, precise=True).outputs(share)
         if self._head_bits is not None:
@@ -192,15 +193,22 @@ class Operations:
                 raise ConfigError(f"{head} is already quantized in this checkpoint; leave quantize_head out")
             matrix = replace(matrix, weight=round_to_nearest(matrix.weight, self._head_bits))
 
-        if tied and matrix.bias is None and isinstance(matrix.weight, Tensor) and _same(matrix.weight, table):
-            lookup, prepared = kernels.prepare_tied(weight=table)
+        if tied and matrix.bias is None and _same(matrix.weight, table):
+            if isinstance(table, Tensor):
+                lookup, prepared = kernels.prepare_tied(weight=table)
+            else:
+                lookup, prepared = kernels.prepare_packed_embedding(weight=table)
 
             def project(x: Tensor, out: Tensor) -> None:
                 kernels.linear(x=x, weight=prepared, out=out)
 
             return self._embedding(lookup, share), self._gathered(project, shape[0])
-        lookup = kernels.prepare_embedding(weight=table)
-        return self._embedding(lookup, share), self._gathered(self.linear(matrix), shape[0])
+        return self._embedding(self._lookup(table), share), self._gathered(self.linear(matrix), shape[0])
+
+    def _lookup(self, table: Tensor | PackedWeight) -> object:
+        if isinstance(table, Tensor):
+            return self.kernels.prepare_embedding(weight=table)
+        return self.kernels.prepare_packed_embedding(weight=table)[0]
 
     def _embedding(self, table: object, share: range) -> Operation:
         kernels, ranks = self.kernels, self.ranks
@@ -232,12 +240,15 @@ def _as_projections(experts: Sequence[ExpertMatrices]) -> list[Expert] | None:
     return whole
 
 
-def _rows(tensor: Tensor, span: range) -> Tensor:
-    return tensor if len(span) == len(tensor) else tensor[span.start : span.stop].clone()
+def _rows(table: Tensor | PackedWeight, span: range) -> Tensor | PackedWeight:
+    if len(span) == table.shape[0]:
+        return table
+    rows = table[span.start : span.stop] if isinstance(table, Tensor) else table.outputs(span.start, span.stop)
+    return rows.clone()
 
 
-def _same(first: Tensor, second: Tensor) -> bool:
-    return first is second or first.equal(second)
+def _same(first: object, second: object) -> bool:
+    return first is second or (isinstance(first, Tensor) and isinstance(second, Tensor) and first.equal(second))
 
 
 def _side_by_side(operations: Sequence[Operation], widths: Sequence[int]) -> Operation:

@@ -1,6 +1,6 @@
 """Reads the weights that a model expects from a checkpoint, dense or quantized, and checks them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -11,10 +11,18 @@ from torch import Tensor
 from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.model.tensors import Linear
 from core_engine.contracts.packed import PackedWeight
-from core_engine.contracts.quantization import CustomLinear, QuantizationMethod, StoredLinear
+from core_engine.contracts.quantization import (
+    CustomLinear,
+    QuantizationMethod,
+    StoredEmbedding,
+    StoredExpert,
+    StoredLinear,
+)
 from core_engine.model.checkpoint import Checkpoint, ModuleTensors
+from core_engine.model.lowering import Lowering
 from core_engine.model.matrix import Matrix
 from core_engine.model.packed_checks import first_fault
+from core_engine.model.stacks import ExpertTensors, Stack
 
 _KEPT_TENSORS = 4
 _DENSE_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -27,26 +35,40 @@ class Weights:
     method: QuantizationMethod | None
     dtype: torch.dtype
     activation_dtype: torch.dtype
-    kernel_features: frozenset[str]
-    _recent: dict[str, Any] = field(default_factory=dict)
+    lowering: Lowering
+    _recent: dict[Hashable, Any] = field(default_factory=dict)
+
+    @property
+    def _reader(self) -> QuantizationMethod | None:
+        """The method that the checkpoint is stored in."""
+        return None if self.method is None or self.method.spec.on_load else self.method
 
     def tensor(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        tensor = self._read(name, dtype)
+        tensor = self._converted(name, self.checkpoint.read(name), dtype)
         _check_shape(name, tensor.shape, shape)
         return tensor
 
-    def _read(self, name: str, dtype: torch.dtype) -> Tensor:
-        tensor = self.checkpoint.read(name)
+    def _converted(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if dtype.is_floating_point and tensor.dtype not in _DENSE_TYPES:
             raise self._unexplained(f"{name} of type {tensor.dtype}")
         return tensor.to(dtype)
 
+    def table(self, name: str, shape: tuple[int, int]) -> Tensor | PackedWeight:
+        """An embedding's. It is packed only if the kernels can look tokens up in it."""
+        tensors = ModuleTensors(self.checkpoint, name)
+        if self._reader is not None and tensors:
+            layer = StoredEmbedding(name=name, tensors=tensors, in_features=shape[1], out_features=shape[0])
+            if (weight := self._reader.read_embedding(layer=layer)) is not None:
+                self.checkpoint.accounted.update(f"{name}.{part}" for part in tensors)
+                return self._accepted(name, weight, shape, table=True)
+        return self.tensor(f"{name}.weight", shape, self.dtype)
+
     def _stored(self, name: str, shape: tuple[int, int], *, bias: bool, transposed: bool) -> Matrix:
         tensors = ModuleTensors(self.checkpoint, name)
         weight: Tensor | PackedWeight | CustomLinear | None = None
-        if self.method is not None and not self.method.spec.on_load and tensors:
+        if self._reader is not None and tensors:
             layer = StoredLinear(name=name, tensors=tensors, in_features=shape[1], out_features=shape[0])
-            weight = self.method.read(layer=layer)
+            weight = self._reader.read(layer=layer)
         if weight is None:
             if sign := next((sign for sign in _SIGNS_OF_QUANTIZATION if sign in tensors), None):
                 raise self._unexplained(f"{name}.{sign}")
@@ -77,13 +99,19 @@ class Weights:
         while other := spellings[-1].otherwise:
             spellings.append(other)
         names = [root + one.name.replace("{}", str(expert)) for one in spellings]
-        linear = spellings[names.index(name := self.checkpoint.find(*names))]
+        stacks = [
+            name for name, one in zip(names, spellings, strict=True) if expert is not None and "{}" not in one.name
+        ]
+        name = self.checkpoint.find(*names)
+        if name not in self.checkpoint and not self.checkpoint.under(name):  # a stack's parts may all have suffixes
+            name = next((stack for stack in stacks if self._stack(stack).names), name)
+        linear = spellings[names.index(name)]
         whole = (linear.piece.total, shape[1]) if linear.piece else shape
-        if expert is not None and "{}" not in linear.name:
-            matrix = self._from_stack(name, expert, whole, linear)
+        if expert is not None and name in stacks:
+            key, stored = (name, expert), partial(self._from_stack, name, expert, whole, linear)
         else:
-            stored = partial(self._stored, name, whole, bias=linear.bias, transposed=linear.transposed)
-            matrix = self._recently(name, stored) if linear.piece else stored()
+            key, stored = (name, 0), partial(self._stored, name, whole, bias=linear.bias, transposed=linear.transposed)
+        matrix: Matrix = self._recently(key, stored) if linear.piece else stored()
         if linear.piece:
             matrix = matrix.select(linear.piece.rows())
             _check_shape(f"{name}, in its part {linear.piece.index},", matrix.shape, shape)
@@ -91,35 +119,61 @@ class Weights:
             return replace(matrix, weight=self._on_load(name, matrix.weight, precise))
         return matrix
 
-    def _from_stack(self, name: str, expert: int, shape: tuple[int, int], linear: Linear) -> Matrix:
-        def of_expert(name: str, dtype: torch.dtype) -> Tensor:
-            stack: Tensor = self._recently(name, partial(self._read, name, dtype))
-            if stack.ndim < 2 or expert >= len(stack):
-                raise ConfigError(f"the tensor {name} has shape {list(stack.shape)}, and lacks expert {expert}")
-            return stack[expert]
+    def _stack(self, name: str) -> Stack:
+        stack: Stack = self._recently(name, partial(Stack, self.checkpoint, name))
+        return stack
 
-        weight = of_expert(f"{name}.weight" if f"{name}.weight" in self.checkpoint else name, self.dtype)
-        weight = weight.t() if linear.transposed and weight.ndim == 2 else weight
-        if weight.shape != shape and weight.shape == shape[::-1]:  # some families were published both ways
-            weight = weight.T
-        _check_shape(f"{name}, for each expert,", weight.shape, shape)
-        bias = of_expert(f"{name}_bias", self.activation_dtype) if linear.bias else None
+    def _from_stack(self, name: str, expert: int, shape: tuple[int, int], linear: Linear) -> Matrix:
+        stack = self._stack(name)
+
+        def dense(part: str, usual: str, dtype: torch.dtype) -> Tensor:
+            if part not in stack.names:
+                raise ConfigError(
+                    f"the tensor {usual} is missing from '{self.checkpoint.source}', whose config.json calls for it"
+                )
+            return self._converted(stack.names[part], stack.slice(part, expert), dtype)
+
+        packed = None
+        if self._reader is not None:
+            layer = StoredExpert(
+                name=name,
+                tensors=ExpertTensors(stack, expert),
+                in_features=shape[1],
+                out_features=shape[0],
+                expert=expert,
+                transposed=linear.transposed,
+            )
+            packed = self._reader.read_expert(layer=layer)
+        weight: Tensor | PackedWeight
+        if packed is None:
+            if "weight" not in stack.names and (others := sorted(stack.names.keys() - {"bias"})):
+                raise self._unexplained(stack.names[others[0]])
+            weight = dense("weight", name, self.dtype)
+            weight = weight.t() if linear.transposed and weight.ndim == 2 else weight
+            if weight.shape != shape and weight.shape == shape[::-1]:  # some families were published both ways
+                weight = weight.T
+            _check_shape(f"{name}, for each expert,", weight.shape, shape)
+        else:
+            self.checkpoint.accounted.update(stored for part, stored in stack.names.items() if part != "bias")
+            weight = self._accepted(f"{name}, for each expert,", packed, shape)
+        bias = dense("bias", f"{name}_bias", self.activation_dtype) if linear.bias else None
         if bias is not None:
             _check_shape(f"{name}_bias, for each expert,", bias.shape, shape[:1])
         return Matrix(name, shape, weight, bias)
 
-    def _recently(self, name: str, read: Callable[[], Any]) -> Any:
+    def _recently(self, key: Hashable, read: Callable[[], Any]) -> Any:
         """A fused or stacked tensor is read once for all its parts, which are asked for one after another."""
-        if name not in self._recent:
-            self._recent[name] = read()
-            while len(self._recent) > _KEPT_TENSORS:
-                del self._recent[next(iter(self._recent))]
-        return self._recent[name]
+        self._recent[key] = found = self._recent.pop(key) if key in self._recent else read()
+        while len(self._recent) > _KEPT_TENSORS:
+            del self._recent[next(iter(self._recent))]
+        return found
 
     def forget(self) -> None:
         self._recent.clear()
 
-    def _accepted(self, name: str, weight: PackedWeight, shape: tuple[int, int]) -> Tensor | PackedWeight:
+    def _accepted(
+        self, name: str, weight: PackedWeight, shape: tuple[int, int], *, table: bool = False
+    ) -> Tensor | PackedWeight:
         """A plugin's weight, checked, and in a form that the kernels take."""
         _check_shape(name, weight.shape, shape)
         if fault := first_fault(weight, shape):
@@ -127,7 +181,7 @@ class Weights:
                 f"{name} was read into a PackedWeight that is not valid: {fault}\n"
                 "  fix: download the checkpoint again, or run `core-engine check` on the plugin that reads its format"
             )
-        return weight.within(self.kernel_features) or weight.dequantize().to(self.dtype)
+        return self.lowering.fitted(weight, self.dtype, table=table)
 
     def _on_load(self, name: str, weight: Tensor, precise: bool) -> Tensor | PackedWeight:
         if self.method is None or not self.method.spec.on_load or precise:

@@ -77,8 +77,8 @@ class WorkerHost:
             self._runner.self_test(reference=self._registry.load("attention", "reference"))
         return DeviceReport(bytes_per_block=self._runner.bytes_per_block(), asynchronous=worker.asynchronous())
 
-    def load(self, *, show_progress: bool) -> None:
-        self._runner.load(show_progress=show_progress and self._spec.device.placement.rank == 0)
+    def load(self, *, show_progress: bool) -> str | None:
+        return self._runner.load(show_progress=show_progress and self._spec.device.placement.rank == 0)
 
     def cache_budget(self) -> int:
         return self._runner.cache_budget()

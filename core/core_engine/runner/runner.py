@@ -21,6 +21,7 @@ from core_engine.model.caches import Caches
 from core_engine.model.checkpoint import Checkpoint
 from core_engine.model.decoder import Decoder
 from core_engine.model.inputs import Inputs
+from core_engine.model.lowering import Lowering
 from core_engine.model.memory import refusing_what_does_not_fit
 from core_engine.model.operations import Operations
 from core_engine.model.ranks import Ranks
@@ -94,7 +95,8 @@ class ModelRunner:
                 check_attention(self._backend, reference, spec)
 
     @_on_device
-    def load(self, *, show_progress: bool) -> None:
+    def load(self, *, show_progress: bool) -> str | None:
+        """What it costs that the kernels lack a form of the weights, if they do."""
         setup, model = self._setup, self._setup.model
         with Checkpoint(
             model.files, load_format=model.load_format, show_progress=show_progress, method=model.stored_with
@@ -104,7 +106,7 @@ class ModelRunner:
                 method=self._quantization(spec=setup.quantization_spec()) if self._quantization else None,
                 dtype=getattr(torch, model.dtype),
                 activation_dtype=getattr(torch, setup.activation_dtype),
-                kernel_features=self._kernel_features,
+                lowering=Lowering(self._kernel_features),
             )
             kernels = self._kernels(spec=setup.kernel_spec(self._device))
             operations = Operations(
@@ -128,6 +130,7 @@ class ModelRunner:
                 weights.forget()
                 self._forward = Forward(self._model, self._caches, inputs, self._worker, setup)
                 self._logits = self._model.hidden.new_empty(min(LOGIT_ROWS, setup.max_tokens), model.vocab_size)
+        return weights.lowering.cost()
 
     @_on_device
     def bytes_per_block(self) -> tuple[int, ...]:

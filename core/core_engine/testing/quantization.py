@@ -15,6 +15,8 @@ from core_engine.contracts.quantization import (
     QuantizationMethod,
     QuantizationSpec,
     QuantizedSample,
+    StoredEmbedding,
+    StoredExpert,
     StoredLinear,
 )
 from core_engine.model.packed_checks import first_fault
@@ -118,7 +120,10 @@ class Experiment:
     def _read(self, layer: StoredLinear) -> PackedWeight | CustomLinear | None:
         spec = QuantizationSpec(settings=self.sample.settings)
         skip_for(self.method.unsupported(spec=spec))
-        return self.method(spec=spec).read(layer=layer)
+        method = self.method(spec=spec)
+        if isinstance(layer, StoredEmbedding):
+            return method.read_embedding(layer=layer)
+        return method.read_expert(layer=layer) if isinstance(layer, StoredExpert) else method.read(layer=layer)
 
     def _dense(self, weight: PackedWeight | CustomLinear | None, layer: StoredLinear | None = None) -> Tensor:
         layer = layer or self.sample.layer
