@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +16,9 @@ from core_engine.contracts.packed import PackedWeight
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+ACTIVATION_SCALES = re.compile(r"(^|\.)(input|output|activation|prob|q|k|v|kv)_((global_)?scale|zero_point)$")
+"""Tensors that say how to round activations or the cache. They are never applied."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +104,24 @@ class QuantizedSample:
     layer: StoredLinear
     """A StoredEmbedding goes to `read_embedding`, and a StoredExpert to `read_expert`."""
     expected: Tensor
+
+    @classmethod
+    def stored_in(cls, path: Path) -> Iterator[QuantizedSample]:
+        """From a safetensors file that holds each sample's tensors as NAME.PART, with NAME.expected.
+
+        Its metadata maps each NAME to its settings, as JSON. A NAME may begin with "embedding" or "expert".
+        """
+        from safetensors import safe_open
+
+        with safe_open(path, "pt") as file:
+            keys = file.keys()
+            for name, settings in sorted(file.metadata().items()):
+                prefix = f"{name}."
+                tensors = {key.removeprefix(prefix): file.get_tensor(key) for key in keys if key.startswith(prefix)}
+                expected = tensors.pop("expected")
+                kind = {"embedding": StoredEmbedding, "expert": StoredExpert}.get(name.partition("_")[0], StoredLinear)
+                layer = kind(name=name, tensors=tensors, in_features=expected.shape[1], out_features=len(expected))
+                yield cls(settings=json.loads(settings), layer=layer, expected=expected)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,14 +3,13 @@
 import re
 
 from core_engine.contracts.errors import ConfigError
+from core_engine.contracts.quantization import ACTIVATION_SCALES
 from core_engine.model.checkpoint import Checkpoint
 
 _BLOCK = re.compile(r".*?\.\d+\.")
 _TASK_HEADS = ("score.", "classifier.", "qa_outputs.")
-# Tables and masks that are computed, and scales for rounding activations or the cache.
-_HARMLESS = re.compile(
-    r"rotary_emb\.|inv_freq$|\b(attn|attention)\.(bias|masked_bias|causal_mask)$|\.(input|q|k|v|kv)_scale$|_extra_state$"
-)
+# Tables and masks that are computed.
+_HARMLESS = re.compile(r"rotary_emb\.|inv_freq$|\b(attn|attention)\.(bias|masked_bias|causal_mask)$|_extra_state$")
 
 
 def refuse_unread(checkpoint: Checkpoint, unused: tuple[str, ...] = ()) -> None:
@@ -23,6 +22,7 @@ def refuse_unread(checkpoint: Checkpoint, unused: tuple[str, ...] = ()) -> None:
         if name.startswith(parts)
         and not name.startswith(unused)
         and not _HARMLESS.search(name)
+        and not ACTIVATION_SCALES.search(name)
         and not (name.endswith(".bias") and not checkpoint.read(name).any())
     ]
     if left_out:

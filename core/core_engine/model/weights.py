@@ -26,7 +26,6 @@ from core_engine.model.stacks import ExpertTensors, Stack
 
 _KEPT_TENSORS = 4
 _DENSE_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_SIGNS_OF_QUANTIZATION = ("qweight", "weight_packed", "weight.absmax", "SCB")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +60,20 @@ class Weights:
             if (weight := self._reader.read_embedding(layer=layer)) is not None:
                 self.checkpoint.accounted.update(f"{name}.{part}" for part in tensors)
                 return self._accepted(name, weight, shape, table=True)
-        return self.tensor(f"{name}.weight", shape, self.dtype)
+        return self._dense(name, shape)
+
+    def _dense(self, module: str, shape: tuple[int, int]) -> Tensor:
+        """A weight that is missing or of another shape, beside tensors named after it, is in a format of codes."""
+        name = f"{module}.weight"
+        stored = self._converted(name, self.checkpoint.read(name), self.dtype) if name in self.checkpoint else None
+        if stored is None or stored.shape != shape:
+            others = [part for part in self.checkpoint.under(module) if "weight" in part and part != "weight"]
+            if others:
+                raise self._unexplained(f"{module}.{others[0]}")
+        if stored is None:
+            return self.tensor(name, shape, self.dtype)  # which says that it is missing
+        _check_shape(name, stored.shape, shape)
+        return stored
 
     def _stored(self, name: str, shape: tuple[int, int], *, bias: bool, transposed: bool) -> Matrix:
         tensors = ModuleTensors(self.checkpoint, name)
@@ -70,9 +82,7 @@ class Weights:
             layer = StoredLinear(name=name, tensors=tensors, in_features=shape[1], out_features=shape[0])
             weight = self._reader.read(layer=layer)
         if weight is None:
-            if sign := next((sign for sign in _SIGNS_OF_QUANTIZATION if sign in tensors), None):
-                raise self._unexplained(f"{name}.{sign}")
-            dense = self.tensor(f"{name}.weight", shape[::-1] if transposed else shape, self.dtype)
+            dense = self._dense(name, shape[::-1] if transposed else shape)
             weight = dense.T if transposed else dense
         else:
             self.checkpoint.accounted.update(f"{name}.{part}" for part in tensors)
@@ -189,6 +199,12 @@ class Weights:
         return self._accepted(name, self.method.quantize(weight=weight), (weight.shape[0], weight.shape[1]))
 
     def _unexplained(self, tensor: str) -> ConfigError:
+        if self._reader is not None:
+            return ConfigError(
+                f"'{self.checkpoint.source}' holds the quantized tensor {tensor}, which its quantization method does "
+                "not read: its scales are missing, or it is in another format\n"
+                "  fix: download the checkpoint again, or upgrade the plugin for its format"
+            )
         return ConfigError(
             f"'{self.checkpoint.source}' holds the quantized tensor {tensor}, but no quantization settings that "
             "an installed plugin reads; restore quantization_config in its config.json, or install or upgrade the "
