@@ -1,6 +1,7 @@
 """AWQ's GEMM layout: `qweight` [inputs, outputs / 8] and `qzeros` [groups, outputs / 8], eight nibbles a word."""
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ from core_engine.plugin import (
 )
 from torch import Tensor
 
-from engine_awq.samples import load_samples
 from engine_awq.writer import write_checkpoint
 
 PARTS = ("qweight", "qzeros", "scales")
@@ -58,7 +58,7 @@ class Awq(QuantizationMethod):
 
     @classmethod
     def samples(cls) -> Iterable[QuantizedSample]:
-        return load_samples()
+        return QuantizedSample.stored_in(Path(__file__).with_name("samples.safetensors"))
 
     @classmethod
     def write(cls, *, job: WriteJob) -> None:

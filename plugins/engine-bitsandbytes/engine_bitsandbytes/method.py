@@ -1,6 +1,7 @@
 """Tells bitsandbytes' two formats apart, and reads the 8-bit one."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 from core_engine.plugin import (
@@ -15,7 +16,6 @@ from core_engine.plugin import (
 from torch import Tensor
 
 from engine_bitsandbytes.four_bits import quantize_to_nf4, read_four_bits
-from engine_bitsandbytes.samples import load_samples
 from engine_bitsandbytes.writer import write_checkpoint
 
 
@@ -47,7 +47,7 @@ class BitsAndBytes(QuantizationMethod):
 
     @classmethod
     def samples(cls) -> Iterable[QuantizedSample]:
-        return load_samples()
+        return QuantizedSample.stored_in(Path(__file__).with_name("samples.safetensors"))
 
     @classmethod
     def write(cls, *, job: WriteJob) -> None:

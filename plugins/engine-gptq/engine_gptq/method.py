@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from core_engine.plugin import (
@@ -17,7 +18,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from engine_gptq import with_auto_gptq, with_gptqmodel
-from engine_gptq.samples import load_samples
 from engine_gptq.settings import Settings
 
 PARTS = ("qweight", "qzeros", "scales", "g_idx")
@@ -89,7 +89,7 @@ class Gptq(QuantizationMethod):
 
     @classmethod
     def samples(cls) -> Iterable[QuantizedSample]:
-        return load_samples()
+        return QuantizedSample.stored_in(Path(__file__).with_name("samples.safetensors"))
 
     @classmethod
     def write(cls, *, job: WriteJob) -> None:
