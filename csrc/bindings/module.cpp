@@ -13,7 +13,12 @@ void execute(std::span<const Operation> operations, int threads) {
 NB_MODULE(_native, module) {
     nb::set_leak_warnings(false);  // an engine may well be alive when the interpreter exits
 
-    nb::enum_<Type>(module, "Type").value("float32", F32).value("float16", F16).value("bfloat16", BF16);
+    nb::enum_<Type>(module, "Type")
+        .value("float32", F32)
+        .value("float16", F16)
+        .value("bfloat16", BF16)
+        .value("int8", INT8)
+        .value("fp8_e4m3", FP8);
     nb::enum_<Activation>(module, "Activation")
         .value("silu", Activation::silu)
         .value("gelu", Activation::gelu)

@@ -188,6 +188,17 @@ private:
         for (Index i = tile.rows; i < size; i++) list[i] = list[tile.rows - 1];
     }
 
+    // A slot's scale is the same for all of its bytes, so it goes on the slot's scores or weights instead.
+    void apply_scales(const Pages& pages, byte* Page::* part, int rows, float* x, Index page_stride,
+                      Index row_stride) const {
+        for (int i = 0; shape.layout.scaled() && i < pages.count; i++) {
+            float scales[STRIP];
+            std::copy_n(shape.layout.scales(pages.at[i].*part), STRIP, scales);
+            for (int row = 0; row < rows; row++)
+                for (int lane = 0; lane < STRIP; lane++) x[i * page_stride + row * row_stride + lane] *= scales[lane];
+        }
+    }
+
     void attend_span(Index index, Index span, const Partial& result, byte* scratch) const {
         const QueryTile& tile = plan.tiles[index];
         float* scores = reinterpret_cast<float*>(scratch + query_bytes);
@@ -210,6 +221,7 @@ private:
             kernel.paged(
                 {{scratch, rows, int(strips), nullptr, scores + i * STRIP, SPAN}, operands, ahead + i / 2 * strips});
         }
+        apply_scales(pages, &Page::keys, rows, scores, STRIP, SPAN);
 
         Seen seen[MAX_TILE_ROWS];
         each_query(tile, [&](int row, Index token, Index) {
@@ -220,6 +232,7 @@ private:
             {scores, SPAN, rows, pages.count * STRIP, seen, shape.scale, shape.cap, weights, result.normalizers});
 
         if (!scattered) repair(tile, pages, weights + SCORE_BYTES);  // by now the values have arrived
+        apply_scales(pages, &Page::values, rows, reinterpret_cast<float*>(weights), rows * STRIP, STRIP);
         if (!tile.warm) {
             const Pages next =
                 span + 1 < end_span(tile) ? locate(tile, span + 1) : locate(next_tile, first_span(next_tile));

@@ -11,13 +11,15 @@ constexpr Index TILES_OF_A_HEAD = 16;
 // The products of a small step have no time to fetch the history, and scattered slots do not fill whole pieces.
 void list_history(const AttentionShape& shape, AttentionPlan& plan) {
     if (std::ssize(plan.slots) <= MAX_TILE_ROWS || shape.block_size % STRIP != 0) return;
-    const uint32_t size = shape.block_size, pieces = shape.layout.bytes() / Pieces::BYTES;
+    const uint32_t size = shape.block_size;
     for (const QueryTile& tile : plan.tiles) {
         if (tile.first > 0) continue;
         for (uint32_t at = tile.begin / STRIP * STRIP; at < tile.first_position; at += STRIP) {
             const uint32_t slot = plan.blocks[tile.table + at / size] * size + at % size;
             for (const Index offset : KvCache::offsets(shape.layout, shape.kv_heads, slot, tile.kv_head))
-                for (uint32_t i = 0; i < pieces; i++) plan.history.push_back(offset / Pieces::BYTES + i);
+                for (Index piece = offset / Pieces::BYTES; piece * Pieces::BYTES < offset + shape.layout.bytes();
+                     piece++)
+                    plan.history.push_back(piece);
         }
     }
 }

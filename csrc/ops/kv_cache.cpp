@@ -1,5 +1,7 @@
 #include "ops/kv_cache.h"
 
+#include <bit>
+#include <cmath>
 #include <cstring>
 
 namespace engine {
@@ -7,14 +9,45 @@ namespace {
 
 constexpr Index STRIP_SIZE = STRIP * STRIP;
 
+// Both types of bytes lie alike.
+template <class Body>
+void with_cache_bits(Type type, Body body) {
+    size_of(type) == 1 ? body.template operator()<uint8_t, INT8>() : with_bits(type, body);
+}
+
+uint8_t to_int8(float value) { return std::bit_cast<uint32_t>(value + 0x1.8p23f); }
+
+uint8_t to_e4m3(float value) {
+    const uint32_t bits = std::bit_cast<uint32_t>(value), size = bits & 0x7fffffff;
+    const uint32_t normal = ((size + 0x7ffff + (size >> 20 & 1)) >> 20) - (120 << 3);
+    return (size < (121 << 23) ? to_int8(std::abs(value) * 512) : normal) | (bits >> 24 & 0x80);
+}
+
+// Returns the scale, which is not finite if a value is not.
+float round_to_bytes(Type type, const float* x, Index width, uint8_t* out) {
+    int32_t peak_bits = 0;
+    for (Index i = 0; i < width; i++) peak_bits = std::max(peak_bits, std::bit_cast<int32_t>(x[i]) & 0x7fffffff);
+    const float peak = std::bit_cast<float>(peak_bits), largest = type == INT8 ? 127 : 448;
+    const float scale = std::max(peak, 1e-30f) / largest;
+    for (Index i = 0; type == INT8 && i < width; i++) out[i] = to_int8(x[i] / scale);
+    for (Index i = 0; type == FP8 && i < width; i++) out[i] = to_e4m3(x[i] / scale);
+    std::fill(out + width, out + round_up(width, STRIP), 0);
+    return std::isfinite(scale) ? scale : NAN;
+}
+
 }  // namespace
 
 void PageLayout::write(const Isa& isa, const float* key, const float* value, Page page, int lane) const {
     const Index count = strips();
-    with_bits(type, [&]<class Bits, Type TYPE> {
+    with_cache_bits(type, [&]<class Bits, Type TYPE> {
         Bits key_bits[MAX_HEAD_DIM], value_bits[MAX_HEAD_DIM];
-        isa.narrow[TYPE]({key, 1, head_dim, 0}, count, reinterpret_cast<byte*>(key_bits), STRIP * sizeof(Bits));
-        isa.narrow[TYPE]({value, 1, head_dim, 0}, count, reinterpret_cast<byte*>(value_bits), STRIP * sizeof(Bits));
+        if constexpr (TYPE == INT8) {
+            scales(page.keys)[lane] = round_to_bytes(type, key, head_dim, key_bits);
+            scales(page.values)[lane] = round_to_bytes(type, value, head_dim, value_bits);
+        } else {
+            isa.narrow[TYPE]({key, 1, head_dim, 0}, count, reinterpret_cast<byte*>(key_bits), STRIP * sizeof(Bits));
+            isa.narrow[TYPE]({value, 1, head_dim, 0}, count, reinterpret_cast<byte*>(value_bits), STRIP * sizeof(Bits));
+        }
         Bits* keys = reinterpret_cast<Bits*>(page.keys) + strip_index(TYPE, 0, lane);
         Bits* values = reinterpret_cast<Bits*>(page.values) + strip_index(TYPE, lane, 0);
         for (Index strip = 0; strip < count; strip++) {
@@ -28,7 +61,11 @@ void PageLayout::write(const Isa& isa, const float* key, const float* value, Pag
 
 void PageLayout::copy_lane(Page from, int from_lane, Page to, int to_lane) const {
     const Index size = strips() * STRIP_SIZE;
-    with_bits(type, [&]<class Bits, Type TYPE> {
+    if (scaled()) {
+        scales(to.keys)[to_lane] = scales(from.keys)[from_lane];
+        scales(to.values)[to_lane] = scales(from.values)[from_lane];
+    }
+    with_cache_bits(type, [&]<class Bits, Type TYPE> {
         for (Index strip = 0; strip < size; strip += STRIP_SIZE) {
             const auto at = [&](byte* strips, int input, int column) -> Bits& {
                 return reinterpret_cast<Bits*>(strips)[strip + strip_index(TYPE, input, column)];
@@ -41,9 +78,11 @@ void PageLayout::copy_lane(Page from, int from_lane, Page to, int to_lane) const
     });
 }
 
-void PageLayout::copy_values(const byte* from, int begin, int end, byte* to) const {
+void PageLayout::copy_values(byte* from, int begin, int end, byte* to) const {
+    for (int lane = 0; scaled() && lane < STRIP; lane++)
+        scales(to)[lane] = begin <= lane && lane < end ? scales(from)[lane] : 0;
     const Index count = strips();
-    with_bits(type, [&]<class Bits, Type TYPE> {
+    with_cache_bits(type, [&]<class Bits, Type TYPE> {
         const auto mask = [&](int lane) { return begin <= lane && lane < end ? ~Bits{} : Bits{}; };
         for (int lane = 0; lane < STRIP; lane += 2) {
             Bits keep[2 * STRIP];  // for a pair of lanes

@@ -11,7 +11,7 @@ namespace engine {
 constexpr int MAX_HEAD_DIM = 1024;
 
 // One head of STRIP consecutive slots, whatever the block size. In the keys' strips slots are columns, and in the
-// values' they are inputs.
+// values' they are inputs. Strips of bytes are followed by each slot's scale.
 struct Page {
     byte *keys, *values;
 };
@@ -21,12 +21,16 @@ struct PageLayout {
     Index head_dim;
 
     Index strips() const { return ceil_div(head_dim, STRIP); }
-    Index bytes() const { return strips() * strip_bytes(type); }  // of the keys, and again of the values
+    bool scaled() const { return size_of(type) == 1; }
+    Index bytes() const {
+        return strips() * strip_bytes(type) + scaled() * STRIP * sizeof(float);
+    }  // of the keys, and again of the values
+    float* scales(byte* half) const { return reinterpret_cast<float*>(half + strips() * strip_bytes(type)); }
 
     void write(const Isa& isa, const float* key, const float* value, Page page, int lane) const;
     void copy_lane(Page from, int from_lane, Page to, int to_lane) const;
     // Copies the values of the lanes from `begin` up to `end`, and zeroes the others.
-    void copy_values(const byte* from, int begin, int end, byte* to) const;
+    void copy_values(byte* from, int begin, int end, byte* to) const;
 
     bool operator==(const PageLayout&) const = default;
 };

@@ -31,6 +31,8 @@ struct Widened {
             return of_bfloat16(load<Words>(pair + 4 * column), step);
         }
         const byte* from = pair + (step * STRIP + column) * size_of(TYPE);
+        if constexpr (TYPE == INT8) return to_floats(widen_signed_bytes(from));
+        if constexpr (TYPE == FP8) return from_e4m3(widen_signed_bytes(from));
         return TYPE == F16 ? from_float16(load<Halves>(from)) : load<Floats>(from);
     }
 
@@ -160,23 +162,29 @@ __attribute__((noinline)) void paged_tile(const PagedTile& tile) {
 }
 
 template <class Format>
-DenseKernel dense_kernel() {
+DenseKernel paged_kernel() {
     return {.input = Format::INPUT,
             .rows = DENSE_ROWS,
             .one_pass_rows = ONE_PASS_ROWS,
-            .panel =
-                [](const PanelTile& tile) {
-                    with_rows<DENSE_ROWS>(tile.rows, [&]<int ROWS> {
-                        if (tile.step == 0 && tile.later.count == 0) return panel_tile<Format, ROWS, false>(tile);
-                        panel_tile<Format, ROWS, true>(tile);
-                    });
-                },
+            .panel = nullptr,
             .compact = nullptr,
             .paged =
                 [](const PagedTile& tile) {
                     with_rows<DENSE_ROWS>(tile.rows, [&]<int ROWS> { paged_tile<Format, ROWS>(tile); });
                 },
             .softmax = softmax<Format::to_input>};
+}
+
+template <class Format>
+DenseKernel dense_kernel() {
+    DenseKernel kernel = paged_kernel<Format>();
+    kernel.panel = [](const PanelTile& tile) {
+        with_rows<DENSE_ROWS>(tile.rows, [&]<int ROWS> {
+            if (tile.step == 0 && tile.later.count == 0) return panel_tile<Format, ROWS, false>(tile);
+            panel_tile<Format, ROWS, true>(tile);
+        });
+    };
+    return kernel;
 }
 
 // `convert` turns a vector of floats into the target's.

@@ -10,7 +10,7 @@ namespace engine {
 using std::byte;
 using Index = std::ptrdiff_t;
 
-enum Type { F32, F16, BF16 };
+enum Type { F32, F16, BF16, INT8, FP8 };  // only a cache has the last two
 enum class Activation { silu, gelu, gelu_tanh, identity, sigmoid, relu };
 
 constexpr int LINE = 64;           // bytes in a cache line
@@ -20,7 +20,7 @@ constexpr int CHUNK = 2 * STRIP;   // the inputs that share an int8 scale
 constexpr int MAX_TILE_ROWS = 12;  // of a dense tile; each kernel's `rows` divides this
 constexpr int PACKED_TILE_ROWS = 4 * MAX_TILE_ROWS;
 
-constexpr Index size_of(Type type) { return type == F32 ? 4 : 2; }
+constexpr Index size_of(Type type) { return type == F32 ? 4 : type < INT8 ? 2 : 1; }
 constexpr Index strip_bytes(Type type) { return STRIP * STRIP * size_of(type); }
 constexpr auto ceil_div(auto a, auto b) { return (a + b - 1) / b; }
 constexpr auto round_up(auto a, auto b) { return ceil_div(a, b) * b; }
@@ -209,7 +209,7 @@ struct Recurrence {
 
 struct Isa {
     const char* name;
-    DenseKernel exact[3], fast[3];  // by the weights' type; `fast` may round its inputs
+    DenseKernel exact[3], fast[5];  // by the weights' type; `fast` may round its inputs, and for bytes is only paged
     PackedKernel (*packed)(const PackedFormat&);
     FixedKernel fixed;  // if set, it takes bfloat16 weights in place of `fast`
     // Whether a product of many rows prefetches its next compact slab, and the history for the next attention.

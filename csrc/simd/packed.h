@@ -25,14 +25,14 @@ struct ShortDot {
     }
 };
 
-template <int PARTS>
+template <int PARTS, int PLANES>
 struct QuantizedChunk {
     struct Part {
         int32_t offset;  // -sum(values), times the zero point if all columns share it; two shorts if the sum wraps
         float sum;       // of the rounded inputs
     };
 
-    int8_t values[CHUNK];
+    int8_t values[PLANES][CHUNK];  // whole, or as a low and a high digit of -8 to 8
     float scale;
     Part parts[PARTS];
 };
@@ -40,13 +40,19 @@ struct QuantizedChunk {
 // The arithmetic of one format. Every tile is built from it, and so gives the same bits.
 template <class Dot, Coding CODING, Shift SHIFT>
 struct Scheme {
-    using Inputs = QuantizedChunk<CODING.parts>;
     static constexpr int BITS = CODING.bits, PARTS = CODING.parts, PART_WORDS = WORDS / PARTS, ROWS = Dot::ROWS;
     static constexpr int PASSES = Dot::WHOLE_BYTES || CODING.level_bits < 8 ? 1 : 2;
     static constexpr int CENTER = CODING.center();
     static constexpr bool OFFSET = SHIFT == OFFSETS, WRAPS = !Dot::WHOLE_BYTES && CENTER;
+    static constexpr int PLANES = CODING.splits_inputs ? PASSES : 1;
+    using Inputs = QuantizedChunk<PARTS, PLANES>;
 
-    static INLINE Ints of_pass(Ints bytes, int pass) { return PASSES == 2 ? bytes >> 4 * pass & LOW_NIBBLES : bytes; }
+    static INLINE Ints inputs(const Inputs& x, int word, int pass) {
+        return splat_word(x.values[pass % PLANES] + 4 * word);
+    }
+    static INLINE Ints of_pass(Ints bytes, int pass) {
+        return PASSES > PLANES ? bytes >> 4 * pass & LOW_NIBBLES : bytes;
+    }
     static INLINE Ints table(const PackedFormat& format, int pass) { return of_pass(load<Ints>(format.levels), pass); }
 
     // The bytes that a pass multiplies.
@@ -87,7 +93,9 @@ struct Scheme {
             const Floats inverse = splat(peak > 1e-30f ? 127 / peak : 0);
             UNROLLED_FOR (int i = 0; i < CHUNK; i += LANES) {
                 const Floats shifted = fma(load<Floats>(x + i), inverse, splat(ROUNDER));
-                store_low_bytes(out->values + i, Ints(shifted));
+                const Ints whole = Ints(Words(shifted) & 0xffff);
+                store_low_bytes(out->values[0] + i, PLANES == 2 ? ((whole + 8) & 15) - 8 : Ints(shifted));
+                if constexpr (PLANES == 2) store_low_bytes(out->values[1] + i, (whole + 8) >> 4);
                 totals[i * PARTS / CHUNK] += shifted - ROUNDER;
             }
             out->scale = peak * (format.unit / 127);
@@ -126,7 +134,7 @@ struct HeldChunk {
             UNROLLED_FOR (int step = 0; step < S::PART_WORDS; step++) {
                 const int word = part * S::PART_WORDS + step;
                 UNROLLED_FOR (int r = 0; r < ROWS; r++) {
-                    const Ints input = splat_word(x[r].values + 4 * word);
+                    const Ints input = S::inputs(x[r], word, pass);
                     UNROLLED_FOR (int v = 0; v < HELD_VECTORS; v++)
                         sums[r][v] =
                             S::add(sums[r][v], step == 0, S::offset(zeros[v], x[r], part), weights[word][v], input);

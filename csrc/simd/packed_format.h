@@ -41,19 +41,20 @@ constexpr CodePieces CODE_PIECES(BITS);
 
 struct Coding {
     int bits;
-    int level_bits;  // more than `bits` if a code is looked up in a table
-    int parts;       // of a chunk, each with scales of its own
+    int level_bits;              // more than `bits` if a code is looked up in a table
+    int parts;                   // of a chunk, each with scales of its own
+    bool splits_inputs = false;  // where bytes take two passes, those are over the inputs' nibbles, not the levels'
 
     constexpr bool looks_up() const { return level_bits != bits; }
     // The zero point about which a part's products fit 16 bits, for levels that would not fit otherwise.
     constexpr int center() const { return level_bits == 5 || level_bits == 6 ? 1 << (level_bits - 1) : 0; }
-    constexpr bool takes_zeros() const { return parts == 1 && !looks_up() && !center(); }
+    constexpr bool takes_zeros() const { return parts == 1 && !looks_up() && !center() && !splits_inputs; }
     bool operator==(const Coding&) const = default;
 };
 
 // Those that have kernels.
-constexpr Coding CODINGS[] = {{2, 2, 2}, {3, 3, 2}, {4, 4, 1}, {4, 4, 2}, {5, 5, 1},
-                              {6, 6, 2}, {8, 8, 1}, {4, 5, 1}, {4, 5, 2}, {4, 8, 1}};
+constexpr Coding CODINGS[] = {{2, 2, 2}, {3, 3, 2},       {4, 4, 1}, {4, 4, 2}, {5, 5, 1}, {6, 6, 2},
+                              {8, 8, 1}, {8, 8, 1, true}, {4, 5, 1}, {4, 5, 2}, {4, 8, 1}};
 
 // What a product adds to its levels: one integer, an integer for each group and column, or such a float.
 enum Shift { SHARED_ZERO, ZEROS, OFFSETS };

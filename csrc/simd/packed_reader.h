@@ -33,8 +33,7 @@ INLINE void each_vector(const Field& field, const byte* header, Body body) {
     if (type == Number::e8m0) return each(1, [](From at) { return Floats(widen_bytes(at) << 23); });  // 2 ** -127 is 0
     if (type == Number::bf16)
         return each(2, [](From at) { return Floats(__builtin_convertvector(load<Halves>(at), Words) << 16); });
-    if (type == Number::e4m3)
-        return each(1, [](From at) { return Floats(Words(widen_signed_bytes(at)) << 20 & 0x87f00000) * 0x1p120f; });
+    if (type == Number::e4m3) return each(1, [](From at) { return from_e4m3(widen_signed_bytes(at)); });
     const int shift = type == Number::high_nibble ? 4 : 0;
     each(1, [=](From at) { return to_floats(widen_bytes(at) >> shift & 15); });
 }
@@ -46,7 +45,9 @@ struct Factors {
 
 class FactorReader {
 public:
-    INLINE FactorReader(const PackedFormat& format, const byte* panel) : format_(format), panel_(panel) {}
+    INLINE FactorReader(const PackedFormat& format, const byte* panel) : format_(format), panel_(panel) {
+        asm("" : "=m"(super_));  // it is read only once it is set, which GCC cannot see
+    }
 
     // With `OFFSET`, a weight is (level - center) * scale + offset whatever its zero point.
     template <bool OFFSET>
@@ -90,7 +91,7 @@ private:
     const PackedFormat& format_;
     const byte* panel_;
     uint32_t super_header_ = UINT32_MAX;
-    Factors super_{};
+    Factors super_;
 };
 
 // One copy for all the tiles that can afford a call.

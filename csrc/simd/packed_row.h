@@ -35,7 +35,7 @@ void packed_row(const PackedTile& tile) {
                         prefetch_near(codes + line * LINE);
                     // Nibbles that share bytes follow one another.
                     const int word = S::PARTS == 1 ? step / 2 + step % 2 * WORDS / 2 : part * S::PART_WORDS + step;
-                    const Ints input = splat_word(x.values + 4 * word);
+                    const Ints input = S::inputs(x, word, pass);
                     UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) {
                         const Ints offset = S::offset(Ints{}, x, part);  // a sum starts from it only without zeros
                         sums[v] =

@@ -54,9 +54,10 @@ INLINE Ints look_up(Ints table, Ints indices) {
     return Ints(bytes);
 }
 
-// Neighbouring products, added: bytes below 64 times signed bytes, and signed shorts times signed shorts.
+// Neighbouring products, added: unsigned times signed bytes whose sum fits, and signed times signed shorts.
 INLINE Shorts multiply_byte_pairs(Ints small, Ints x) {
-    return (Shorts(small) & 0xff) * (Shorts(Words(x) << 8) >> 8) + (Shorts(small) >> 8) * (Shorts(x) >> 8);
+    return (Shorts(small) & 0xff) * (Shorts(Words(x) << 8) >> 8) +
+           Shorts(WrappingShorts(small) >> 8) * (Shorts(x) >> 8);
 }
 
 INLINE Ints multiply_short_pairs(Ints a, Ints b) {

@@ -61,6 +61,7 @@ INLINE void store_some(float* to, Floats value, Index count) {
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Ints splat_word(const void* from) { return load<int32_t>(from) + Ints{}; }
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+INLINE Floats from_e4m3(Ints signed_bytes) { return Floats(Words(signed_bytes) << 20 & 0x87f00000) * 0x1p120f; }
 INLINE Floats magnitude(Floats value) { return Floats(Words(value) & 0x7fffffff); }
 INLINE void prefetch(const byte* address) { __builtin_prefetch(address, 0, 2); }
 // Into the first level, a little ahead of what is being read.

@@ -19,6 +19,9 @@ SETTINGS = {
     "soft cap, one key head": {"soft_cap": 1.5, "num_heads": 14, "num_kv_heads": 1, "dtype": "float16"},
     "sinks": {"sinks": True},
     "sinks, window, soft cap": {"sinks": True, "sliding_window": 37, "soft_cap": 1.5, "dtype": "bfloat16"},
+    "int8": {"byte_cache": "int8", "head_dim": 40},
+    "int8, window, odd blocks": {"byte_cache": "int8", "sliding_window": 37, "block_size": 5, "num_heads": 2},
+    "fp8, window": {"byte_cache": "fp8_e4m3", "sliding_window": 300, "soft_cap": 1.5},
 }
 each_setting = pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
 
@@ -120,3 +123,20 @@ def test_a_cache_of_many_huge_pages_keeps_its_contents_as_it_grows():
     for block in [*range(2, 1500, 120), 1499]:
         backend.copy_blocks(cache=cache, sources=np.array([1], np.int32), targets=np.array([block], np.int32))
         assert step(backend, cache, [([block], range(4, 5))], rows[-1:]).equal(expected)
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp8_e4m3"])
+def test_a_cache_of_bytes_is_about_half_the_size_and_rounds_as_torch_does(isa, kind):
+    shape = {"dtype": "bfloat16", "num_heads": 1, "num_kv_heads": 1, "head_dim": 1024}
+    backend, rows = attention(byte_cache=kind, **shape), torch.zeros(1, 3, 1024)
+    assert backend.bytes_per_block() == 2 * 16 * (1024 + 4) < 0.51 * attention(**shape).bytes_per_block()
+    value = torch.randn(1024).clamp(-1, 1) * torch.logspace(-5, 2, 1024)
+    value[:65] = torch.cat([torch.tensor([-127 if kind == "int8" else -448]), torch.arange(64) / 2])
+    rows[0, 2] = value
+    cache = backend.allocate_cache(num_blocks=2)
+    expected = value.round() if kind == "int8" else value.to(torch.float8_e4m3fn).float()
+    assert step(backend, cache, [([1], range(1))], rows)[0, 0].equal(expected)
+    for head, bad in (1, torch.nan), (2, torch.nan), (2, torch.inf):
+        spoilt = rows.clone()
+        spoilt[0, head, 70] = bad
+        assert step(backend, cache, [([1], range(1))], spoilt).isnan().all()

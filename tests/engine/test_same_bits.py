@@ -53,6 +53,20 @@ def test_200_mixed_requests_in_a_tiny_pool_equal_each_alone_in_a_large_one(tmp_p
     assert stats.preemptions and stats.prefix_cache_hits and not stats.blocks_used
 
 
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+def test_a_cache_of_bytes_changes_the_bits_but_keeps_them_the_same(tmp_path, kind):
+    folder = tiny_checkpoint(tmp_path, "llama", torch.bfloat16)
+    prompts, params = mixed_requests(24)
+    with LLM(folder, **CPU) as llm:
+        unrounded = bits(llm.generate(prompts, params))
+    with LLM(folder, kv_cache_dtype=kind, enable_prefix_caching=False, **CPU) as llm:
+        expected = bits(llm.generate(prompt, own, False)[0] for prompt, own in zip(prompts, params, strict=True))
+    tight = {"num_gpu_blocks_override": 24, "block_size": 4, "max_num_batched_tokens": 19}
+    with LLM(folder, kv_cache_dtype=kind, **tight, **CPU) as llm:
+        assert bits(llm.generate(prompts, params)) == expected != unrounded
+        assert llm.engine.stats().prefix_cache_hits
+
+
 @pytest.fixture
 def threads():
     before = torch.get_num_threads()

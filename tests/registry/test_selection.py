@@ -70,6 +70,16 @@ def test_a_backend_asked_for_by_name_is_refused_and_never_swapped(site, plugin, 
         choose(attention_backend="mine")
 
 
+@pytest.mark.parametrize(("asked", "stored"), [("int8", "int8"), ("fp8", "fp8_e4m3"), ("fp8_e4m3", "fp8_e4m3")])
+def test_a_backend_without_a_cache_of_bytes_is_refused_for_one(site, asked, stored):
+    site.plugin(priority=TOP)
+    with pytest.raises(PluginError, match=f"(?s)'mine'.*does not support {asked.split('_')[0]}_kv_cache"):
+        choose(attention_backend="mine", kv_cache_dtype=asked)
+    choices = choose(kv_cache_dtype=asked, device="cpu")
+    assert choices.names["attention"] == "cpu"
+    assert choices.setup.attention_specs("cpu")[0].byte_cache == stored
+
+
 def test_drift_in_every_named_backend_is_reported_ahead_of_a_missing_device(site):
     site.plugin("card", refusing("no card found"), kind="worker", devices=("tpu",))
     site.plugin("one", DRIFTED, devices=("tpu",))

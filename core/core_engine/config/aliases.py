@@ -31,7 +31,6 @@ ALIASES: Mapping[str, Mapping[str, Alias]] = {
         "pipeline_parallel_size": Alias("use tensor_parallel_size to split a model", only=(1,), flag_type=int),
         "tokenizer_mode": Alias("the checkpoint's own tokenizer is always used", only=("auto",), flag_type=str),
         "tokenizer_revision": Alias("the tokenizer follows `revision`", only=(), flag_type=str),
-        "kv_cache_dtype": Alias("the cache follows `dtype`", only=("auto",), flag_type=str),
     },
     "generate": {"lora_request": Alias(_NO_LORA, only=())},
     "SamplingParams": {

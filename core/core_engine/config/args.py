@@ -26,6 +26,11 @@ class EngineArgs:
         "How weights and the cache are stored. auto is the checkpoint's own type; float32 also computes exactly.",
         choices=("auto", "bfloat16", "float16", "float32"),
     )
+    kv_cache_dtype: str = option(
+        "auto",
+        "Store the cache in 8 bits. auto follows dtype, fp8 is fp8_e4m3, and int8 is the more exact.",
+        choices=("auto", "int8", "fp8", "fp8_e4m3"),
+    )
     quantization: str | None = option(
         None, "Must agree with the checkpoint. bitsandbytes on a dense checkpoint quantizes it while loading."
     )

@@ -18,6 +18,7 @@ class ModelSetup:
     max_model_len: int
     world_size: int = 1
     quantize_head: int | None = None
+    byte_cache: str | None = None
     enforce_eager: bool = False
 
     def attention_specs(self, device: str) -> list[AttentionSpec]:
@@ -38,6 +39,7 @@ class ModelSetup:
                 sliding_window=group.cache.window,
                 soft_cap=group.cache.soft_cap,
                 sinks=group.cache.sinks,
+                byte_cache=self.byte_cache,
             )
             for group in self.model.cache_groups
         ]

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from core_engine.contracts.features import SINKS, SLIDING_WINDOW, SOFT_CAP
+from core_engine.contracts.features import FP8_CACHE, INT8_CACHE, SINKS, SLIDING_WINDOW, SOFT_CAP
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,7 +23,7 @@ class AttentionSpec:
 
     device: str
     dtype: str
-    """How the cache stores keys and values."""
+    """How the cache stores keys and values, without a `byte_cache`."""
     activation_dtype: str
     """Of the query, key, value and output given to `run`."""
     num_heads: int
@@ -41,10 +41,18 @@ class AttentionSpec:
     """Scaled scores become soft_cap * tanh(score / soft_cap)."""
     sinks: bool = False
     """`run` is given `sinks`."""
+    byte_cache: str | None = None
+    """The cache holds "int8" or "fp8_e4m3". A token's key, and its value, have a float32 scale for each head: their
+    largest magnitude over 127 or 448. They are divided by it and rounded to the nearest."""
 
     @property
     def features(self) -> frozenset[str]:
-        needs = {SLIDING_WINDOW: self.sliding_window, SOFT_CAP: self.soft_cap, SINKS: self.sinks or None}
+        needs: dict[str, object] = {
+            SLIDING_WINDOW: self.sliding_window,
+            SOFT_CAP: self.soft_cap,
+            SINKS: self.sinks or None,
+        }
+        needs[INT8_CACHE if self.byte_cache == "int8" else FP8_CACHE] = self.byte_cache
         return frozenset(feature for feature, value in needs.items() if value is not None)
 
 
@@ -86,7 +94,8 @@ class AttentionBackend(ABC):
     def bytes_per_block(self) -> int:
         """What one block of one layer's cache takes."""
         element = 4 if self.spec.dtype == "float32" else 2
-        return 2 * self.spec.block_size * self.spec.num_kv_heads * self.spec.head_dim * element
+        head = self.spec.head_dim + 4 if self.spec.byte_cache else self.spec.head_dim * element
+        return 2 * self.spec.block_size * self.spec.num_kv_heads * head
 
     @abstractmethod
     def allocate_cache(self, *, num_blocks: int) -> Any:

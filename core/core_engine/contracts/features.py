@@ -4,6 +4,8 @@
 SLIDING_WINDOW = "sliding_window"
 SOFT_CAP = "soft_cap"
 SINKS = "sinks"
+INT8_CACHE = "int8_kv_cache"
+FP8_CACHE = "fp8_kv_cache"
 
 # kernels
 PACKED_WEIGHTS = "packed_weights"

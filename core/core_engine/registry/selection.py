@@ -80,6 +80,7 @@ def choose_backends(registry: Registry, args: EngineArgs, model: ModelDescriptio
         max_model_len=args.max_model_len or model.max_positions,
         world_size=args.tensor_parallel_size,
         quantize_head=args.quantize_head,
+        byte_cache={"auto": None, "fp8": "fp8_e4m3"}.get(args.kv_cache_dtype, args.kv_cache_dtype),
     )
     executor = ExecutorSpec(
         device_type=device_type,

@@ -31,6 +31,11 @@ def scenarios(block: int) -> list[Scenario]:
     replays = [{"a": 2 * block - 2, "b": 3, "c": block}, *decodes, {"b": block}, {"b": 1, "c": 1, "d": 1}]
     past_window = [{"a": 2 * block + 3, "b": 2}, {"a": 1, "b": 1}, {"a": block + 2, "b": 1}, {"a": 1, "b": 1}]
     shapes = [(4, 2, 64), (9, 3, 64), (7, 1, 64), (2, 1, 8), (2, 2, 20), (2, 1, 80), (4, 1, 128), (2, 1, 256)]
+    byte_caches: list[tuple[str, Sequence[Mapping[str, int]], dict[str, Any]]] = [
+        ("", mixed, {}),
+        (" under a window", past_window, {"windows": (5,)}),
+        (" with copied blocks", [{"a": block + 3}, {"b": 1, "a": 1}], {"forks": {"b": ("a", block + 3)}}),
+    ]
     return [
         Scenario("one prompt", [{"a": 4}]),
         Scenario("a prompt in chunks", [{"a": 3}, {"a": 4}, {"a": block}]),
@@ -76,6 +81,11 @@ def scenarios(block: int) -> list[Scenario]:
         Scenario("sinks of heads that share KV heads", mixed, {"sinks": True, "num_heads": 6}, layers=2),
         Scenario("sinks with a window and a soft cap", past_window, {"sinks": True, "soft_cap": 1.5}, windows=(5,)),
         Scenario("sinks in replayed steps", replays, {"sinks": True}, layers=2, captured_sizes=(4,)),
+        *(
+            Scenario(f"a cache of {kind}{detail}", steps, {"byte_cache": kind}, **more)
+            for kind in ("int8", "fp8_e4m3")
+            for detail, steps, more in byte_caches
+        ),
         Scenario("many sequences", [{f"s{i}": 1 + i % 3 for i in range(35)}, {f"s{i}": 1 for i in range(35)}]),
         Scenario("a long window", [{"a": 200}, {"a": 70}, {"a": 1}], windows=(100,)),
         Scenario("a long sequence", [{"a": 400}, {"a": 200, "b": 2}, {"a": 1, "b": 1}], {"num_kv_heads": 1}),

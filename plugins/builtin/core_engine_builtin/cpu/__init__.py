@@ -15,7 +15,16 @@ def core_engine_attention() -> list[Descriptor]:
             contract="1.0",
             priority=10,
             devices=("cpu",),
-            features=frozenset({features.SLIDING_WINDOW, features.SOFT_CAP, features.SINKS, RECORDING}),
+            features=frozenset(
+                {
+                    features.SLIDING_WINDOW,
+                    features.SOFT_CAP,
+                    features.SINKS,
+                    features.INT8_CACHE,
+                    features.FP8_CACHE,
+                    RECORDING,
+                }
+            ),
         )
     ]
 

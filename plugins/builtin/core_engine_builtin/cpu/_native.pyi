@@ -9,6 +9,8 @@ class Type(Enum):
     float32 = 0
     float16 = 1
     bfloat16 = 2
+    int8 = 3
+    fp8_e4m3 = 4
 
 class Number(Enum):
     float32 = 0

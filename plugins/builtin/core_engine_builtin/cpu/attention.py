@@ -15,7 +15,7 @@ class CpuAttention(AttentionBackend):
         super().__init__(spec=spec)
         self._attention = _native.Attention(
             isa=choose_isa(),
-            type=_native.Type[spec.dtype],
+            type=_native.Type[spec.byte_cache or spec.dtype],
             heads=spec.num_heads,
             kv_heads=spec.num_kv_heads,
             head_dim=spec.head_dim,

@@ -10,7 +10,9 @@ def core_engine_attention() -> list[Descriptor]:
             name="reference",
             implementation="core_engine_builtin.reference.attention:ReferenceAttention",
             contract="1.0",
-            features=frozenset({features.SLIDING_WINDOW, features.SOFT_CAP, features.SINKS}),
+            features=frozenset(
+                {features.SLIDING_WINDOW, features.SOFT_CAP, features.SINKS, features.INT8_CACHE, features.FP8_CACHE}
+            ),
         )
     ]
 
