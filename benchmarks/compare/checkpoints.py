@@ -122,7 +122,7 @@ def write_gguf(dense: Path, path: Path, bits: int, dense_type: gguf.GGMLQuantiza
             data, kind = blocks.reshape(len(weight), -1), gguf.GGMLQuantizationType.Q4_0
         else:
             data, kind = gguf.quantize(weight.float().numpy(), dense_type), dense_type
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data, raw_dtype=kind)
+        writer.add_tensor(str(names.get_name(name, try_suffixes=(".weight",))), data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,6 +1,6 @@
 """All that a plugin imports from core-engine. Importing it does not import torch."""
 
-from core_engine import usual
+from core_engine import layouts, usual
 from core_engine.contracts import features
 from core_engine.contracts.architecture import Architecture, ArchitectureSpec
 from core_engine.contracts.attention import NULL_BLOCK, AttentionBackend, AttentionBatch, AttentionSpec
@@ -21,6 +21,7 @@ from core_engine.contracts.kernels import (
     Routing,
 )
 from core_engine.contracts.libraries import Broken, Library, LibraryCall
+from core_engine.contracts.loader import Files, GenerationConfig, Loader, LoaderSample, LoaderSpec, StoredTensors
 from core_engine.contracts.model.caches import PagedCache
 from core_engine.contracts.model.feed_forward import MLP, CustomPart, Experts, LayerEmbedding, LayerEmbeddings
 from core_engine.contracts.model.mixers import Attention, GatedDeltaNet, LatentAttention, Mamba2, Rope, ShortConvolution
@@ -42,6 +43,7 @@ from core_engine.contracts.worker import Capture, DeviceSpec, Placement, Worker
 from core_engine.executors.local import LocalExecutor
 from core_engine.executors.process import WorkerProcess
 from core_engine.executors.remote import RemoteExecutor, RemoteWorker
+from core_engine.loaders.folder import FolderLoader
 
 __all__ = [
     "CONTRACT_VERSION",
@@ -70,8 +72,11 @@ __all__ = [
     "ExpertActivation",
     "ExpertWeights",
     "Experts",
+    "Files",
+    "FolderLoader",
     "GateFunction",
     "GatedDeltaNet",
+    "GenerationConfig",
     "IntArray",
     "KernelSpec",
     "Kernels",
@@ -82,6 +87,9 @@ __all__ = [
     "Library",
     "LibraryCall",
     "Linear",
+    "Loader",
+    "LoaderSample",
+    "LoaderSpec",
     "LocalExecutor",
     "Mamba2",
     "ModelSpec",
@@ -105,6 +113,7 @@ __all__ = [
     "StoredEmbedding",
     "StoredExpert",
     "StoredLinear",
+    "StoredTensors",
     "Sublayer",
     "TransformersSpec",
     "Unsupported",
@@ -114,5 +123,6 @@ __all__ = [
     "WriteJob",
     "features",
     "hookimpl",
+    "layouts",
     "usual",
 ]

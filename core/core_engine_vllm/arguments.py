@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import Any, Self
 
 from core_engine.cli.engine_flags import engine_flags, spellings, taking
-from core_engine.config.model_files import ModelFiles
+from core_engine.registry import discover
+from core_engine.registry.loaders import choose_loader, open_loader
 
 from core_engine_vllm.missing import SaysWhatItLacks
 from core_engine_vllm.old_names import OLD_FLAGS
@@ -52,7 +53,9 @@ class ModelConfig(SaysWhatItLacks):
     def hf_config(self) -> Any:
         given = vars(self._arguments)
         trusted = bool(given.get("trust_remote_code"))
-        config = ModelFiles.locate(self.model, given.get("revision")).config(trust_remote_code=trusted)
+        registry = discover()
+        chosen = choose_loader(registry, self.model, given.get("revision"), trust_remote_code=trusted)
+        config = open_loader(registry, *chosen).config()
         # Callers written for transformers 4 read a factor from any `rope_scaling`, which now exists without one.
         if rope := getattr(config, "rope_scaling", None):
             rope.setdefault("factor", 1)

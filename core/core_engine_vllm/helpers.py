@@ -5,8 +5,8 @@ from importlib.metadata import version
 from typing import Any
 
 from core_engine import ConfigError
-from core_engine.config.model_files import ModelFiles
-from core_engine.engine.tokenizer import read_tokenizer
+from core_engine.registry import discover
+from core_engine.registry.loaders import choose_loader, open_loader
 
 from core_engine_vllm.missing import lacks
 
@@ -30,8 +30,9 @@ def get_tokenizer(
 ) -> Any:
     if tokenizer_mode != "auto":
         raise ConfigError(lacks(f"tokenizer_mode={tokenizer_mode!r}"))
-    files = ModelFiles.locate(str(tokenizer_name), revision, with_weights=False)
-    return read_tokenizer(files, trust_remote_code=trust_remote_code, **{"truncation_side": "left", **options})
+    registry, name = discover(), str(tokenizer_name)
+    chosen = choose_loader(registry, name, revision, trust_remote_code=trust_remote_code, with_weights=False)
+    return open_loader(registry, *chosen).tokenizer(options={"truncation_side": "left", **options})
 
 
 def resolve_chat_template(tokenizer: Any, chat_template: str | None, tools: Any, **model: object) -> str | None:

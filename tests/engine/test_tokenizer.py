@@ -13,8 +13,8 @@ import core_engine_vllm
 import pytest
 from core_engine import LLM, ConfigError
 from core_engine.config.args import EngineArgs
-from core_engine.engine.tokenizer import load_tokenizer
 from core_engine.registry.description import describe_model
+from core_engine.registry.loaders import load_tokenizer
 from tokenizers import Tokenizer
 from transformers import AutoConfig
 

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub
@@ -12,9 +13,10 @@ import pytest
 from core_engine import ConfigError
 from core_engine.cli.batch.identity import identify
 from core_engine.config.args import EngineArgs
-from core_engine.engine.tokenizer import load_tokenizer
 from core_engine.model.checkpoint import Checkpoint
+from core_engine.plugin import FolderLoader
 from core_engine.registry.description import describe_model
+from core_engine.registry.loaders import load_tokenizer
 from huggingface_hub import constants
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -54,7 +56,7 @@ def start(**options):
     """Reads all that an engine reads, and returns the end-of-text ids and the template."""
     model = describe_model(EngineArgs(model=REPOSITORY, **options))
     tokenizer = load_tokenizer(model, options.get("tokenizer"))
-    with Checkpoint(model.files, load_format="auto", show_progress=False):
+    with Checkpoint(FolderLoader(spec=model.loader_spec), show_progress=False):
         return model.eos_token_ids, tokenizer.chat_template
 
 
@@ -104,7 +106,7 @@ def test_a_failed_download_is_an_error_and_never_a_missing_file(hub, name, fault
 
 def test_a_file_that_never_comes_is_an_error(hub, monkeypatch):
     describe_model(EngineArgs(model=REPOSITORY))
-    monkeypatch.setattr("core_engine.config.model_hub.PATIENCE", 0.2)
+    monkeypatch.setattr("core_engine.loaders.hub.PATIENCE", 0.2)
     hub.faults["chat_template.jinja"] = "silence"
     with pytest.raises(ConfigError, match=r"cannot fetch chat_template\.jinja"):
         start()
@@ -148,8 +150,8 @@ def test_a_worker_asks_the_hub_nothing_about_a_cached_model(hub):
     start()
     model = pickle.loads(pickle.dumps(describe_model(EngineArgs(model=REPOSITORY))))
     hub.requests = []
-    model.files.config(trust_remote_code=True)
-    with Checkpoint(model.files, load_format="auto", show_progress=False):
+    FolderLoader(spec=replace(model.loader_spec, trust_remote_code=True)).config()
+    with Checkpoint(FolderLoader(spec=model.loader_spec), show_progress=False):
         assert not hub.requests
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from core_engine import ConfigError
 from core_engine.config.args import EngineArgs
+from core_engine.plugin import FolderLoader, LoaderSpec
 from core_engine.registry.description import describe_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
@@ -23,7 +24,8 @@ def describe(folder, **options):
 
 
 def rope_of(folder, trust=False):
-    return describe(folder).files.config(trust_remote_code=trust).get_text_config().rope_parameters
+    spec = LoaderSpec(files=describe(folder).files, trust_remote_code=trust)
+    return FolderLoader(spec=spec).config().get_text_config().rope_parameters
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ from textwrap import dedent
 
 from core_engine.config.args import EngineArgs
 from core_engine.config.model import ModelDescription
-from core_engine.config.model_files import ModelFiles
+from core_engine.contracts.loader import LoaderSpec
+from core_engine.loaders.files import ModelFiles
 from core_engine.plugin import PagedCache, TransformersSpec
 from core_engine.registry import choose_backends, discover
 
@@ -78,7 +79,8 @@ def messages(report, level):
 def choose(*, window=None, sinks=False, quantization=None, on_load=False, **options):
     cache = PagedCache(heads=4, kv_heads=2, head_dim=16, scale=0.25, window=window, sinks=sinks)
     model = ModelDescription(
-        files=ModelFiles("nowhere"),
+        loader="hf",
+        loader_spec=LoaderSpec(files=ModelFiles("nowhere")),
         model_type="llama",
         architecture="transformers",
         spec=TransformersSpec(vocab_size=320, max_positions=512, caches=(cache, cache)),

@@ -19,6 +19,7 @@ from tests.testing.authoring import edited, on_path, pip_install
 from tests.tiny import tiny_checkpoint
 
 FLAGS = {
+    "loader": "--load-format",
     "architecture": "--model-impl",
     "attention": "--attention-backend",
     "kernels": "--kernel-backend",
@@ -39,7 +40,7 @@ def sources(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def installed(sources, tmp_path_factory):
-    """All six, under one name."""
+    """One of each kind, under one name."""
     folder = tmp_path_factory.mktemp("site")
     copies = shutil.copytree(sources, tmp_path_factory.mktemp("build") / "sources")
     pip_install(folder, *(copies / kind for kind in FLAGS))

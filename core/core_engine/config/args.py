@@ -18,7 +18,7 @@ def option(default: Any, help: str, *, choices: tuple[Any, ...] = (), minimum: f
 @dataclass(frozen=True, kw_only=True)
 class EngineArgs:
     model: str
-    tokenizer: str | None = option(None, "A hub name or folder for the tokenizer, if not the model's own.")
+    tokenizer: str | None = option(None, "A hub name, folder or file for the tokenizer, if not the model's own.")
     revision: str | None = option(None, "The branch, tag or commit of a hub model.")
     trust_remote_code: bool = option(False, "Run Python code that comes with the checkpoint.")
     dtype: str = option(
@@ -31,7 +31,8 @@ class EngineArgs:
     )
     quantize_head: int | None = option(None, "Quantize a dense output head to this many bits.", choices=(4, 8))
     load_format: str = option(
-        "auto", "Which weight files to read: safetensors or pt. A method's name sets quantization."
+        "auto",
+        "The loader plugin, or which weight files to read: safetensors or pt. A method's name sets quantization.",
     )
     model_impl: str = option(
         "auto", "The architecture plugin. transformers runs the model through that library's modules."

@@ -9,6 +9,7 @@ from typing import Any
 from core_engine.config.model import ModelDescription
 from core_engine.config.sampling import SamplingParams, checked
 from core_engine.contracts.errors import ConfigError, RequestError
+from core_engine.contracts.loader import GenerationConfig
 from core_engine.spelling import misspelt
 
 logger = logging.getLogger(__name__)
@@ -84,23 +85,24 @@ class SamplingDefaults:
         return ", ".join(f"{name}={value!r:.60}" for name, value in self.values.items())
 
 
-def read_sampling_defaults(model: ModelDescription) -> SamplingDefaults:
-    file, names = "generation_config.json", _ALSO_READ | _OUR_NAMES
-    if (stored := model.files.json(file)) is None:  # older checkpoints keep them there, and transformers looks
-        file, names = "config.json", _OUR_NAMES
-        stored = model.files.json(file) or {}
-    stored = {name: value for name, value in stored.items() if value is not None}
+def read_sampling_defaults(model: ModelDescription, stated: GenerationConfig) -> SamplingDefaults:
+    file = stated.place
+    names = _OUR_NAMES if file == "config.json" else _ALSO_READ | _OUR_NAMES
+    stored = {name: value for name, value in stated.values.items() if value is not None}
     place = f"{file} of '{model.source}'"
 
     values = {ours: stored[theirs] for theirs, ours in names.items() if theirs in stored}
     if stored.get("do_sample") is False:
         values["temperature"] = 0
+    lacking = list(stated.unimplemented)
     for name, neutral in _NOT_IMPLEMENTED.items():
         value, is_greedy = stored.get(name, neutral), values.get("temperature") == 0
         # min_length counts the prompt, which has a token.
         is_idle = (name in _ONLY_WHEN_SAMPLING and is_greedy) or (name, value) == ("min_length", 1)
         if value != neutral and not is_idle:
-            raise ConfigError(f"{place} sets {name}, which core-engine does not implement\n  fix: {_REMEDY}")
+            lacking.append(name)
+    if lacking:
+        raise ConfigError(f"{place} sets {lacking[0]}, which core-engine does not implement\n  fix: {_REMEDY}")
     try:
         if file != "config.json":
             _check_what_was_typed(stored, [*names, "do_sample"])
@@ -114,10 +116,10 @@ def read_sampling_defaults(model: ModelDescription) -> SamplingDefaults:
         logger.info("'%s' has no generation_config.json, so its config.json stands in for it", model.source)
     if (
         "max_tokens" not in values
-        and isinstance(stated := stored.get("max_length"), int)
-        and stated < model.max_positions
+        and isinstance(length := stored.get("max_length"), int)
+        and length < model.max_positions
     ):
-        logger.warning("max_length=%d in %s limits nothing; use max_model_len or max_tokens", stated, place)
+        logger.warning("max_length=%d in %s limits nothing; use max_model_len or max_tokens", length, place)
     return SamplingDefaults(values)
 
 

@@ -6,8 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from core_engine.config.caches import CacheGroup, group_caches
-from core_engine.config.model_files import ModelFiles
-from core_engine.contracts.descriptor import Descriptor
+from core_engine.contracts.loader import Files, LoaderSpec
 from core_engine.contracts.model.caches import StateCache
 from core_engine.contracts.model.spec import ModelSpec, TransformersSpec
 
@@ -16,7 +15,9 @@ from core_engine.contracts.model.spec import ModelSpec, TransformersSpec
 class ModelDescription:
     """It can be pickled, and a worker on another host finds the weights from it."""
 
-    files: ModelFiles
+    loader: str
+    """The plugin that reads `loader_spec`."""
+    loader_spec: LoaderSpec
     model_type: str
     architecture: str
     """The plugin that gave `spec`."""
@@ -26,18 +27,22 @@ class ModelDescription:
     quantization: str | None
     quantization_settings: Mapping[str, Any]
     quantize_on_load: bool
-    stored_with: Descriptor | None = None
-    """The installed method that the checkpoint is stored in."""
-    trust_remote_code: bool = False
     remote_code: bool = False
     """The checkpoint's own model code is to run."""
-    load_format: str = "auto"
     passed_over: tuple[tuple[str, str], ...] = ()
     """Each other architecture that was asked, and why it was not taken."""
 
     @property
+    def files(self) -> Files:
+        return self.loader_spec.files
+
+    @property
     def source(self) -> str:
-        return self.files.source
+        return self.loader_spec.source
+
+    @property
+    def trust_remote_code(self) -> bool:
+        return self.loader_spec.trust_remote_code
 
     @property
     def revision(self) -> str | None:

@@ -27,7 +27,7 @@ class Descriptor:
     side_files: tuple[str, ...] = ()
     """For a quantization method: files that hold its settings where config.json has none."""
     weight_files: tuple[str, ...] = ()
-    """For a quantization method: patterns for the names that its libraries give to pickled weights."""
+    """Patterns for the files that a loader reads, or for the pickles that a quantization method's libraries write."""
     settings_keys: tuple[str, ...] = ()
     """For a quantization method: settings that show a checkpoint to be its own, whatever `quant_method` says."""
     aliases: tuple[str, ...] = ()

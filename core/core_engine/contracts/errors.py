@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+MERGE_THE_ADAPTER = "merge it into its base with peft's merge_and_unload(), and save the result in a new folder"
+
 
 class EngineError(Exception):
     """The base of every error that the engine raises on purpose."""
@@ -36,3 +38,10 @@ class RequestError(EngineError, ValueError):
 
 class NotFiniteError(RequestError):
     """The model's arithmetic came to NaN or infinity on one request."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    import torch
+
+    # torch's host allocator and the system's mmap say so only in words.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)

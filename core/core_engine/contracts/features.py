@@ -1,5 +1,8 @@
 """Names for `Descriptor.features`."""
 
+# loader: a model may be one of a folder's files, or a tag after a colon
+SELECTOR = "selector"
+
 # attention
 SLIDING_WINDOW = "sliding_window"
 SOFT_CAP = "soft_cap"

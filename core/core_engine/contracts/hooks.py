@@ -10,6 +10,7 @@ from core_engine.contracts.attention import AttentionBackend
 from core_engine.contracts.descriptor import Descriptor
 from core_engine.contracts.executor import Executor
 from core_engine.contracts.kernels import Kernels
+from core_engine.contracts.loader import Loader
 from core_engine.contracts.quantization import QuantizationMethod
 from core_engine.contracts.worker import Worker
 
@@ -19,9 +20,10 @@ ENTRY_POINT_GROUP = "core_engine.plugins"
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
 
-Kind = Literal["architecture", "attention", "kernels", "quantization", "worker", "executor"]
+Kind = Literal["loader", "architecture", "attention", "kernels", "quantization", "worker", "executor"]
 
 CONTRACTS: dict[Kind, type] = {
+    "loader": Loader,
     "architecture": Architecture,
     "attention": AttentionBackend,
     "kernels": Kernels,
@@ -29,6 +31,12 @@ CONTRACTS: dict[Kind, type] = {
     "worker": Worker,
     "executor": Executor,
 }
+
+
+@hookspec
+def core_engine_loader() -> Iterable[Descriptor]:
+    """Describe implementations of `Loader`, each with its `weight_files`."""
+    return ()
 
 
 @hookspec

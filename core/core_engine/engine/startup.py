@@ -17,9 +17,9 @@ from core_engine.contracts.errors import ConfigError, PluginError
 from core_engine.contracts.executor import Executor, WorkerSpec
 from core_engine.engine.cache import sizing
 from core_engine.engine.cache.layout import CacheLayout, Group
-from core_engine.engine.tokenizer import load_tokenizer
 from core_engine.registry import choose_backends, discover
 from core_engine.registry.description import describe_model
+from core_engine.registry.loaders import load_tokenizer, open_loader
 from core_engine.runner.host import Handshake, HostSetup, WorkerHost
 
 logger = logging.getLogger(__name__)
@@ -46,9 +46,10 @@ def start(args: EngineArgs) -> Started:
     with importing_libraries():  # collections would take a seventh of the time that torch and transformers do
         registry = discover()
         model = describe_model(args, registry)
-        defaults = read_sampling_defaults(model) if args.generation_config == "auto" else SamplingDefaults()
+        stated = open_loader(registry, model.loader, model.loader_spec).generation_config()
+        defaults = read_sampling_defaults(model, stated) if args.generation_config == "auto" else SamplingDefaults()
         choices = choose_backends(registry, args, model)
-        tokenizer = load_tokenizer(model, args.tokenizer)
+        tokenizer = load_tokenizer(model, args.tokenizer, registry)
     setup = choices.setup
     layout, demand = _layout_of(setup), _demand(args, setup)
     worker = WorkerSpec(device=choices.device, setup=HostSetup(model=setup, backends=choices.names, registry=registry))
@@ -69,8 +70,8 @@ def start(args: EngineArgs) -> Started:
             _fit_length(args, setup, layout, requested, device.bytes_per_block)
 
         load = partial(WorkerHost.load, show_progress=logger.isEnabledFor(logging.INFO))
-        if cost := _on_every_worker(executors, load)[0]:
-            logger.warning("the kernels '%s' %s", choices.names["kernels"], cost)
+        for kind, cost in _on_every_worker(executors, load)[0].items():
+            logger.warning("the %s '%s' %s", kind, choices.names[kind], cost)
         budget = min(_on_every_worker(executors, WorkerHost.cache_budget))
         num_blocks = _pool_sizes(requested, budget, demand, layout, device.bytes_per_block)
         max_model_len = _fit_length(args, setup, layout, num_blocks, device.bytes_per_block)
@@ -96,7 +97,7 @@ def start(args: EngineArgs) -> Started:
         max_model_len,
     )
     if defaults.values:
-        logger.info("sampling defaults from generation_config.json: %s (--generation-config vllm takes none)", defaults)
+        logger.info("sampling defaults from %s: %s (--generation-config vllm takes none)", stated.place, defaults)
     return Started(
         setup=setup,
         tokenizer=tokenizer,

@@ -1,92 +1,24 @@
 """A checkpoint's tensors by name, read one at a time into memory of their own."""
 
-import re
-import zipfile
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
 
-import torch
-from safetensors import safe_open
 from torch import Tensor
 from tqdm import tqdm
 
-from core_engine.config.model_files import ModelFiles, first_line
-from core_engine.config.model_task import MERGE_THE_ADAPTER
-from core_engine.contracts.descriptor import Descriptor
 from core_engine.contracts.errors import ConfigError
-from core_engine.model.memory import is_out_of_memory
-
-_MOST_MAPPED_BYTES = 256 << 20
-USUAL_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
-COMPILED = "_orig_mod."
-"""What torch.compile puts in the names of the modules that it wraps."""
-_LORA = re.compile(r"\.lora_(embedding_)?[AB]\b")
-
-
-class _SafetensorsFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._file = safe_open(path, framework="pt", backend="pread")  # mapped pages would stay resident
-        self.names: list[str] = self._file.keys()
-
-    def read(self, name: str) -> Tensor:
-        tensor: Tensor = self._file.get_tensor(name)
-        return tensor
-
-    def release(self) -> None:
-        """Nothing is held between reads."""
-
-
-class _PickleFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._mappable = zipfile.is_zipfile(path)
-        self._tensors: dict[str, Tensor] = {}
-        self._touched = 0
-        self.names = [name for name, value in self._load().items() if isinstance(value, Tensor)]
-
-    def _load(self) -> dict[str, Tensor]:
-        return dict(torch.load(self.path, map_location="cpu", weights_only=True, mmap=self._mappable))
-
-    def read(self, name: str) -> Tensor:
-        self._tensors = self._tensors or self._load()
-        tensor = self._tensors[name].detach().clone()
-        self._touched += tensor.nbytes
-        if self._mappable and self._touched > _MOST_MAPPED_BYTES:
-            self.release()
-        return tensor
-
-    def release(self) -> None:
-        self._tensors, self._touched = {}, 0
+from core_engine.contracts.loader import Loader
 
 
 class Checkpoint:
-    def __init__(
-        self, files: ModelFiles, *, load_format: str, show_progress: bool, method: Descriptor | None = None
-    ) -> None:
-        """`method` is the quantization method that it is stored in."""
-        self.source = files.source
-        paths, index = _weight_files(files, load_format, method)
-        self._homes: dict[str, tuple[_SafetensorsFile | _PickleFile, str]] = {}
-        for path in paths:
-            with _reading(path):
-                file = _SafetensorsFile(path) if path.suffix == ".safetensors" else _PickleFile(path)
-            names = {stored.replace(COMPILED, ""): stored for stored in file.names}
-            if len(names) < len(file.names):
-                raise ConfigError(f"{path} holds a tensor both with and without '{COMPILED}'; save it with only one")
-            self._homes |= {name: (file, stored) for name, stored in names.items() if index.get(name, path) == path}
-            self._latest = file
+    def __init__(self, loader: Loader, *, show_progress: bool) -> None:
+        stored = loader.tensors()
+        self.source, self.cost = loader.spec.source, stored.cost
+        self._homes = dict(stored.readers)
         self._names = sorted(self._homes)
-        if lora := next(filter(_LORA.search, self._names), None):
-            raise ConfigError(
-                f"'{self.source}' holds an adapter's tensors, such as {lora}, and adapters are not applied\n"
-                f"  fix: {MERGE_THE_ADAPTER}"
-            )
         self.accounted: set[str] = set()
         """The tensors that were read, or that a quantization method chose not to read."""
-        self._size = size = sum(path.stat().st_size for path in paths)
+        self._size = size = stored.nbytes
         self._progress = tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, disable=not show_progress)
 
     def __enter__(self) -> "Checkpoint":
@@ -97,7 +29,6 @@ class Checkpoint:
             self._progress.update(self._size - self._progress.n)
         self._progress.close()
         self._homes.clear()
-        self._latest.release()
 
     def __contains__(self, name: str) -> bool:
         return name in self._homes
@@ -105,22 +36,13 @@ class Checkpoint:
     def read(self, name: str) -> Tensor:
         if name not in self._homes:
             raise ConfigError(f"the tensor {name} is missing from '{self.source}', whose config.json calls for it")
-        file, stored_name = self._homes[name]
         self.accounted.add(name)
-        if file is not self._latest:
-            self._latest.release()
-            self._latest = file
-        with _reading(file.path):
-            tensor = file.read(stored_name)
+        tensor = self._homes[name]()
         self._progress.update(min(tensor.nbytes, self._size - self._progress.n))
         return tensor
 
     def unaccounted(self) -> list[str]:
         return [name for name in self._names if name not in self.accounted]
-
-    def stored_in(self) -> dict[str, Path]:
-        """Each tensor's file, under the name that it has there."""
-        return {stored: file.path for file, stored in self._homes.values()}
 
     def rename(self, renamed: Callable[[str], str]) -> None:
         self._homes = {renamed(name): home for name, home in self._homes.items()}
@@ -163,56 +85,3 @@ class ModuleTensors(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._names)
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        if is_out_of_memory(error):
-            raise
-        if "weights_only" in str(error):
-            raise ConfigError(f"{path} is damaged or holds more than tensors, and is not safe to load") from error
-        raise ConfigError(
-            f"cannot read {path}, which may be cut off or damaged; copy or download it again ({first_line(error)})"
-        ) from error
-
-
-def _weight_files(files: ModelFiles, load_format: str, method: Descriptor | None) -> tuple[list[Path], dict[str, Path]]:
-    """The files to read and, where there is an index, the file of each tensor."""
-    usual = [name for kind, name in USUAL_FILES.items() if load_format == kind or load_format not in USUAL_FILES]
-    suffixes = [Path(name).suffix for name in usual]
-    side_files, pickles = (method.side_files, method.weight_files) if method else ((), ())
-    # A quantizer may name its file after its settings, and a dense model's files or index may lie beside it.
-    stems = [(files.json(name) or {}).get("model_file_base_name") for name in side_files]
-    stated = [Path(stem).name + suffix for stem in stems if isinstance(stem, str) for suffix in suffixes]
-    if isinstance(chosen := (files.json("config.json") or {}).get("transformers_weights"), str):
-        stated.append(Path(chosen).name.removesuffix(".index.json"))
-        _listed(files, Path(chosen).name)
-    for name in stated + usual:
-        if path := files.path(name):
-            return [path], {}
-        if index := files.json(f"{name}.index.json"):
-            homes = index.get("weight_map")
-            if not homes or not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
-                raise ConfigError(f"{name}.index.json of '{files.source}' has no weight_map from tensors to files")
-            shards = {shard: _listed(files, shard) for shard in sorted(set(homes.values()))}
-            return list(shards.values()), {t.replace(COMPILED, ""): shards[shard] for t, shard in homes.items()}
-    for suffix in suffixes:  # a .bin of any other name is more likely a trainer's state than weights
-        others = files.names(*(pickles if suffix == ".bin" else [f"*{suffix}"]))
-        if len(others) == 1:
-            return [_listed(files, others[0])], {}
-        if others:
-            raise ConfigError(
-                f"'{files.source}' has several weight files and no index: {', '.join(others)}; "
-                "keep only one in a folder, or restore the index if they are shards"
-            )
-    raise ConfigError(f"found no weights in '{files.source}': it needs {' or '.join(usual)}, or shards with an index")
-
-
-def _listed(files: ModelFiles, name: str) -> Path:
-    path = files.path(name, expected=True)
-    if path is None:
-        raise ConfigError(f"the weight file {name} is missing from '{files.source}'; copy or download it again")
-    return path

@@ -3,14 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
-from core_engine.contracts.errors import ConfigError
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    # torch's host allocator and the system's mmap say so only in words.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
+from core_engine.contracts.errors import ConfigError, is_out_of_memory
 
 
 @contextmanager

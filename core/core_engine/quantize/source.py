@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from core_engine.config.args import EngineArgs
-from core_engine.config.model_files import ModelFiles
-from core_engine.config.model_rope import with_settled_rope
 from core_engine.contracts.errors import ConfigError
-from core_engine.engine.tokenizer import SETTINGS, VOCABULARIES
+from core_engine.contracts.loader import Files, LoaderSpec
+from core_engine.loaders.files import ModelFiles
+from core_engine.loaders.rope import with_settled_rope
+from core_engine.loaders.tokenizer import SETTINGS, VOCABULARIES
 from core_engine.quantize.order import Order
 from core_engine.registry.description import describe_model
 
@@ -26,7 +27,7 @@ def dense_folder(order: Order, revision: str | None) -> Iterator[Path]:
         )
     with model.files.clean_copy(*_SMALL_FILES, *(["*.py", "*.txt"] if order.trust_remote_code else [])) as folder:
         _write_config(model.files, folder)
-        _link_weights(model.files, folder)
+        _link_weights(model.loader_spec, folder)
         yield folder
 
 
@@ -39,7 +40,7 @@ def copy_tokenizer(dense: Path, out: Path) -> None:
         shutil.copyfile(dense / name, out / name)
 
 
-def _write_config(files: ModelFiles, folder: Path) -> None:
+def _write_config(files: Files, folder: Path) -> None:
     config = with_settled_rope(files.json("config.json") or {})
     config.pop("transformers_weights", None)
     if "rope_theta" in (rope := config.get("rope_parameters") or {}):  # a writer on transformers 4 reads only these
@@ -49,11 +50,10 @@ def _write_config(files: ModelFiles, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def _link_weights(files: ModelFiles, folder: Path) -> None:
-    from core_engine.model.checkpoint import COMPILED, USUAL_FILES, Checkpoint  # it imports torch
+def _link_weights(spec: LoaderSpec, folder: Path) -> None:
+    from core_engine.loaders.weight_files import COMPILED, USUAL_FILES, WeightFiles  # it imports torch
 
-    with Checkpoint(files, load_format="auto", show_progress=False) as checkpoint:
-        homes = checkpoint.stored_in()
+    files, homes = spec.files, WeightFiles(spec).stored_in()
     if compiled := next((name for name in homes if COMPILED in name), None):
         raise ConfigError(  # transformers would put random weights in their place
             f"'{files.source}' has tensors named like {compiled}, which the quantizing libraries do not find\n"

@@ -23,8 +23,8 @@ def write(order: Order, out: Path) -> None:
     import torch
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
-    from core_engine.config.model_files import ModelFiles
-    from core_engine.engine.tokenizer import read_tokenizer
+    from core_engine.loaders.files import ModelFiles
+    from core_engine.loaders.tokenizer import read_tokenizer
     from core_engine.quantize.calibration import calibration_windows
 
     trust = {"trust_remote_code": order.trust_remote_code}

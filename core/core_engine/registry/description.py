@@ -1,17 +1,19 @@
 """From a model's configuration files to its description, with the plugins that know its family and its format."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from core_engine.config.args import EngineArgs
 from core_engine.config.caches import check_heads
 from core_engine.config.model import ModelDescription
-from core_engine.config.model_files import ModelFiles
-from core_engine.config.model_task import refuse_adapter, require_generator
+from core_engine.config.model_task import require_generator
 from core_engine.contracts.architecture import ArchitectureSpec
 from core_engine.contracts.descriptor import Descriptor
 from core_engine.contracts.errors import ConfigError
+from core_engine.contracts.loader import Files, Loader
 from core_engine.registry.architectures import choose_architecture
+from core_engine.registry.loaders import choose_loader, open_loader
 from core_engine.registry.registry import Registry, discover
 
 _FILE_FORMATS = ("auto", "safetensors", "pt")
@@ -20,13 +22,15 @@ _FILE_FORMATS = ("auto", "safetensors", "pt")
 def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelDescription:
     """Read the model's configuration files, and refuse a model that cannot be run with `args`."""
     registry = registry or discover()
-    files = ModelFiles.locate(args.model, args.revision)
-    refuse_adapter(files)
-    config = files.config(trust_remote_code=args.trust_remote_code)
+    loader_name, loader_spec = choose_loader(
+        registry, args.model, args.revision, trust_remote_code=args.trust_remote_code, load_format=args.load_format
+    )
+    loader = open_loader(registry, loader_name, loader_spec)
+    files, config = loader_spec.files, loader.config()
     remote_code = args.trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
     asked = ArchitectureSpec(config=config, remote_code=remote_code)
     chosen = choose_architecture(registry, asked, args.model_impl)
-    require_generator(files, config)
+    require_generator(loader_spec.source, config)
     check_heads(chosen.spec.caches, args.tensor_parallel_size)
     if (args.max_model_len or 0) > (limit := chosen.spec.max_positions):
         raise ConfigError(
@@ -35,22 +39,21 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
 
     methods = [plugin.descriptor for plugin in registry.of_kind("quantization")]
     stored_method, settings = _stored_quantization(files, config, methods)
-    method = _agreed_quantization(args, stored_method, methods)
+    method = _agreed_quantization(args, stored_method, methods, loader_name)
+    stored_with = next((one for one in methods if one.name == stored_method), None)
     return ModelDescription(
-        files=files,
+        loader=loader_name,
+        loader_spec=replace(loader_spec, method=stored_with),
         model_type=config.model_type,
         architecture=chosen.name,
         spec=chosen.spec,
         passed_over=chosen.passed_over,
         dtype=_stored_dtype(asked) if args.dtype == "auto" else args.dtype,
-        eos_token_ids=_eos_token_ids(files, asked, chosen.spec.vocab_size),
+        eos_token_ids=_eos_token_ids(loader, asked, chosen.spec.vocab_size),
         quantization=method,
         quantization_settings=settings,
         quantize_on_load=method != stored_method,
-        stored_with=next((one for one in methods if one.name == stored_method), None),
-        trust_remote_code=args.trust_remote_code,
         remote_code=remote_code,
-        load_format=args.load_format,
     )
 
 
@@ -59,16 +62,14 @@ def _stored_dtype(model: ArchitectureSpec) -> str:
     return name if name in ("bfloat16", "float16") else "float32"
 
 
-def _eos_token_ids(files: ModelFiles, model: ArchitectureSpec, vocab_size: int) -> frozenset[int]:
+def _eos_token_ids(loader: Loader, model: ArchitectureSpec, vocab_size: int) -> frozenset[int]:
     stated = [getattr(config, "eos_token_id", None) for config in (model.config, model.text)]
-    stated.append((files.json("generation_config.json") or {}).get("eos_token_id"))
+    stated.append(loader.generation_config().values.get("eos_token_id"))
     ids = [token for entry in stated for token in (entry if isinstance(entry, list) else [entry])]
     return frozenset(token for token in ids if isinstance(token, int) and 0 <= token < vocab_size)
 
 
-def _stored_quantization(
-    files: ModelFiles, config: Any, methods: list[Descriptor]
-) -> tuple[str | None, Mapping[str, Any]]:
+def _stored_quantization(files: Files, config: Any, methods: list[Descriptor]) -> tuple[str | None, Mapping[str, Any]]:
     if settings := getattr(config, "quantization_config", None):
         known = (method.name for method in methods if any(map(settings.get, method.settings_keys)))
         if name := next(known, None) or settings.get("quant_method"):
@@ -84,10 +85,10 @@ def _stored_quantization(
     return None, {}
 
 
-def _agreed_quantization(args: EngineArgs, stored: str | None, methods: list[Descriptor]) -> str | None:
+def _agreed_quantization(args: EngineArgs, stored: str | None, methods: list[Descriptor], loader: str) -> str | None:
     asked = args.quantization and args.quantization.lower()
     asked = next((method.name for method in methods if asked in method.aliases), asked)
-    if args.load_format not in _FILE_FORMATS:  # vLLM's users name a method there
+    if args.load_format not in (*_FILE_FORMATS, loader):  # vLLM's users name a method there
         if args.load_format not in (names := [method.name for method in methods]):
             raise ConfigError(
                 f"load_format must be one of {', '.join([*_FILE_FORMATS, *names])}, not {args.load_format!r}"

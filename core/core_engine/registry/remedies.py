@@ -19,6 +19,7 @@ INSTALL_DRIVER = "install the device's driver, or give the container access to i
 
 # Only for advice: the core knows nothing else of these.
 SEPARATE_PLUGINS: dict[tuple[Kind, str], str] = {
+    ("loader", "gguf"): "engine-gguf",
     ("attention", "flashinfer"): "engine-flashinfer",
     ("attention", "flash_attn"): "engine-flash-attn",
     ("quantization", "awq"): "engine-awq",
@@ -26,6 +27,8 @@ SEPARATE_PLUGINS: dict[tuple[Kind, str], str] = {
     ("quantization", "bitsandbytes"): "engine-bitsandbytes",
     ("executor", "ray"): "engine-ray",
 }
+SEPARATE_LOADERS = {"gguf": ("*.gguf", "*/*.gguf")}
+"""The files of each."""
 
 
 def pip(*words: str) -> str:

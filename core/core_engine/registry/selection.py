@@ -20,6 +20,7 @@ from core_engine.registry.report import Finding, Plugin, problems_in, status_of
 logger = logging.getLogger(__name__)
 
 FLAGS: Mapping[Kind, str] = {
+    "loader": "--load-format",
     "architecture": "--model-impl",
     "worker": "--device",
     "attention": "--attention-backend",
@@ -102,8 +103,9 @@ def choose_backends(registry: Registry, args: EngineArgs, model: ModelDescriptio
     capture = worker.capture_plan()
     recordable = selector.chosen["attention"].descriptor.features & selector.chosen["kernels"].descriptor.features
     eager = args.enforce_eager or (capture is not None and capture.feature not in recordable)
+    backends = {kind: plugin.name for kind, plugin in selector.chosen.items()}
     return Choices(
-        names={"architecture": model.architecture, **{kind: plugin.name for kind, plugin in selector.chosen.items()}},
+        names={"loader": model.loader, "architecture": model.architecture, **backends},
         setup=replace(setup, block_size=block_size(attention), enforce_eager=eager),
         device=device,
         executor=executor,

@@ -18,7 +18,7 @@ from core_engine.registry import Registry, discover
 if TYPE_CHECKING:
     from core_engine.runner.runner import ModelRunner
 
-_ON_A_WORKER = ("worker", "attention", "kernels", "quantization")
+_ON_A_WORKER = ("loader", "worker", "attention", "kernels", "quantization")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +67,7 @@ class WorkerHost:
         worker = classes["worker"](spec=self._spec.device)
         self._runner = ModelRunner(
             setup=self._setup.model,
+            loader=classes["loader"],
             worker=worker,
             attention=classes["attention"],
             kernels=classes["kernels"],
@@ -77,7 +78,7 @@ class WorkerHost:
             self._runner.self_test(reference=self._registry.load("attention", "reference"))
         return DeviceReport(bytes_per_block=self._runner.bytes_per_block(), asynchronous=worker.asynchronous())
 
-    def load(self, *, show_progress: bool) -> str | None:
+    def load(self, *, show_progress: bool) -> Mapping[Kind, str]:
         return self._runner.load(show_progress=show_progress and self._spec.device.placement.rank == 0)
 
     def cache_budget(self) -> int:

@@ -12,11 +12,14 @@ from torch import Tensor
 
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.attention import AttentionBackend
+from core_engine.contracts.hooks import Kind
 from core_engine.contracts.kernels import Kernels
+from core_engine.contracts.loader import Loader
 from core_engine.contracts.model.spec import ModelSpec
 from core_engine.contracts.quantization import QuantizationMethod
 from core_engine.contracts.step import Scores, Scoring, Step, StepResult
 from core_engine.contracts.worker import Worker
+from core_engine.loaders.folder import FolderLoader
 from core_engine.model.caches import Caches
 from core_engine.model.checkpoint import Checkpoint
 from core_engine.model.decoder import Decoder
@@ -68,6 +71,7 @@ class ModelRunner:
         self,
         *,
         setup: ModelSetup,
+        loader: type[Loader] = FolderLoader,
         worker: Worker,
         attention: type[AttentionBackend],
         kernels: type[Kernels],
@@ -75,6 +79,7 @@ class ModelRunner:
         kernel_features: frozenset[str] = frozenset(),
     ) -> None:
         self._setup, self._worker, self._device = setup, worker, worker.device()
+        self._loader = loader
         self._backend, self._kernels, self._quantization = attention, kernels, quantization
         self._kernel_features = kernel_features
         self._transfers = Transfers(self._device)
@@ -95,12 +100,11 @@ class ModelRunner:
                 check_attention(self._backend, reference, spec)
 
     @_on_device
-    def load(self, *, show_progress: bool) -> str | None:
-        """What it costs that the kernels lack a form of the weights, if they do."""
+    def load(self, *, show_progress: bool) -> dict[Kind, str]:
+        """What it costs that the loader or the kernels hold weights in a larger form, if they do."""
         setup, model = self._setup, self._setup.model
-        with Checkpoint(
-            model.files, load_format=model.load_format, show_progress=show_progress, method=model.stored_with
-        ) as checkpoint:
+        loader = self._loader(spec=model.loader_spec)
+        with Checkpoint(loader, show_progress=show_progress) as checkpoint:
             weights = Weights(
                 checkpoint=checkpoint,
                 method=self._quantization(spec=setup.quantization_spec()) if self._quantization else None,
@@ -126,11 +130,12 @@ class ModelRunner:
                         FallbackModel,  # transformers' modules are slow to import
                     )
 
-                    self._model = FallbackModel(spec, setup, operations, self._caches, inputs)
+                    self._model = FallbackModel(spec, loader.config(), setup, operations, self._caches, inputs)
                 weights.forget()
                 self._forward = Forward(self._model, self._caches, inputs, self._worker, setup)
                 self._logits = self._model.hidden.new_empty(min(LOGIT_ROWS, setup.max_tokens), model.vocab_size)
-        return weights.lowering.cost()
+        costs: dict[Kind, str | None] = {"loader": checkpoint.cost, "kernels": weights.lowering.cost()}
+        return {kind: cost for kind, cost in costs.items() if cost}
 
     @_on_device
     def bytes_per_block(self) -> tuple[int, ...]:

@@ -17,6 +17,7 @@ NAME = re.compile(r"[a-z][a-z0-9]*([_-][a-z0-9]+)*")
 LONGEST_NAME = 32
 
 DESCRIPTOR_FIELDS: dict[Kind, str] = {
+    "loader": 'weight_files=("model.npz",)',
     "architecture": 'model_types=("ernie4_5",)',
     "attention": 'features=frozenset({"sliding_window", "soft_cap"})',
     "kernels": 'features=frozenset({"packed_weights"})',

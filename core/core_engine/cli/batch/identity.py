@@ -4,13 +4,14 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from core_engine.config.args import EngineArgs
-from core_engine.config.model_files import ModelFiles
+from core_engine.contracts.loader import Loader
 from core_engine.records import Record
+from core_engine.registry import discover
 from core_engine.registry.description import describe_model
+from core_engine.registry.loaders import choose_loader, open_loader
 
 _SAME_BITS = frozenset(
     [
@@ -20,10 +21,6 @@ _SAME_BITS = frozenset(
     ]
 )
 """Engine arguments that may differ, so that a run which ran out of memory can go on with less."""
-_MODEL_FILES = (
-    *("*.safetensors", "*model*.bin", "*.index.json", "*config*.json", "*token*.json", "tekken.json", "vocab.*"),
-    *("merges.txt", "*.model", "*.tiktoken", "chat_template.*", "*/*.jinja"),
-)
 
 
 class Identity(NamedTuple):
@@ -38,32 +35,36 @@ class Identity(NamedTuple):
 
 
 def identify(records: Sequence[Record], args: EngineArgs, sampling: Mapping[str, Any]) -> Identity:
-    model = describe_model(args)
+    registry = discover()
+    model = describe_model(args, registry)
     usual = asdict(EngineArgs(model=args.model))
     # Only what differs from its default, so that an argument of a later release changes nothing.
     chosen = {name: value for name, value in asdict(args).items() if value != usual[name] and name not in _SAME_BITS}
     for name in ("revision", "tokenizer"):
         chosen.pop(name, None)
-    patterns = (*_MODEL_FILES, "*.py") if args.trust_remote_code else _MODEL_FILES
     tokenizer: Any = None
     if args.tokenizer:
-        commit = ModelFiles.locate(args.tokenizer, None, with_weights=False).revision
-        tokenizer = [args.tokenizer, commit] if commit else _contents(args.tokenizer, patterns)
+        trusted = args.trust_remote_code
+        name, spec = choose_loader(registry, args.tokenizer, trust_remote_code=trusted, with_weights=False)
+        commit = spec.files.revision
+        tokenizer = [args.tokenizer, commit] if commit else _contents(open_loader(registry, name, spec))
     return Identity(
         input=_digest([[record.number, record.value] for record in records]),
-        model=_digest([_contents(model.source, patterns), model.revision, tokenizer]),
+        model=_digest([_contents(open_loader(registry, model.loader, model.loader_spec)), model.revision, tokenizer]),
         settings=_digest(sorted({**chosen, **sampling, "dtype": model.dtype}.items())),
     )
 
 
-def _contents(source: str, patterns: Sequence[str]) -> str | dict[str, str]:
+def _contents(loader: Loader) -> str | dict[str, str]:
     """A folder may be moved, and another model may be saved in its place, so it is known by its files."""
-    if not (folder := Path(source).expanduser()).is_dir():
-        return source
+    files = loader.spec.files
+    if files.revision is not None:
+        return loader.spec.source
     digests = {}
-    for path in sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}):
-        with path.open("rb") as file:
-            digests[path.relative_to(folder).as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()
+    for path in sorted(files.folder / name for name in loader.file_names()):
+        if path.is_file():
+            with path.open("rb") as file:
+                digests[path.relative_to(files.folder).as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()
     return digests
 
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from core_engine.config.model_files import first_line
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.errors import ConfigError, EngineError, Unsupported, lacking
 from core_engine.contracts.model.spec import TransformersSpec
+from core_engine.loaders.files import first_line
 from core_engine.model.caches import Caches
 from core_engine.model.fallback import attention as interface
 from core_engine.model.fallback.modules import load_modules
@@ -37,13 +37,19 @@ class FallbackModel:
     recordable = False
 
     def __init__(
-        self, spec: TransformersSpec, setup: ModelSetup, operations: Operations, caches: Caches, inputs: Inputs
+        self,
+        spec: TransformersSpec,
+        config: Any,
+        setup: ModelSetup,
+        operations: Operations,
+        caches: Caches,
+        inputs: Inputs,
     ) -> None:
         self._spec, self._caches, self._inputs, self._ranks = spec, caches, inputs, operations.ranks
         self._head_input: Tensor | None = None
         checkpoint, model_type = operations.weights.checkpoint, setup.model.model_type
         try:
-            self._model = _weightless(setup, operations.weights.activation_dtype)
+            self._model = _weightless(config, setup, operations.weights.activation_dtype)
             load_modules(self._model, operations)
             refuse_unread(checkpoint)
             self._configs = {id(m.config): m.config for m in self._model.modules() if hasattr(m, "config")}.values()
@@ -130,11 +136,10 @@ class FallbackModel:
         self.logits(self.hidden[:1].zero_(), self.hidden.new_empty(1, self._spec.vocab_size))
 
 
-def _weightless(setup: ModelSetup, dtype: torch.dtype) -> Any:
+def _weightless(config: Any, setup: ModelSetup, dtype: torch.dtype) -> Any:
     """The model's modules, with the buffers that no checkpoint holds and no parameter's memory."""
     interface.register()
     files, remote_code = setup.model.files, setup.model.remote_code
-    config = files.config(trust_remote_code=setup.model.trust_remote_code)
     has_towers = not remote_code and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     with files.clean_copy(*(["*.py"] if remote_code else [])) as code, torch.device("meta"):
         config.name_or_path = str(code)  # where transformers looks for the checkpoint's code

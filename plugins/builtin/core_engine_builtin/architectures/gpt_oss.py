@@ -20,13 +20,16 @@ class GptOss(Architecture):
         def stack(part: str) -> Linear:
             return Linear(f"{name}.mlp.experts.{part}", bias=True, transposed=True)
 
+        def single(part: str) -> Linear:
+            return Linear(f"{name}.mlp.experts.{{}}.{part}", bias=True)
+
         gate, up = stack("gate_up_proj").split(1, 1, repeat=config.intermediate_size)
         experts = Experts(
             count=config.num_local_experts,
             width=config.intermediate_size,
-            gate=gate,
-            up=up,
-            down=stack("down_proj"),
+            gate=gate | single("gate_proj"),
+            up=up | single("up_proj"),
+            down=stack("down_proj") | single("down_proj"),
             activation=ClampedSwiGLU(
                 limit=getattr(config, "swiglu_limit", 7.0), alpha=getattr(config, "swiglu_alpha", 1.702)
             ),

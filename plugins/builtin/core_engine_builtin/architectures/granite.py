@@ -54,7 +54,9 @@ class Granite(Architecture):
             router = Linear(f"{module}.router.layer") | Linear(f"{module}.router")
             parts.append(Sublayer(replace(experts, router=router, **spellings)))
         if width := getattr(config, "shared_intermediate_size", 0):
-            parts.append(Sublayer(usual.mlp(config, name, width=width, **_fused(f"{name}.shared_mlp", width))))
+            apart = usual.mlp(config, module := f"{name}.shared_mlp", width=width)
+            spellings = {part: fused | getattr(apart, part) for part, fused in _fused(module, width).items()}
+            parts.append(Sublayer(replace(apart, **spellings)))
         return tuple(parts)
 
     @classmethod

@@ -1,12 +1,12 @@
-"""Loads a model's tokenizer and chat template."""
+"""Loads the tokenizer and chat template of a model in transformers' layout."""
 
 from pathlib import Path
 from typing import Any
 
-from core_engine.config.model import ModelDescription
-from core_engine.config.model_files import ModelFiles, first_line
 from core_engine.contracts.errors import ConfigError
-from core_engine.engine.tokenizer_model import follow_sentencepiece
+from core_engine.contracts.loader import Files
+from core_engine.loaders.files import first_line
+from core_engine.loaders.tokenizer_model import follow_sentencepiece
 
 SETTINGS = (
     "tokenizer_config.json",
@@ -20,12 +20,7 @@ VOCABULARIES = ("tokenizer.json", "tekken.json", "*.model", "*.tiktoken", "*voca
 _REMEDY = "name a model or folder that has one with `tokenizer`"
 
 
-def load_tokenizer(model: ModelDescription, other_source: str | None) -> Any:
-    files = ModelFiles.locate(other_source, None, with_weights=False) if other_source else model.files
-    return read_tokenizer(files, trust_remote_code=model.trust_remote_code)
-
-
-def read_tokenizer(files: ModelFiles, *, trust_remote_code: bool, **options: Any) -> Any:
+def read_tokenizer(files: Files, *, trust_remote_code: bool, **options: Any) -> Any:
     """`options` are those of transformers' tokenizers."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -95,7 +90,7 @@ def _name_the_ends(tokenizer: Any, config: dict[str, Any]) -> None:
             setattr(tokenizer, name, tokenizer.added_tokens_decoder[token_id])
 
 
-def _check_added_tokens(tokenizer: Any, settings: dict[str, Any], files: ModelFiles) -> None:
+def _check_added_tokens(tokenizer: Any, settings: dict[str, Any], files: Files) -> None:
     """transformers gives a token that the vocabulary lacks the next free id, whichever id is stated."""
     stated = {token["content"]: int(index) for index, token in (settings.get("added_tokens_decoder") or {}).items()}
     moved = {token for token, index in stated.items() if tokenizer.convert_tokens_to_ids(token) != index}

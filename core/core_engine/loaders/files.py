@@ -10,9 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from core_engine.config import model_hub as hub
-from core_engine.config.model_rope import with_settled_rope
 from core_engine.contracts.errors import ConfigError
+from core_engine.loaders import hub
 
 
 def first_line(error: BaseException) -> str:
@@ -22,29 +21,19 @@ def first_line(error: BaseException) -> str:
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """The one implementation of `Files`."""
+
     source: str
     revision: str | None = None
     """A commit on the hub. None for a folder."""
     listing: frozenset[str] = frozenset()
     """That commit's files, so that nobody asks the hub about the others."""
 
-    @classmethod
-    def locate(cls, source: str, revision: str | None, *, with_weights: bool = True) -> "ModelFiles":
-        """Settle on an absolute folder or on one commit, so that every worker reads the same files."""
-        folder = Path(source).expanduser()
-        if source and folder.is_dir():
-            return cls(str(folder.resolve()))
-        if folder.is_file():
-            raise ConfigError(f"'{source}' is a file; give the folder that holds it and the model's other files")
-        return cls(source, *hub.list_files(source, revision, with_weights=with_weights))
-
     @property
     def folder(self) -> Path:
-        """Where the files lie once they are fetched."""
         return Path(self.source) if self.revision is None else hub.snapshot(self.source, self.revision)
 
     def names(self, *patterns: str) -> list[str]:
-        """The files that match any pattern, whose `*` stays within one folder."""
         if self.revision is None:
             paths = {path for pattern in patterns for path in self.folder.glob(pattern) if not path.is_dir()}
             return sorted(path.relative_to(self.folder).as_posix() for path in paths)
@@ -53,7 +42,6 @@ class ModelFiles:
         )
 
     def path(self, name: str, *, expected: bool = False) -> Path | None:
-        """None if the model has no such file. One that is `expected` is asked for even if it is not listed."""
         if self.revision is not None:
             return hub.fetch(self.source, self.revision, name) if expected or name in self.listing else None
         path = self.folder / name
@@ -62,7 +50,6 @@ class ModelFiles:
         return path if path.is_file() else None
 
     def read(self, name: str) -> bytes | None:
-        """A text file's content, less any byte order mark."""
         path = self.path(name)
         try:
             return None if path is None else path.read_bytes().removeprefix(codecs.BOM_UTF8)
@@ -82,7 +69,7 @@ class ModelFiles:
 
     @contextmanager
     def clean_copy(self, *patterns: str) -> Iterator[Path]:
-        """A folder for transformers, which takes a failed download for a missing file and reads no byte order mark."""
+        """transformers takes a failed download for a missing file and reads no byte order mark."""
         with TemporaryDirectory() as scratch:
             folder = Path(scratch, Path(self.source).name)  # transformers files a checkpoint's code under this name
             folder.mkdir(exist_ok=True)
@@ -97,30 +84,15 @@ class ModelFiles:
                         ) from error
             yield folder
 
-    def config(self, *, trust_remote_code: bool) -> Any:
-        """config.json as transformers understands it."""
-        from transformers import CONFIG_MAPPING, AutoConfig, __version__
 
-        stored = self.json("config.json")
-        if stored is None:
-            raise ConfigError(f"'{self.source}' has no config.json; give a model in transformers' format")
-        model_type = str(stored.get("model_type"))
-        if model_type not in CONFIG_MAPPING and "auto_map" not in stored:
-            raise ConfigError(
-                f"'{self.source}' has the unknown architecture '{model_type}' (model_type in config.json): "
-                f"transformers {__version__} does not know it, though a newer one may"
-            )
-        if model_type not in CONFIG_MAPPING and not trust_remote_code:
-            raise ConfigError(
-                f"the architecture '{model_type}' of '{self.source}' is defined by Python code that comes with it; "
-                "pass trust_remote_code=True (--trust-remote-code) if you trust that code"
-            )
-        with self.clean_copy(*(["*.py"] if trust_remote_code else [])) as folder:
-            try:
-                (folder / "config.json").write_text(json.dumps(with_settled_rope(stored)))
-                config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-            except Exception as error:  # each configuration class validates in its own way
-                cause = " ".join(str(error).split())
-                raise ConfigError(f"cannot use config.json of '{self.source}': {cause}") from error
-        config.name_or_path = self.source
-        return config
+def locate(source: str, revision: str | None, *, with_weights: bool = True) -> tuple[ModelFiles, str]:
+    """An absolute folder or one commit, so that every worker reads the same files, and the selector among them."""
+    path = Path(source).expanduser()
+    if source and path.is_dir():
+        return ModelFiles(str(path.resolve())), ""
+    if path.is_file():  # a link keeps its name, as in the hub's cache
+        return ModelFiles(str(path.parent.resolve())), path.name
+    name, _, selector = source.rpartition(":") if ":" in source else (source, "", "")
+    if name and (folder := Path(name).expanduser()).is_dir():
+        return ModelFiles(str(folder.resolve())), selector
+    return ModelFiles(name, *hub.list_files(name, revision, with_weights=with_weights, selector=selector)), selector

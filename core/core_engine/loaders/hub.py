@@ -23,7 +23,9 @@ _COMMIT = re.compile("[0-9a-f]{40}")
 _NEARLY_UNIVERSAL = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
 
 
-def list_files(repository: str, revision: str | None, *, with_weights: bool) -> tuple[str, frozenset[str]]:
+def list_files(
+    repository: str, revision: str | None, *, with_weights: bool, selector: str = ""
+) -> tuple[str, frozenset[str]]:
     """The commit that a revision stands for, and its files. The cache answers if the hub does not."""
     from huggingface_hub import HfApi
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
@@ -33,7 +35,7 @@ def list_files(repository: str, revision: str | None, *, with_weights: bool) -> 
         validate_repo_id(repository)
     except ValueError:
         raise ConfigError(f"'{repository}' is no folder here and no name on the hub; check the path") from None
-    cache = _Cache(repository)
+    cache = _Cache(repository, selector)
     cached = cache.commit(revision)
     if cached == revision and (names := cache.listing(revision)):
         return revision, names
@@ -85,11 +87,11 @@ def snapshot(repository: str, commit: str) -> Path:
 class _Cache:
     """A repository's folder in the hub's cache. Without a list, a file never fetched looks like one that is absent."""
 
-    def __init__(self, repository: str) -> None:
+    def __init__(self, repository: str, selector: str = "") -> None:
         from huggingface_hub import constants
         from huggingface_hub.file_download import repo_folder_name
 
-        self._repository = repository
+        self._repository, self._selector = repository, selector.lower()
         self.folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"))
 
     def commit(self, revision: str) -> str | None:
@@ -102,7 +104,10 @@ class _Cache:
         return next(filter(self._is_whole, cached), cached[0] if cached else None)
 
     def has_weights(self, commit: str) -> bool:
-        return any(path.suffix in (".safetensors", ".bin") for path in self.folder.glob(f"snapshots/{commit}/*"))
+        root = self.folder / "snapshots" / commit
+        if self._selector:
+            return any(self._selector in path.relative_to(root).as_posix().lower() for path in root.rglob("*.*"))
+        return any(path.suffix in (".safetensors", ".bin") for path in root.glob("*"))
 
     def _is_whole(self, commit: str) -> bool:
         """The weights are fetched last."""

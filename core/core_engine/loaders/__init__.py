@@ -1,0 +1,1 @@
+"""What loader plugins start from: a model's files, here or on the hub, and transformers' layout of them."""

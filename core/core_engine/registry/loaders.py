@@ -1,0 +1,75 @@
+"""Choosing the loader for a name or path. File names decide, so only the chosen one is imported."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatch
+from typing import Any
+
+from core_engine.config.model import ModelDescription
+from core_engine.contracts.errors import ConfigError, PluginError
+from core_engine.contracts.features import SELECTOR
+from core_engine.contracts.loader import Loader, LoaderSpec
+from core_engine.loaders.files import locate
+from core_engine.loaders.tokenizer import VOCABULARIES
+from core_engine.registry.registry import Registry, discover, refusal
+from core_engine.registry.remedies import SEPARATE_LOADERS
+from core_engine.registry.report import Plugin
+
+
+def choose_loader(
+    registry: Registry,
+    source: str,
+    revision: str | None = None,
+    *,
+    trust_remote_code: bool = False,
+    load_format: str = "auto",
+    with_weights: bool = True,
+) -> tuple[str, LoaderSpec]:
+    """The one that `load_format` names, or else the first that finds its files, or else the first of all."""
+    files, selector = locate(source, revision, with_weights=with_weights)
+    spec = LoaderSpec(files=files, selector=selector, trust_remote_code=trust_remote_code, load_format=load_format)
+    if registry.has("loader", load_format) or load_format in SEPARATE_LOADERS:
+        if not _can_select(plugin := registry.find("loader", load_format), spec):
+            raise ConfigError(f"{plugin} reads whole folders, and '{source}' is none\n  fix: --load-format auto")
+        return plugin.name, spec
+
+    loaders = [one for one in registry.of_kind("loader") if one.descriptor.priority >= 0 and _can_select(one, spec)]
+    if with_weights or selector or not files.names(*VOCABULARIES):
+        if finder := next((one for one in loaders if _finds(spec, one.descriptor.weight_files)), None):
+            return finder.name, spec
+        for name, patterns in SEPARATE_LOADERS.items():
+            if _finds(spec, patterns):
+                registry.find("loader", name)  # says how to install it
+    if _is_file(spec):
+        raise ConfigError(f"'{source}' is a file; give the folder that holds it and the model's other files")
+    if selector:
+        raise ConfigError(f"no installed loader finds a model for '{selector}' in '{files.source}'; check the name")
+    if not loaders:
+        broken = (refusal(entry, [entry.problem]) for entry in registry.broken)
+        raise PluginError("\n".join(["no loader is installed and enabled", *broken]))
+    return loaders[0].name, spec
+
+
+def open_loader(registry: Registry, name: str, spec: LoaderSpec) -> Loader:
+    loader: Loader = registry.load("loader", name)(spec=spec)
+    return loader
+
+
+def load_tokenizer(model: ModelDescription, other_source: str | None, registry: Registry | None = None) -> Any:
+    registry, chosen = registry or discover(), (model.loader, model.loader_spec)
+    if other_source:
+        chosen = choose_loader(registry, other_source, trust_remote_code=model.trust_remote_code, with_weights=False)
+    return open_loader(registry, *chosen).tokenizer(options={})
+
+
+def _can_select(plugin: Plugin, spec: LoaderSpec) -> bool:
+    return not spec.selector or SELECTOR in plugin.descriptor.features
+
+
+def _is_file(spec: LoaderSpec) -> bool:
+    return spec.files.revision is None and (spec.files.folder / spec.selector).is_file()
+
+
+def _finds(spec: LoaderSpec, patterns: Iterable[str]) -> bool:
+    if _is_file(spec):
+        return any(fnmatch(spec.selector.lower(), pattern) for pattern in patterns)
+    return bool(spec.files.names(*patterns))
