@@ -3,8 +3,12 @@
 import hashlib
 import json
 import threading
+from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+from huggingface_hub import constants
 
 REPOSITORY = "stand-in/tiny"
 EVERYTHING = "*"
@@ -28,6 +32,20 @@ class StandInHub(ThreadingHTTPServer):
 
     def files(self):
         return {path.relative_to(self.folder).as_posix(): path for path in self.folder.rglob("*") if path.is_file()}
+
+
+@contextmanager
+def serving(folder, cache, monkeypatch):
+    hub = StandInHub(folder)
+    # What HF_ENDPOINT and HF_HUB_CACHE would have set when the client was imported.
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    with closing(hub):
+        yield hub
 
 
 class _Handler(BaseHTTPRequestHandler):

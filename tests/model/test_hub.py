@@ -21,7 +21,7 @@ from huggingface_hub import constants
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.model.harness import Driver, assert_close, edit_json, expected_logprobs
-from tests.model.hub import EVERYTHING, REPOSITORY, StandInHub
+from tests.model.hub import EVERYTHING, REPOSITORY, serving
 from tests.tiny import CHAT_TEMPLATE, EOS, tiny_checkpoint
 
 SHARD = "model-00002-of-00002.safetensors"
@@ -40,16 +40,8 @@ def original(tmp_path_factory):
 
 @pytest.fixture
 def hub(original, tmp_path, monkeypatch):
-    hub = StandInHub(shutil.copytree(original, tmp_path / "repository"))
-    # What HF_ENDPOINT and HF_HUB_CACHE would have set when the client was imported.
-    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
-    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
-    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    yield hub
-    hub.close()
+    with serving(shutil.copytree(original, tmp_path / "repository"), tmp_path / "cache", monkeypatch) as hub:
+        yield hub
 
 
 def start(**options):

@@ -28,11 +28,13 @@ class Translation:
         self.source, self.keys = contents.metadata.source, contents.metadata.under(f"{architecture}.")
         blocks = self.keys.size("block_count", most=min(_MOST_LAYERS, len(contents.tensors)))
         self.layers: int = blocks - self.keys.size("nextn_predict_layers", 0, least=0, most=blocks - 1)
-        self.experts: int = self.keys.size("expert_count", 0, least=0, most=_MOST_EXPERTS)
         beside = (*_TOWERS, *(f"blk.{layer}." for layer in range(self.layers, blocks)))
         self.pending = {name: View(info) for name, info in contents.tensors.items() if not name.startswith(beside)}
         for view in self.pending.values():
             check_type(self.source, view.info)
+        self.experts: int = (
+            self.keys.size("expert_count", most=_MOST_EXPERTS) if self.having("ffn_gate_inp.weight") else 0
+        )
         self.views: dict[str, View] = {}
         self.computed: dict[str, Callable[[], Tensor]] = {}
         self.settings: dict[str, Any] = {}

@@ -24,7 +24,11 @@ _LATENT = {
 
 
 def _experts(t: Translation) -> None:
-    if t.experts and not t.having("exp_probs_b.bias"):
+    t.keys.skip("leading_dense_block_count")
+    t.set(first_k_dense_replace=min(t.having("ffn_gate_inp.weight"), default=t.layers))
+    if not t.experts:
+        return
+    if not t.having("exp_probs_b.bias"):
         raise ConfigError(
             f"'{t.source}' routes without a bias, as DeepSeek-V2 does, which engine-gguf does not implement\n"
             "  fix: give the model in transformers' format"
@@ -32,7 +36,6 @@ def _experts(t: Translation) -> None:
     usual.experts(t, "mlp.experts", router="mlp.gate")
     usual.grouped_routing(t, "mlp.gate.e_score_correction_bias")
     t.modules(usual.mlp("mlp.shared_experts", "_shexp"))
-    t.set(first_k_dense_replace=t.keys.size("leading_dense_block_count", 0, least=0))
 
 
 def glm4_moe(t: Translation) -> str:

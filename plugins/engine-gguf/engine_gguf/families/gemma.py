@@ -53,8 +53,6 @@ def gemma4(t: Translation) -> str:
         _layer_embeddings(t)
     if t.experts:
         _gemma4_experts(t)
-    else:
-        keys.skip("expert_feed_forward_length")
     return "gemma4_text"
 
 

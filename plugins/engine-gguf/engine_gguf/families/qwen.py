@@ -19,14 +19,13 @@ def qwen2(t: Translation) -> str:
 
 
 def qwen3(t: Translation) -> str:
-    dense = t.having("ffn_up.weight")
     qwen2(t)
     t.modules(usual.HEAD_NORMS)
     if not t.experts:
         return "qwen3"
     _experts(t)
     t.keys.only("expert_shared_feed_forward_length", 0)
-    t.set(norm_topk_prob=True, mlp_only_layers=dense)
+    t.set(norm_topk_prob=True)
     return "qwen3_moe"
 
 

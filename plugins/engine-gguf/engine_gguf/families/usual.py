@@ -39,8 +39,8 @@ def model(t: Translation, *, embedding: str = "embed_tokens", norm: str = "norm"
     keys.only("attention.causal", True)
     keys.only("pooling_type", 0)
     keys.only("tensor_data_layout", "Meta AI original pth")
-    if not t.experts:
-        keys.skip("expert_used_count")
+    if not t.experts:  # a dense model may state the defaults of a family that has them
+        keys.skip(*(key for key in keys.unread() if key.startswith("expert_")))
     keys.skip("vocab_size", "n_deepstack_layers", "deepstack_mapping", "vision.", "audio.", "mm.")
 
 

@@ -1,0 +1,153 @@
+"""A GGUF file wherever a model can be named."""
+
+import json
+import logging
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from core_engine import ConfigError, RequestError, SamplingParams
+from core_engine.cli.batch.identity import identify
+from core_engine.cli.main import main
+from core_engine.config.args import EngineArgs
+from core_engine.registry.description import describe_model
+from core_engine.testing import assert_conforms
+from core_engine_vllm.arguments import EngineArgs as VllmArgs
+from engine_gguf.method import random_blocks
+
+from tests.gguf_files.scoring import assert_close, file_logprobs, started
+from tests.gguf_files.writing import write_llama
+from tests.model.hub import EVERYTHING, REPOSITORY, serving
+from tests.tiny import tiny_checkpoint
+
+TOKENS = [1, *range(240, 265)]
+
+
+@pytest.mark.parametrize("kind", ["loader", "quantization"])
+def test_it_conforms(kind):
+    assert_conforms(kind, "gguf")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    folder = tmp_path / "repository"
+    for name in "tiny-Q4_0", "tiny-Q4_0_8_8", "tiny-UD-Q4_0", "mmproj-F16", "tiny.f16":
+        write_llama(folder / f"{name}.gguf")
+    write_llama(folder / "Q8_0" / "tiny-Q8_0.gguf", parts=6)
+    (folder / "config.json").write_text("{}")
+    with serving(folder, tmp_path / "cache", monkeypatch) as hub:
+        yield hub
+
+
+@pytest.mark.parametrize(
+    ("tag", "names"),
+    [
+        ("Q4_0", {"tiny-Q4_0.gguf"}),
+        ("UD-Q4_0", {"tiny-UD-Q4_0.gguf"}),
+        ("F16", {"tiny.f16.gguf"}),
+        ("tiny-Q4_0_8_8.gguf", {"tiny-Q4_0_8_8.gguf"}),
+        ("q8_0", {"Q8_0/tiny-Q8_0-00001-of-00002.gguf", "Q8_0/tiny-Q8_0-00002-of-00002.gguf"}),
+    ],
+)
+def test_a_tag_downloads_that_model_alone_and_then_needs_no_hub(hub, tag, names):
+    expected = file_logprobs(f"{REPOSITORY}:{tag}", TOKENS)
+    assert {path.partition(hub.commit + "/")[2] for path in hub.requests if "/resolve/" in path} == names
+    hub.faults[EVERYTHING] = 503
+    assert file_logprobs(f"{REPOSITORY}:{tag}", TOKENS).equal(expected)
+
+
+@pytest.mark.parametrize(("tag", "problem"), [("", "several GGUF models"), (":Q2_K", "no GGUF model for 'Q2_K'")])
+def test_an_unclear_tag_lists_the_choices_and_downloads_nothing(hub, tag, problem):
+    with pytest.raises(ConfigError, match=f"{problem} .*tiny-Q4_0.gguf"):
+        describe_model(EngineArgs(model=REPOSITORY + tag))
+    assert not [path for path in hub.requests if "/resolve/" in path]
+
+
+def test_a_folder_with_both_formats_is_read_as_asked(tmp_path):
+    path = write_llama(tiny_checkpoint(tmp_path) / "model.gguf")
+    asked = [(tmp_path, "auto"), (tmp_path, "gguf"), (path, "auto")]
+    found = [describe_model(EngineArgs(model=str(model), load_format=name)).loader for model, name in asked]
+    assert found == ["hf", "gguf", "gguf"]
+    with pytest.raises(ConfigError, match="reads whole folders"):
+        describe_model(EngineArgs(model=str(path), load_format="hf"))
+
+
+def test_nothing_beside_the_file_is_read(tmp_path):
+    for name in "config", "adapter_config", "generation_config", "quantize_config", "tokenizer":
+        (tmp_path / f"{name}.json").write_text("not JSON")
+    with started(write_llama(tmp_path / "model.gguf", "F16"), dtype="auto", quantization="gguf") as llm:
+        assert (llm.engine.model.dtype, llm.get_tokenizer().encode("ab")) == ("float16", [1, 264])
+
+
+def test_another_tokenizer_replaces_a_vocabulary_that_cannot_be_read(tmp_path):
+    path = write_llama(tiny_checkpoint(tmp_path) / "model.gguf", keys={"tokenizer.ggml.model": "novel"})
+    with started(path, tokenizer=str(tmp_path)) as llm:
+        assert llm.get_tokenizer().bos_token_id == 0
+
+
+def test_the_template_comes_from_the_file_and_cannot_leave_the_sandbox(tmp_path):
+    keys = {
+        "tokenizer.chat_template": "{{ bos_token }}{{ messages[0].content }}{{ eos_token }}",
+        "tokenizer.chat_template.escape": "{{ messages.__class__.__mro__[1].__subclasses__() }}",
+    }
+    messages, params = [{"role": "user", "content": "ab"}], SamplingParams(max_tokens=1)
+    with started(write_llama(tmp_path / "model.gguf", keys=keys)) as llm:
+        assert llm.chat(messages, params)[0].prompt_token_ids == [1, 264, 2]
+        spelled = llm.chat([{"role": "user", "content": "</s>"}], params)[0].prompt_token_ids
+        assert spelled.count(2) == 1
+        with pytest.raises(RequestError, match="unsafe"):
+            llm.chat(messages, params, chat_template="escape")
+
+
+def test_sampling_defaults_come_from_the_file(tmp_path, caplog):
+    keys = {"general.sampling.temp": 0.7, "general.sampling.top_k": 20, "general.sampling.penalty_repeat": 1.1}
+    with caplog.at_level(logging.INFO, "core_engine"), started(write_llama(tmp_path / "model.gguf", keys=keys)):
+        assert "from general.sampling: temperature=0.7, top_k=20, repetition_penalty=1.1" in caplog.text
+    path = write_llama(tmp_path / "model.gguf", keys=keys | {"general.sampling.mirostat": 2})
+    with pytest.raises(ConfigError, match="sets mirostat, which core-engine does not implement"):
+        started(path)
+    started(path, generation_config="vllm").close()
+
+
+def test_a_rare_type_is_expanded_and_start_up_says_what_it_costs(tmp_path, caplog):
+    kind = gguf.GGMLQuantizationType.NVFP4
+    blocks = random_blocks(kind, 265, 64)
+    dense = gguf.dequantize(blocks, kind)
+    rare = write_llama(tmp_path / "a.gguf", edit=lambda w: w.add_tensor("output.weight", blocks, raw_dtype=kind))
+    plain = write_llama(tmp_path / "b.gguf", edit=lambda w: w.add_tensor("output.weight", dense.astype(np.float32)))
+    expected = file_logprobs(plain, TOKENS)
+    assert "expands" not in caplog.text
+    assert_close(file_logprobs(rare, TOKENS), expected)
+    assert "the loader 'gguf' expands the tensors that no kernel reads (1 of NVFP4)" in caplog.text
+
+
+def test_a_scale_that_is_not_finite_is_refused(tmp_path):
+    blocks = torch.full((265, 68), 255, dtype=torch.uint8).numpy()
+    kind = gguf.GGMLQuantizationType.Q8_0
+    path = write_llama(tmp_path / "model.gguf", edit=lambda w: w.add_tensor("output.weight", blocks, raw_dtype=kind))
+    with pytest.raises(ConfigError, match=r"lm_head.*must be finite"):
+        started(path)
+
+
+def test_a_batch_knows_the_model_by_the_contents_of_all_its_parts(tmp_path):
+    def identity(folder):
+        return identify([], EngineArgs(model=str(tmp_path / folder / "model-00001-of-00003.gguf")), {})
+
+    for folder in "first", "moved":
+        write_llama(tmp_path / folder / "model.gguf", parts=4)
+    write_llama(tmp_path / "moved" / "other.gguf", "Q4_0")
+    assert identity("first") == identity("moved")
+    last = tmp_path / "moved" / "model-00003-of-00003.gguf"
+    last.write_bytes(last.read_bytes()[:-1] + b"\x01")
+    assert identity("first").model != identity("moved").model
+
+
+def test_doctor_names_the_loader(tmp_path, capsys):
+    main(["doctor", str(write_llama(tmp_path / "model.gguf")), "--json"])
+    chosen = json.loads(capsys.readouterr().out)["model"]["chosen"]
+    assert (chosen["loader"], chosen["architecture"], chosen["quantization"]) == ("gguf", "llama", "gguf")
+
+
+def test_vllms_callers_get_the_configuration(tmp_path):
+    assert VllmArgs(str(write_llama(tmp_path / "model.gguf"))).create_model_config().max_model_len == 64
