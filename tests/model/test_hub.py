@@ -5,6 +5,7 @@ import pickle
 import shutil
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub
@@ -12,14 +13,15 @@ import pytest
 from core_engine import ConfigError
 from core_engine.cli.batch.identity import identify
 from core_engine.config.args import EngineArgs
-from core_engine.engine.tokenizer import load_tokenizer
 from core_engine.model.checkpoint import Checkpoint
+from core_engine.plugin import FolderLoader
 from core_engine.registry.description import describe_model
+from core_engine.registry.loaders import load_tokenizer
 from huggingface_hub import constants
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.model.harness import Driver, assert_close, edit_json, expected_logprobs
-from tests.model.hub import EVERYTHING, REPOSITORY, StandInHub
+from tests.model.hub import EVERYTHING, REPOSITORY, serving
 from tests.tiny import CHAT_TEMPLATE, EOS, tiny_checkpoint
 
 SHARD = "model-00002-of-00002.safetensors"
@@ -38,23 +40,15 @@ def original(tmp_path_factory):
 
 @pytest.fixture
 def hub(original, tmp_path, monkeypatch):
-    hub = StandInHub(shutil.copytree(original, tmp_path / "repository"))
-    # What HF_ENDPOINT and HF_HUB_CACHE would have set when the client was imported.
-    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
-    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
-    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    yield hub
-    hub.close()
+    with serving(shutil.copytree(original, tmp_path / "repository"), tmp_path / "cache", monkeypatch) as hub:
+        yield hub
 
 
 def start(**options):
     """Reads all that an engine reads, and returns the end-of-text ids and the template."""
     model = describe_model(EngineArgs(model=REPOSITORY, **options))
     tokenizer = load_tokenizer(model, options.get("tokenizer"))
-    with Checkpoint(model.files, load_format="auto", show_progress=False):
+    with Checkpoint(FolderLoader(spec=model.loader_spec), show_progress=False):
         return model.eos_token_ids, tokenizer.chat_template
 
 
@@ -104,7 +98,7 @@ def test_a_failed_download_is_an_error_and_never_a_missing_file(hub, name, fault
 
 def test_a_file_that_never_comes_is_an_error(hub, monkeypatch):
     describe_model(EngineArgs(model=REPOSITORY))
-    monkeypatch.setattr("core_engine.config.model_hub.PATIENCE", 0.2)
+    monkeypatch.setattr("core_engine.loaders.hub.PATIENCE", 0.2)
     hub.faults["chat_template.jinja"] = "silence"
     with pytest.raises(ConfigError, match=r"cannot fetch chat_template\.jinja"):
         start()
@@ -148,8 +142,8 @@ def test_a_worker_asks_the_hub_nothing_about_a_cached_model(hub):
     start()
     model = pickle.loads(pickle.dumps(describe_model(EngineArgs(model=REPOSITORY))))
     hub.requests = []
-    model.files.config(trust_remote_code=True)
-    with Checkpoint(model.files, load_format="auto", show_progress=False):
+    FolderLoader(spec=replace(model.loader_spec, trust_remote_code=True)).config()
+    with Checkpoint(FolderLoader(spec=model.loader_spec), show_progress=False):
         assert not hub.requests
 
 
