@@ -8,7 +8,6 @@ repository's root, where autoawq, gptqmodel, auto-gptq and bitsandbytes are inst
 
 import json
 import runpy
-import shutil
 import sys
 import tempfile
 from contextlib import chdir
@@ -23,10 +22,9 @@ from gptqmodel import BACKEND, GPTQConfig, GPTQModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from tests.quantization.keeping import ROOT, keep
 from tests.tiny import VOCAB_SIZE, tiny_checkpoint
 
-ROOT = Path(__file__).absolute().parents[2]
-CHECKPOINTS = ROOT / "tests" / "quantization" / "checkpoints"
 PACKERS = {
     name: runpy.run_path(str(ROOT / "plugins" / f"engine-{name}" / "tests" / "make_samples.py"))
     for name in ("awq", "gptq", "bitsandbytes")
@@ -168,7 +166,7 @@ CASES = {
 }
 
 
-def expected_of(dense, weights, model_type):
+def dequantized_model(dense, weights, model_type):
     if model_type == "gpt2":  # its dense layers hold [inputs, outputs]
         weights = {key: value.T if ".c_" in key and value.ndim == 2 else value for key, value in weights.items()}
     if model_type == "phi3":  # gptqmodel stores the halves of its fused layer apart
@@ -178,9 +176,7 @@ def expected_of(dense, weights, model_type):
     model, report = AutoModelForCausalLM.from_pretrained(dense, dtype=torch.float32, output_loading_info=True)
     if report["missing_keys"] or report["unexpected_keys"]:
         raise ValueError(f"the dequantized weights do not fit the model: {report}")
-    prompt = torch.randint(2, VOCAB_SIZE, (12,))
-    with torch.no_grad():
-        return {"prompt": prompt, "logprobs": model(prompt[None]).logits[0].log_softmax(-1)}
+    return model
 
 
 def make(name):
@@ -188,12 +184,7 @@ def make(name):
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         dense, out = tiny_checkpoint(Path(scratch, "dense"), model_type, torch.float16, **config), Path(scratch, "out")
-        expected = expected_of(dense, write(dense, out), model_type)
-        shutil.rmtree(CHECKPOINTS / name, ignore_errors=True)
-        (CHECKPOINTS / name).mkdir(parents=True)
-        for file in (*out.glob("*.safetensors"), out / "config.json", *out.glob("quant*_config.json")):
-            shutil.copyfile(file, CHECKPOINTS / name / file.name)
-    save_file(expected, CHECKPOINTS / f"{name}.safetensors")
+        keep(name, out, dequantized_model(dense, write(dense, out), model_type))
 
 
 if __name__ == "__main__":

@@ -14,10 +14,14 @@ from tests.quantization.fixtures import NAMES, assert_gives, copy_of, expected_o
 from tests.tiny import tiny_checkpoint
 
 pytest.importorskip("engine_awq")
+pytest.importorskip("engine_compressed_tensors")
+pytest.importorskip("engine_fp8")
 pytest.importorskip("engine_gptq")
 BitsAndBytes = pytest.importorskip("engine_bitsandbytes.method").BitsAndBytes
 
 AWQ, GPTQ, NF4, INT8 = "llama-awq", "mixtral-gptq", "qwen2-nf4-double-skip-list", "gpt2-int8"
+FP8, MXFP4 = "deepseek-moe-fp8-blocks", "gpt-oss-moe-mxfp4"
+WITH_EXPERTS = [name for name in NAMES if "mixtral" in name or "moe" in name]
 LAYER = "model.layers.0.self_attn.o_proj"
 
 
@@ -28,14 +32,14 @@ def test_float32_gives_the_logits_of_the_librarys_own_weights(name, kernels, tmp
         assert_gives(llm, **expected_of(name))
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if "mixtral" not in name])  # rounding can change an expert
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in WITH_EXPERTS])  # rounding can change an expert
 def test_the_fast_path_stays_near_them(name, tmp_path):
     with small_llm(copy_of(name, tmp_path)) as llm:
         assert_gives(llm, **expected_of(name), tolerance=0.3)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mistral-gptq-act-order-side-file", "mixtral-awq-side-file", NF4])
+@pytest.mark.parametrize("name", ["mistral-gptq-act-order-side-file", "mixtral-awq-side-file", NF4, FP8, MXFP4])
 def test_two_ranks_give_the_same_values(name, tmp_path):
     with small_llm(copy_of(name, tmp_path), dtype="float32", tensor_parallel_size=2) as llm:
         assert_gives(llm, **expected_of(name))
@@ -134,11 +138,41 @@ def test_codes_without_their_scales_are_never_taken_for_a_dense_weight(tmp_path)
         small_llm(copy_of(INT8, tmp_path, change=strip))
 
 
-def test_a_missing_plugin_is_met_with_the_line_that_installs_it(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "plugin"),
+    [
+        (AWQ, "engine-awq"),
+        ("mistral-gptq-act-order-side-file", "engine-gptq"),
+        (MXFP4, "engine-fp8"),
+        ("llama-modelopt-fp8-side-file", "engine-fp8"),
+        ("llama-compressed-mixed", "engine-compressed-tensors"),
+    ],
+)
+def test_a_missing_plugin_is_met_with_the_line_that_installs_it(name, plugin, tmp_path, monkeypatch):
     built_in = [origin for origin in installed_origins() if origin.built_in]
     monkeypatch.setattr("core_engine.registry.registry.installed_origins", lambda: built_in)
-    with pytest.raises(PluginError, match=r"pip install .*engine-awq"):
-        small_llm(copy_of(AWQ, tmp_path))
+    with pytest.raises(PluginError, match=rf"pip install .*{plugin}"):
+        small_llm(copy_of(name, tmp_path))
+
+
+@pytest.mark.parametrize("name", [MXFP4, "gpt-oss-moe-modelopt-nvfp4", "qwen3-moe-compressed-nvfp4"])
+def test_transformers_modules_read_them_too(name, tmp_path):
+    with small_llm(copy_of(name, tmp_path), dtype="float32", model_impl="transformers") as llm:
+        assert_gives(llm, **expected_of(name))
+
+
+def test_floats_without_their_scales_are_never_taken_for_a_dense_weight(tmp_path):
+    folder = copy_of(FP8, tmp_path, change=lambda tensors: tensors.pop(f"{LAYER}.weight_scale_inv"))
+    with pytest.raises(ConfigError, match=f"{LAYER}.weight of type .* its scales are missing"):
+        small_llm(folder)
+
+
+def test_start_up_says_once_what_it_costs_that_the_kernels_lack_a_form(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("core_engine.plugin.features.PACKED_FORMS", ())
+    with small_llm(copy_of(MXFP4, tmp_path), dtype="float32", kernel_backend="reference") as llm:
+        assert_gives(llm, **expected_of(MXFP4))
+    [warning] = [message for message in caplog.messages if "another form" in message]
+    assert warning.startswith("the kernels 'reference' lack byte_scales, float_codes, so ")
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mixtral", "gpt2"])
