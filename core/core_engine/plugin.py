@@ -4,7 +4,7 @@ from core_engine import layouts, usual
 from core_engine.contracts import features
 from core_engine.contracts.architecture import Architecture, ArchitectureSpec
 from core_engine.contracts.attention import NULL_BLOCK, AttentionBackend, AttentionBatch, AttentionSpec
-from core_engine.contracts.descriptor import CONTRACT_VERSION, Descriptor
+from core_engine.contracts.descriptor import CONTRACT_VERSION, Descriptor, SeparatePlugin
 from core_engine.contracts.errors import ConfigError, EngineError, PluginError, Unsupported
 from core_engine.contracts.executor import Executor, ExecutorSpec, Runner, WorkerSpec
 from core_engine.contracts.hooks import hookimpl
@@ -107,6 +107,7 @@ __all__ = [
     "Rope",
     "Routing",
     "Runner",
+    "SeparatePlugin",
     "ShortConvolution",
     "Step",
     "StepResult",

@@ -5,8 +5,8 @@ import sys
 import pytest
 from core_engine import PluginError
 from core_engine.registry import discover
-from core_engine.registry.remedies import SEPARATE_PLUGINS
 from core_engine.registry.report import DISABLE_VARIABLE
+from core_engine_builtin.catalogue import PLUGINS
 
 from tests.registry.site import choose
 
@@ -115,14 +115,15 @@ def test_a_built_in_backend_keeps_its_name(site):
     assert choose(attention_backend="reference").names["attention"] == "reference"
 
 
-@pytest.mark.parametrize(("kind", "name"), SEPARATE_PLUGINS)
+@pytest.mark.parametrize(("kind", "name"), [(plugin.kind, plugin.name) for plugin in PLUGINS])
 def test_a_missing_plugin_of_ours_gives_its_pip_line(site, monkeypatch, pytestconfig, kind, name):
     monkeypatch.setattr("core_engine.registry.registry.installed_origins", list)
     monkeypatch.delenv(DISABLE_VARIABLE)
     with pytest.raises(PluginError) as refusal:
         discover().load(kind, name)
     path = str(refusal.value).partition("pip install ")[2].splitlines()[0]
-    assert f"\n{name} = " in (pytestconfig.rootpath / path / "pyproject.toml").read_text()
+    [package] = (pytestconfig.rootpath / path).glob("engine_*/__init__.py")
+    assert f'name="{name}"' in package.read_text()
 
 
 def test_a_misspelt_name_suggests_the_nearest(site):

@@ -7,7 +7,9 @@ from pathlib import Path
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="A dense model: a hub name or a folder.")
-    parser.add_argument("--method", required=True, help="awq, gptq, bitsandbytes or another installed plugin.")
+    parser.add_argument(
+        "--method", required=True, help="An installed method that writes; `core-engine doctor` lists them."
+    )
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="A folder that is new or empty.")
     parser.add_argument("--bits", type=int, default=4, choices=(2, 3, 4, 8), help="Bits for each weight. Default: 4.")
     parser.add_argument(

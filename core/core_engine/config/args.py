@@ -27,7 +27,7 @@ class EngineArgs:
         choices=("auto", "bfloat16", "float16", "float32"),
     )
     quantization: str | None = option(
-        None, "Must agree with the checkpoint. bitsandbytes on a dense checkpoint quantizes it while loading."
+        None, "Must agree with the checkpoint. A dense one is quantized while loading, if the method can do that."
     )
     quantize_head: int | None = option(None, "Quantize a dense output head to this many bits.", choices=(4, 8))
     load_format: str = option(

@@ -1,6 +1,6 @@
 """What a hook returns: enough to list, check and choose a backend without importing it."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from core_engine.contracts.libraries import Library
 
@@ -31,6 +31,20 @@ class Descriptor:
     settings_keys: tuple[str, ...] = ()
     """For a quantization method: settings that show a checkpoint to be its own, whatever `quant_method` says."""
     aliases: tuple[str, ...] = ()
-    """For a quantization method: other names that `--quantization` takes for it."""
+    """For a quantization method: other names that `--quantization` and checkpoints give it."""
     note: str = ""
     """What `doctor` says beside it, such as the hardware that it has and has not run on."""
+
+
+@dataclass(frozen=True)
+class SeparatePlugin:
+    """One that may not be installed, with the fields of its descriptor that show a checkpoint to need it."""
+
+    kind: str
+    name: str
+    distribution: str
+    _: KW_ONLY
+    side_files: tuple[str, ...] = ()
+    weight_files: tuple[str, ...] = ()
+    settings_keys: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()

@@ -9,14 +9,17 @@ from core_engine.config.caches import check_heads
 from core_engine.config.model import ModelDescription
 from core_engine.config.model_task import require_generator
 from core_engine.contracts.architecture import ArchitectureSpec
-from core_engine.contracts.descriptor import Descriptor
+from core_engine.contracts.descriptor import Descriptor, SeparatePlugin
 from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.loader import Files, Loader
 from core_engine.registry.architectures import choose_architecture
+from core_engine.registry.catalogue import separate_plugins
 from core_engine.registry.loaders import choose_loader, open_loader
 from core_engine.registry.registry import Registry, discover
 
 _FILE_FORMATS = ("auto", "safetensors", "pt")
+
+Methods = list[Descriptor | SeparatePlugin]
 
 
 def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelDescription:
@@ -37,10 +40,11 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
             f"max_model_len={args.max_model_len} is above the model's limit of {limit} tokens; use {limit} or less"
         )
 
-    methods = [plugin.descriptor for plugin in registry.of_kind("quantization")]
-    stored_method, settings = _stored_quantization(files, config, methods)
+    installed = {plugin.name: plugin.descriptor for plugin in reversed(registry.of_kind("quantization"))}
+    methods: Methods = [*{**separate_plugins("quantization"), **installed}.values()]  # selection asks for a missing one
+    stored_method, settings = _stored_quantization(files, asked, methods)
     method = _agreed_quantization(args, stored_method, methods, loader_name)
-    stored_with = next((one for one in methods if one.name == stored_method), None)
+    stored_with = installed.get(stored_method or "")
     return ModelDescription(
         loader=loader_name,
         loader_spec=replace(loader_spec, method=stored_with),
@@ -69,14 +73,17 @@ def _eos_token_ids(loader: Loader, model: ArchitectureSpec, vocab_size: int) -> 
     return frozenset(token for token in ids if isinstance(token, int) and 0 <= token < vocab_size)
 
 
-def _stored_quantization(files: Files, config: Any, methods: list[Descriptor]) -> tuple[str | None, Mapping[str, Any]]:
-    if settings := getattr(config, "quantization_config", None):
+def _stored_quantization(
+    files: Files, model: ArchitectureSpec, methods: Methods
+) -> tuple[str | None, Mapping[str, Any]]:
+    settings = getattr(model.config, "quantization_config", None) or getattr(model.text, "quantization_config", None)
+    if settings:
         known = (method.name for method in methods if any(map(settings.get, method.settings_keys)))
         if name := next(known, None) or settings.get("quant_method"):
-            return str(name).lower(), settings
+            return _usual_name(str(name), methods), settings
     for method in sorted(methods, key=lambda method: method.name, reverse=True):
         for beside in filter(None, map(files.json, method.side_files)):
-            return str(beside.get("quant_method") or method.name).lower(), beside
+            return _usual_name(str(beside.get("quant_method") or method.name), methods), beside
     if settings:
         raise ConfigError(
             f"quantization_config in config.json of '{files.source}' names no quant_method; add it, or install or "
@@ -85,9 +92,12 @@ def _stored_quantization(files: Files, config: Any, methods: list[Descriptor]) -
     return None, {}
 
 
-def _agreed_quantization(args: EngineArgs, stored: str | None, methods: list[Descriptor], loader: str) -> str | None:
-    asked = args.quantization and args.quantization.lower()
-    asked = next((method.name for method in methods if asked in method.aliases), asked)
+def _usual_name(name: str, methods: Methods) -> str:
+    return next((method.name for method in methods if name.lower() in method.aliases), name.lower())
+
+
+def _agreed_quantization(args: EngineArgs, stored: str | None, methods: Methods, loader: str) -> str | None:
+    asked = args.quantization and _usual_name(args.quantization, methods)
     if args.load_format not in (*_FILE_FORMATS, loader):  # vLLM's users name a method there
         if args.load_format not in (names := [method.name for method in methods]):
             raise ConfigError(

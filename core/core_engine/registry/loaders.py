@@ -10,8 +10,8 @@ from core_engine.contracts.features import SELECTOR
 from core_engine.contracts.loader import Loader, LoaderSpec
 from core_engine.loaders.files import locate
 from core_engine.loaders.tokenizer import VOCABULARIES
+from core_engine.registry.catalogue import separate_plugins
 from core_engine.registry.registry import Registry, discover, refusal
-from core_engine.registry.remedies import SEPARATE_LOADERS
 from core_engine.registry.report import Plugin
 
 
@@ -27,7 +27,7 @@ def choose_loader(
     """The one that `load_format` names, or else the first that finds its files, or else the first of all."""
     files, selector = locate(source, revision, with_weights=with_weights)
     spec = LoaderSpec(files=files, selector=selector, trust_remote_code=trust_remote_code, load_format=load_format)
-    if registry.has("loader", load_format) or load_format in SEPARATE_LOADERS:
+    if registry.has("loader", load_format) or load_format in separate_plugins("loader"):
         if not _can_select(plugin := registry.find("loader", load_format), spec):
             raise ConfigError(f"{plugin} reads whole folders, and '{source}' is none\n  fix: --load-format auto")
         return plugin.name, spec
@@ -36,8 +36,8 @@ def choose_loader(
     if with_weights or selector or not files.names(*VOCABULARIES):
         if finder := next((one for one in loaders if _finds(spec, one.descriptor.weight_files)), None):
             return finder.name, spec
-        for name, patterns in SEPARATE_LOADERS.items():
-            if _finds(spec, patterns):
+        for name, separate in separate_plugins("loader").items():
+            if _finds(spec, separate.weight_files):
                 registry.find("loader", name)  # says how to install it
     if _is_file(spec):
         raise ConfigError(f"'{source}' is a file; give the folder that holds it and the model's other files")

@@ -9,9 +9,10 @@ from packaging.utils import canonicalize_name
 from core_engine.contracts.descriptor import Descriptor
 from core_engine.contracts.errors import PluginError
 from core_engine.contracts.hooks import CONTRACTS, Kind
+from core_engine.registry.catalogue import separate_plugins
 from core_engine.registry.checks import Checker
 from core_engine.registry.discovery import installed_origins, run_hooks
-from core_engine.registry.remedies import SEPARATE_PLUGINS, pip
+from core_engine.registry.remedies import pip
 from core_engine.registry.report import (
     CORE_DISTRIBUTION,
     DISABLE_VARIABLE,
@@ -101,7 +102,8 @@ class Registry:
         return versions
 
     def _not_found(self, kind: Kind, name: str) -> str:
-        separate = SEPARATE_PLUGINS.get((kind, name))
+        catalogue = separate_plugins(kind)
+        separate = catalogue[name].distribution if name in catalogue else None
         for entry in self.broken:
             if name == entry.origin.name or separate == entry.origin.distribution:
                 return refusal(entry, [entry.problem])
@@ -109,12 +111,11 @@ class Registry:
             return f"{kind} backend {name!r} is switched off by {DISABLE_VARIABLE}\n  fix: unset {DISABLE_VARIABLE}"
         installed = list(dict.fromkeys(plugin.name for plugin in self.of_kind(kind)))
         lines = [f"no {kind} backend named {name!r} is installed (installed: {', '.join(installed) or 'none'})"]
-        known = installed + [known_name for known_kind, known_name in SEPARATE_PLUGINS if known_kind == kind]
         if separate:
             lines.append(f"{separate} has it: install it from within a checkout of core-engine or a folder of wheels")
             lines.append(f"fix: {pip('install', f'./plugins/{separate}')}")
             lines.append(f"or:  {pip('install', '--find-links', '.', separate)}")
-        elif meant := nearest(str(name), known):
+        elif meant := nearest(str(name), [*installed, *catalogue]):
             lines.append(f"did you mean {meant!r}?")
         lines += [f"{entry} might offer it, but {entry.problem.message}" for entry in self.broken]
         if disabled := disabled_names():

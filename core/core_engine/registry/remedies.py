@@ -11,24 +11,10 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from core_engine.contracts.hooks import Kind
 from core_engine.contracts.libraries import Library
 from core_engine.registry.report import DISABLE_VARIABLE, Origin, Plugin
 
 INSTALL_DRIVER = "install the device's driver, or give the container access to it"
-
-# Only for advice: the core knows nothing else of these.
-SEPARATE_PLUGINS: dict[tuple[Kind, str], str] = {
-    ("loader", "gguf"): "engine-gguf",
-    ("attention", "flashinfer"): "engine-flashinfer",
-    ("attention", "flash_attn"): "engine-flash-attn",
-    ("quantization", "awq"): "engine-awq",
-    ("quantization", "gptq"): "engine-gptq",
-    ("quantization", "bitsandbytes"): "engine-bitsandbytes",
-    ("executor", "ray"): "engine-ray",
-}
-SEPARATE_LOADERS = {"gguf": ("*.gguf", "*/*.gguf")}
-"""The files of each."""
 
 
 def pip(*words: str) -> str:

@@ -10,7 +10,7 @@ from core_engine.contracts.descriptor import CONTRACT_VERSION
 from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.hooks import CONTRACTS, Kind
 from core_engine.registry import discover
-from core_engine.registry.remedies import SEPARATE_PLUGINS
+from core_engine.registry.catalogue import separate_plugins
 from core_engine.registry.selection import FLAGS
 
 NAME = re.compile(r"[a-z][a-z0-9]*([_-][a-z0-9]+)*")
@@ -60,8 +60,8 @@ def _check_name(kind: Kind, name: str) -> None:
             f"{name[:80]!r} cannot name a plugin\n  fix: use up to {LONGEST_NAME} lower-case letters and digits, "
             "a letter first, with a single _ or - between words: my_backend"
         )
-    owners = {(plugin.kind, plugin.name): plugin.origin.distribution for plugin in discover().plugins}
-    owner = {**SEPARATE_PLUGINS, (kind, "auto"): "automatic selection", **owners}.get((kind, name))
+    owners = {one.name: one.distribution for one in separate_plugins(kind).values()} | {"auto": "automatic selection"}
+    owner = (owners | {plugin.name: plugin.origin.distribution for plugin in discover().of_kind(kind)}).get(name)
     distribution = distribution_name(kind, name)
     if owner or find_spec(distribution.replace("-", "_")):
         raise ConfigError(f"the {kind} name {name!r} is taken by {owner or distribution}\n  fix: choose another name")
