@@ -14,21 +14,26 @@ from transformers import AutoTokenizer
 WINDOW = 512
 
 
-def windows_of_prose(model: str, tokens: int) -> list[list[int]]:
+def prose() -> str:
     """The reference's paragraphs, without its grammar, code and tables, and without repeats."""
     paragraphs = (paragraph for _, text in sorted(topics.items()) for paragraph in text.split("\n\n"))
-    prose = dict.fromkeys(" ".join(text.split()) for text in paragraphs if text[:1].isalpha() and len(text) > 200)
-    ids = AutoTokenizer.from_pretrained(model).encode("\n\n".join(prose), add_special_tokens=False, verbose=False)
+    kept = dict.fromkeys(" ".join(text.split()) for text in paragraphs if text[:1].isalpha() and len(text) > 200)
+    return "\n\n".join(kept)
+
+
+def windows_of_prose(model: str, tokens: int) -> list[list[int]]:
+    ids = AutoTokenizer.from_pretrained(model).encode(prose(), add_special_tokens=False, verbose=False)
     return [ids[start : start + WINDOW] for start in range(0, min(tokens, len(ids) - WINDOW), WINDOW)]
 
 
-def perplexity(llm: LLM, windows: list[list[int]]) -> float:
+def perplexity(llm: LLM, windows: list[list[int]], *, first: int = 1) -> float:
+    """Of each window's tokens from `first` on."""
     params = SamplingParams(max_tokens=0, prompt_logprobs=0)
     results = llm.generate([{"prompt_token_ids": window} for window in windows], params, use_tqdm=False)
     logprobs = [
         entries[token].logprob
         for window, result in zip(windows, results, strict=True)
-        for token, entries in zip(window, result.prompt_logprobs or (), strict=True)
+        for token, entries in zip(window[first:], (result.prompt_logprobs or [])[first:], strict=True)
         if entries is not None
     ]
     return math.exp(-sum(logprobs) / len(logprobs))

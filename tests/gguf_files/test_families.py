@@ -1,4 +1,4 @@
-"""A tiny checkpoint of each family goes through llama.cpp's converter to Q8_0, and must still agree with transformers."""
+"""A tiny checkpoint of each family, in Q8_0 from llama.cpp's converter, must still agree with transformers."""
 
 import json
 

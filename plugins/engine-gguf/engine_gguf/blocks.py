@@ -6,20 +6,32 @@ Each function takes the blocks of a matrix, as uint8 [outputs, blocks, bytes].
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from core_engine.plugin import PackedWeight
 from gguf.quants import IQ4_NL
 from torch import Tensor
 
+from engine_gguf.threads import by_rows
+
+_CACHED_BYTES = 1 << 18
+
 
 def _fields(data: Tensor, bits: int, run: int) -> Tensor:
     """Bytes cut into fields of so many bits: the lowest field of each byte in a `run`, then the next, and so on."""
-    runs, count, mask = data.unflatten(2, (-1, run)), 8 // bits, 2**bits - 1
-    fields = data.new_empty(*runs.shape[:3], count, run)
-    fields[:, :, :, 0] = runs
-    for index in range(1, count):
-        fields[:, :, :, index] = runs >> index * bits
-    return fields.bitwise_and_(mask).flatten(2)
+    # Several times quicker than torch: NumPy moves a run as one element, and asks for huge pages.
+    (outputs, blocks, size), mask = data.shape, (2**bits - 1) * 0x0101
+    stored, fields = data.numpy().view(f"V{size}"), np.empty((outputs, blocks, size // run, 8 // bits), f"V{run}")
+    step = max(1, _CACHED_BYTES // (blocks * size))
+
+    def cut(first: int, stop: int) -> None:
+        for rows in (slice(start, min(start + step, stop)) for start in range(first, stop, step)):
+            words = stored[rows].copy().view(np.uint16)
+            for index in range(8 // bits):
+                fields[rows, ..., index] = (words >> index * bits & mask).view(fields.dtype)
+
+    by_rows(cut, outputs, stored.nbytes)
+    return torch.from_numpy(fields.view(np.uint8)).flatten(2)
 
 
 def _joined(low: Tensor, high: Tensor, shift: int) -> Tensor:
@@ -27,7 +39,7 @@ def _joined(low: Tensor, high: Tensor, shift: int) -> Tensor:
 
 
 def _half(blocks: Tensor, start: int) -> Tensor:
-    return blocks[..., start : start + 2].flatten(1).contiguous().view(torch.float16)
+    return torch.from_numpy(blocks[..., start : start + 2].numpy().view(np.float16)[..., 0].copy())
 
 
 def _weight(codes: Tensor, bits: int, scales: Tensor, *, zero: int | None = None, **parts: Any) -> PackedWeight:
@@ -53,7 +65,7 @@ def _book() -> Tensor:
 
 
 def _q8_0(blocks: Tensor) -> PackedWeight:
-    return _weight(blocks[..., 2:].contiguous().bitwise_xor_(128), 8, _half(blocks, 0), zero=128)
+    return _weight(_fields(blocks[..., 2:], 8, 32).bitwise_xor_(128), 8, _half(blocks, 0), zero=128)
 
 
 def _q4_0(blocks: Tensor) -> PackedWeight:
@@ -65,7 +77,8 @@ def _q4_1(blocks: Tensor) -> PackedWeight:
 
 
 def _five_bits(data: Tensor) -> Tensor:
-    return _joined(_fields(data[..., 4:], 4, 16), _fields(data[..., :4], 1, 1), 4)
+    high = np.unpackbits(_fields(data[..., :4], 8, 4).numpy(), bitorder="little").reshape(*data.shape[:2], 32)
+    return _joined(_fields(data[..., 4:], 4, 16), torch.from_numpy(high), 4)
 
 
 def _q5_0(blocks: Tensor) -> PackedWeight:
@@ -89,7 +102,7 @@ def _q3_k(blocks: Tensor) -> PackedWeight:
 
 def _with_minimums(blocks: Tensor, codes: Tensor, bits: int) -> PackedWeight:
     """Eight scales and minimums of 6 bits, in 12 bytes. The last four of each borrow the top bits of the first four."""
-    first, rest = blocks[..., 4:12].contiguous(), _fields(blocks[..., 12:16], 4, 4)
+    first, rest = _fields(blocks[..., 4:12], 8, 8), _fields(blocks[..., 12:16], 4, 4)
     halves = (first & 63).view(torch.int32), _joined(rest, first >> 6, 4).view(torch.int32)
     scales, minimums = (torch.stack([half[..., i] for half in halves], 2).view(torch.uint8) for i in (0, 1))
     return _weight(codes, bits, scales, offsets=minimums.flatten(1), **_supers(blocks, 0))

@@ -15,6 +15,7 @@ from torch import Tensor
 from engine_gguf.blocks import UNPACK
 from engine_gguf.header import TensorInfo
 from engine_gguf.method import COLUMNS
+from engine_gguf.threads import by_rows
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
 _EXPANDED_AT_ONCE = 1024
@@ -50,15 +51,19 @@ class View:
         info, count = self.info, self.info.shape[self.expert is not None]
         size = info.nbytes // math.prod(info.shape[: 1 + (self.expert is not None)])
         first, stop = (0, count) if self.rows is None else (int(self.rows.min()), int(self.rows.max()) + 1)
-        data = torch.empty(stop - first, size, dtype=torch.uint8)
-        try:
+        data = np.empty((stop - first, size), np.uint8)  # NumPy asks for huge pages
+
+        def read(start: int, end: int) -> None:
             with info.path.open("rb") as file:
-                file.seek(info.start + ((self.expert or 0) * count + first) * size)
-                if file.readinto(data.numpy().data) != data.nbytes:
+                file.seek(info.start + ((self.expert or 0) * count + first + start) * size)
+                if file.readinto(data[start:end].data) != (end - start) * size:
                     raise OSError("it is cut off")
+
+        try:
+            by_rows(read, len(data), data.nbytes)
         except OSError as error:
             raise ConfigError(f"cannot read the tensor {info.name} of {info.path}: {error}") from error
-        return data if self.rows is None else data.index_select(0, self.rows - first)
+        return torch.from_numpy(data if self.rows is None else data[self.rows.numpy() - first])
 
     def dense(self) -> Tensor:
         data, kind = self.stored(), self.info.kind
