@@ -1,5 +1,6 @@
 """How much more memory this process may take. Inside a container, the host's figure says too much."""
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -27,6 +28,12 @@ _V2 = _Hierarchy("sys/fs/cgroup", ("memory.max", "memory.high"), "memory.current
 
 def available_memory(root: Path = Path("/")) -> int:
     return max(0, min([psutil.virtual_memory().available, *_cgroup_headrooms(root)]))
+
+
+def return_free_memory() -> None:
+    """glibc keeps the gaps that loading leaves in its heap, which can be a tenth of a small model."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _cgroup_headrooms(root: Path) -> Iterator[int]:

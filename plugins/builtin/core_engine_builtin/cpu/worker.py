@@ -9,7 +9,7 @@ from torch import Tensor
 
 from core_engine_builtin.cpu import RECORDING
 from core_engine_builtin.cpu.collectives import GlooCollectives
-from core_engine_builtin.cpu.memory import available_memory
+from core_engine_builtin.cpu.memory import available_memory, return_free_memory
 from core_engine_builtin.cpu.recording import record, submit
 
 CACHE_SHARE = 0.5
@@ -35,6 +35,7 @@ class CpuWorker(Worker):
         return "cpu"
 
     def cache_budget(self, *, worst_case: Callable[[], None]) -> int:
+        return_free_memory()
         share = CACHE_SHARE * self.spec.memory_utilization / self.spec.placement.workers_on_host
         return int(available_memory() * share)
 
