@@ -45,6 +45,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--quantization", help="bitsandbytes quantizes a dense model while loading")
     parser.add_argument("--quantize-head", type=int, choices=(4, 8))
+    parser.add_argument("--kv-cache-dtype", default="auto", help="of the fast path")
     args = parser.parse_args()
     options: dict[str, Any] = {"quantization": args.quantization, "quantize_head": args.quantize_head}
     greedy = SamplingParams(temperature=0, max_tokens=24)
@@ -54,7 +55,7 @@ def main() -> None:
         windows = windows_of_prose(model, args.tokens)
         with LLM(model, dtype="float32", max_model_len=2 * WINDOW, **options) as llm:
             exact = perplexity(llm, windows)
-        with LLM(model, max_model_len=2 * WINDOW, **options) as llm:
+        with LLM(model, max_model_len=2 * WINDOW, kv_cache_dtype=args.kv_cache_dtype, **options) as llm:
             fast = perplexity(llm, windows)
             text = llm.generate("The capital of France is", greedy, use_tqdm=False)[0].outputs[0].text
         print(f"| {model} | {exact:.3f} | {fast:.3f} | {fast / exact - 1:+.2%} | {text!r} |", flush=True)

@@ -62,10 +62,9 @@ void PackedMatrix::multiply(const Pass& pass) const {
         isa.dequantize(weights, reinterpret_cast<float*>(pass.scratch));
         return multiply_plain(pass, isa.exact[F32], pass.scratch, prefetch);
     }
-    const auto kernel = pass.rows == 1 && kernel_.row ? kernel_.row : kernel_.tile;
     each_tile(pass, false, [&](const DenseTile& tile, int index) {
-        kernel({tile.x, tile.rows, weights, tile.sums, tile.resumed != nullptr, prefetch.ahead(index),
-                2 * prefetch.step_of(index)});
+        kernel_.tile({tile.x, tile.rows, weights, tile.sums, tile.resumed != nullptr, prefetch.ahead(index),
+                      2 * prefetch.step_of(index)});
     });
 }
 

@@ -133,7 +133,7 @@ struct PackedTile {
     PackedSlab weights;
     float* sums;  // [rows][PANEL]
     bool resume;
-    const byte* ahead;  // prefetch `step` bytes from here on with each chunk; a kernel's `row` does not
+    const byte* ahead;  // prefetch `step` bytes from here on with each chunk, unless there are few rows
     int step;
 };
 
@@ -141,7 +141,6 @@ struct PackedKernel {
     int chunk_bytes;  // of a quantized row
     void (*quantize)(const float* x, Index chunks, const PackedFormat&, byte* out, Index stride);
     void (*tile)(const PackedTile&);
-    void (*row)(const PackedTile&);  // if set, it takes a product of one row in place of `tile`
 };
 
 // A chunk of bfloat16 as integers of BITS and a sign, in 12 bits each: a magnitude, and a code of its sign and shift.

@@ -203,8 +203,7 @@ void with_scheme(const PackedFormat& format, Body body) {
 template <class Dot>
 PackedKernel packed_kernel(const PackedFormat& format) {
     PackedKernel kernel{};
-    with_scheme<Dot>(format,
-                     [&]<class S> { kernel = {sizeof(typename S::Inputs), S::quantize, packed_tile<S>, nullptr}; });
+    with_scheme<Dot>(format, [&]<class S> { kernel = {sizeof(typename S::Inputs), S::quantize, packed_tile<S>}; });
     return kernel;
 }
 

@@ -1,5 +1,5 @@
-// The packed tile for a lone row, with the same bits. It keeps the sums in registers instead of the weights, and so
-// takes about half the time once the weights are there, which a core that is shared with another thread needs.
+// The packed tile for a few rows, one after another, with the same bits. It keeps the sums in registers instead of the
+// weights, and so takes about half the time for a lone row, which a core that is shared with another thread needs.
 #pragma once
 
 #include "simd/packed.h"
@@ -7,20 +7,23 @@
 namespace engine {
 namespace {
 
+constexpr int MOST_LONE_ROWS = 3;
+
 template <class S>
-void packed_row(const PackedTile& tile) {
+void packed_row(const PackedTile& tile, int row) {
     constexpr int LINES = S::BITS * PANEL * CHUNK / 8 / LINE, STEPS = S::PASSES * WORDS;
     const PackedSlab slab = tile.weights;
     const PackedFormat& format = *slab.format;
     FactorReader reader(format, slab.panel);
+    float* const out = tile.sums + row * PANEL;
     Floats totals[PANEL_VECTORS]{};
     UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++)
-        if (tile.resume) totals[v] = load<Floats>(tile.sums + v * LANES);
+        if (tile.resume) totals[v] = load<Floats>(out + v * LANES);
     const byte* fetched = slab.panel + slab.places[0].codes - LINE;
     for (int c = 0; c < slab.chunks; c++) {
         const ChunkPlace& place = slab.places[c];
         const byte* codes = slab.panel + place.codes;
-        const auto& x = reinterpret_cast<const S::Inputs*>(tile.x)[c];
+        const auto& x = reinterpret_cast<const S::Inputs*>(tile.x)[c * tile.rows + row];
         // Only near prefetches: on Zen 3, fetching `ahead` as well costs a tenth of the bandwidth.
         for (; fetched < codes; fetched += LINE) prefetch_near(fetched);
         fetched = codes + LINES * LINE;
@@ -49,13 +52,18 @@ void packed_row(const PackedTile& tile) {
             }
         }
     }
-    UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) store(tile.sums + v * LANES, totals[v]);
+    UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) store(out + v * LANES, totals[v]);
 }
 
 Isa with_packed_row(Isa isa) {
     isa.packed = [](const PackedFormat& format) {
         PackedKernel kernel = packed_kernel<ShortDot>(format);
-        with_scheme<ShortDot>(format, [&]<class S> { kernel.row = packed_row<S>; });
+        with_scheme<ShortDot>(format, [&]<class S> {
+            kernel.tile = [](const PackedTile& tile) {
+                if (tile.rows > MOST_LONE_ROWS) return packed_tile<S>(tile);
+                for (int row = 0; row < tile.rows; row++) packed_row<S>(tile, row);
+            };
+        });
         return kernel;
     };
     return isa;
