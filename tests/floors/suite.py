@@ -18,6 +18,7 @@ TESTS = [
     "tests/engine/test_text.py",
     "tests/engine/test_tokenizer.py",
     "tests/families/test_caches.py",
+    "tests/gguf_files/test_use.py",
     "tests/model/test_fallback.py",
     "tests/cpu/test_recording.py",
     "tests/zoo",

@@ -1,7 +1,14 @@
-"""The logprobs of a prompt's own tokens, from the engine and from transformers."""
+"""A file's tokenizer, and the logprobs of a prompt's own tokens from the engine and from transformers."""
 
 import torch
 from core_engine import LLM, SamplingParams
+from core_engine.registry import discover
+from core_engine.registry.loaders import choose_loader, open_loader
+
+
+def tokenizer_of(path):
+    registry = discover()
+    return open_loader(registry, *choose_loader(registry, str(path), with_weights=False)).tokenizer(options={})
 
 
 def engine_logprobs(llm, tokens):

@@ -2,26 +2,20 @@
 
 import pytest
 from core_engine import ConfigError
-from core_engine.registry import discover
-from core_engine.registry.loaders import choose_loader, open_loader
 from engine_gguf.generation import end_ids
 from engine_gguf.header import read_header
 from engine_gguf.metadata import Metadata
 from engine_gguf.splits import SPLITS
 from tokenizers import Regex, pre_tokenizers
 
+from tests.gguf_files.scoring import tokenizer_of
+
 SEPARATOR = "\n__ggml_vocab_test__\n"
-QUICK = ["llama-spm", "phi-3", "llama-bpe", "qwen2", "gpt-2", "starcoder", "deepseek-coder", "deepseek-llm", "falcon"]
-QUICK += ["mpt", "refact", "gemma-4"]
-LARGE = [pytest.param(name, marks=pytest.mark.slow) for name in ("command-r", "qwen35")]
+QUICK = ["llama-spm", "phi-3", "llama-bpe", "qwen2", "starcoder", "deepseek-coder", "falcon"]
+OTHERS = ["gpt-2", "mpt", "refact", "deepseek-llm", "command-r", "qwen35", "gemma-4"]
 
 
-def tokenizer_of(path):
-    registry = discover()
-    return open_loader(registry, *choose_loader(registry, str(path), with_weights=False)).tokenizer(options={})
-
-
-@pytest.mark.parametrize("name", QUICK + LARGE)
+@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
 def test_token_ids_equal_llama_cpps(llama_cpp, name):
     path = llama_cpp / "models" / f"ggml-vocab-{name}.gguf"
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)

@@ -129,7 +129,7 @@ def test_with_a_model_it_says_what_would_be_chosen_and_why_from_the_config_alone
     _, result, _ = doctor(weightless, "--kernel-backend", "reference", "--block-size", 32)
     model = result["model"]
     backends = {"worker": "cpu", "attention": "mine", "kernels": "reference", "executor": "uni"}
-    assert model["chosen"] == {"architecture": "llama", **backends}
+    assert model["chosen"] == {"loader": "hf", "architecture": "llama", **backends}
     assert model["block_size"] == 32
     lost = {r["name"]: r["reasons"][0] for r in model["rejected"] if r["kind"] == "attention"}
     assert "status 9" in lost["crashes"]

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from unittest import SkipTest
 
+import numpy as np
 import pytest
 from core_engine import LLM, PluginError, SamplingParams
 from core_engine.cli.main import main
@@ -14,6 +15,7 @@ from core_engine.config.args import EngineArgs
 from core_engine.registry import choose_backends, discover
 from core_engine.registry.description import describe_model
 from core_engine.testing import assert_conforms, check
+from safetensors.numpy import load_file
 
 from tests.testing.authoring import edited, on_path, pip_install
 from tests.tiny import tiny_checkpoint
@@ -89,6 +91,26 @@ def test_it_generates_what_the_built_in_backends_do(site, model, kind, capsys):
     expected = generate(capsys, model)
     assert expected.strip()
     assert generate(capsys, model, FLAGS[kind], NAME) == expected
+
+
+def test_a_new_loader_reads_its_own_files(site, model, tmp_path, capsys):
+    folder = shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    np.savez(folder / "model.npz", **load_file(f"{model}/model.safetensors"))
+    assert generate(capsys, str(folder), "--load-format", NAME) == generate(capsys, model)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("archive[name])", "archive[name] * 2)", "the tensors of llama"),
+        ("EOFError, ", "", "it must raise a ConfigError"),
+        ("file_names(), WEIGHTS]", "file_names()]", "a batch would resume on other weights"),
+    ],
+)
+def test_a_mistake_in_a_new_loader_fails_check(site, old, new, complaint):
+    plant(site, "loader", old, new)
+    report = check("loader", NAME)
+    assert not report.passed and complaint in str(report)
 
 
 def test_a_new_architecture_runs_its_family_only_when_asked_and_as_the_fallback_does(site, tmp_path, capsys):
