@@ -19,7 +19,7 @@ from core_engine import LLM, SamplingParams
 
 from benchmarks.perplexity import WINDOW, perplexity, prose
 
-PROMPT, NEW_TOKENS, ROUNDS, WINDOWS = 512, 64, 3, 8
+PROMPT, NEW_TOKENS, ROUNDS, WINDOWS = 512, 64, 3, 12
 THREADS = str(len(os.sched_getaffinity(0)))
 START = """
 import psutil, sys, time

@@ -16,7 +16,7 @@ from core_engine.testing import assert_conforms
 from core_engine_vllm.arguments import EngineArgs as VllmArgs
 from engine_gguf.method import random_blocks
 
-from tests.gguf_files.scoring import assert_close, file_logprobs, started
+from tests.gguf_files.scoring import assert_close, file_logprobs, started, tokenizer_of
 from tests.gguf_files.writing import write_llama
 from tests.model.hub import EVERYTHING, REPOSITORY, serving
 from tests.tiny import tiny_checkpoint
@@ -98,6 +98,20 @@ def test_the_template_comes_from_the_file_and_cannot_leave_the_sandbox(tmp_path)
         assert spelled.count(2) == 1
         with pytest.raises(RequestError, match="unsafe"):
             llm.chat(messages, params, chat_template="escape")
+
+
+def test_merges_never_make_a_control_token(tmp_path):
+    kinds = gguf.TokenType
+    types = [kinds.UNKNOWN, *[kinds.CONTROL] * 2, *[kinds.BYTE] * 256, *[kinds.NORMAL] * 4, kinds.CONTROL, kinds.NORMAL]
+    keys = {"tokenizer.ggml.token_type": list(map(int, types)), "tokenizer.ggml.add_space_prefix": False}
+    tokenizer = tokenizer_of(write_llama(tmp_path / "model.gguf", keys=keys))
+    assert (tokenizer.encode("ab"), tokenizer.encode("ab", split_special_tokens=True)) == ([1, 263], [1, 260, 261])
+
+
+def test_every_stated_ending_counts(tmp_path):
+    keys = {"tokenizer.ggml.eot_token_id": 260, "tokenizer.ggml.eos_token_ids": [261, 999]}
+    model = describe_model(EngineArgs(model=str(write_llama(tmp_path / "model.gguf", keys=keys))))
+    assert model.eos_token_ids == {2, 260, 261}
 
 
 def test_sampling_defaults_come_from_the_file(tmp_path, caplog):

@@ -38,7 +38,10 @@ def end_ids(vocabulary: Metadata, tokens: Sequence[str]) -> list[int]:
         named.pop("<|end|>", None)
     if "</s>" in named and types and types[named["</s>"]] != TokenType.CONTROL:  # Gemma's is the HTML tag
         del named["</s>"]
-    stated = (token_id(vocabulary, name, len(tokens)) for name in ("eos", "eot", "eom"))
+    stated = [token_id(vocabulary, name, len(tokens)) for name in ("eos", "eot", "eom")]
+    stated += [
+        index for index in vocabulary.numbers("eos_token_ids", []) if type(index) is int and 0 <= index < len(tokens)
+    ]
     return list(dict.fromkeys([*(index for index in stated if index is not None), *named.values()]))
 
 

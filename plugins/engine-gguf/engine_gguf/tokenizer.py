@@ -35,18 +35,19 @@ def read_tokenizer(metadata: Metadata, options: Mapping[str, Any]) -> Any:
     vocabulary = {token: index for index, token in enumerate(tokens[:count])}
     if len(vocabulary) < count:
         raise keys.invalid("tokens", "a list in which no token comes twice")
+    special = (TokenType.CONTROL, TokenType.UNKNOWN)
+    controls = {token for token, index in vocabulary.items() if index in ends or types[index] in special}
 
     try:
         if kind == "gpt2":
             backend, bos = _byte_level(keys, vocabulary)
         else:
-            backend, bos = _sentencepiece(keys, vocabulary, len(tokens), ids.get("unknown")), True
+            backend, bos = _sentencepiece(keys, vocabulary, controls, len(tokens), ids.get("unknown")), True
         backend.add_tokens(
             [
-                AddedToken(token, special=special, normalized=False, rstrip=_strips(metadata, token))
-                for index, (token, one) in enumerate(zip(vocabulary, types, strict=False))
-                if (special := index in ends or one in (TokenType.CONTROL, TokenType.UNKNOWN))
-                or one == TokenType.USER_DEFINED
+                AddedToken(token, special=token in controls, normalized=False, rstrip=_strips(metadata, token))
+                for token, index in vocabulary.items()
+                if token in controls or types[index] == TokenType.USER_DEFINED
             ]
         )
     except ConfigError:
@@ -87,10 +88,13 @@ def _byte_level(keys: Metadata, vocabulary: dict[str, int]) -> tuple[Tokenizer, 
     return backend, split.bos
 
 
-def _sentencepiece(keys: Metadata, vocabulary: dict[str, int], stored: int, unknown: int | None) -> Tokenizer:
+def _sentencepiece(
+    keys: Metadata, vocabulary: dict[str, int], controls: set[str], stored: int, unknown: int | None
+) -> Tokenizer:
     """Gemma 4's files list the merges, and the others only give each piece a score."""
     is_listed = keys.text("model") == "gemma4"
     merges = _merges(keys) if is_listed else _merges_by_score(vocabulary, keys.numbers("scores", count=stored))
+    merges = [pair for pair in merges if pair[0] + pair[1] not in controls]  # or a message could spell one
     unk_token = None if unknown is None else list(vocabulary)[unknown]
     backend = Tokenizer(models.BPE(vocabulary, merges, unk_token=unk_token, byte_fallback=True))
     prefixed = keys.flag("add_space_prefix", not is_listed)
@@ -129,10 +133,11 @@ def _around(ids: Mapping[str, int], tokens: list[str]) -> processors.TemplatePro
 
 
 def _refuse_the_rest(keys: Metadata) -> None:
-    for key in ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents", "add_sep_token"):
+    additions = (f"add_{name}_token" for name in ("sep", "padding", "unknown", "mask"))
+    for key in ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents", *additions):
         keys.only(key, False)
     keys.skip("scores", "suppress_tokens", "token_type_count", "clean_spaces")
-    if unread := [key for key in keys.unread() if not key.endswith(("_token_id", "_token_ids"))]:
+    if unread := [key for key in keys.unread() if not key.endswith("_token_id")]:
         raise keys.unsupported(unread[0], _REMEDY)
 
 

@@ -119,7 +119,7 @@ def _hybrid(t: Translation) -> str:
     t.modules({"ssm_conv1d": "linear_attn.conv1d"}, usual.with_channel)
     t.tensors("ssm_a", "linear_attn.A_log", usual.log_of_rates)
     t.tensors("ssm_dt.bias", "linear_attn.dt_bias")
-    usual.lower_norms(t, but="linear_attn.norm.weight")
+    usual.lower_norms(t, but=("linear_attn.norm.weight",))
     t.set(rope_parameters=rope(t, partial=True))
     if not t.experts:
         return "qwen3_5_text"

@@ -1,6 +1,8 @@
 """The keys and tensors that most families share."""
 
+import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import torch
@@ -80,7 +82,7 @@ def attention(t: Translation, name: str = "self_attn", *, output: str = "o_proj"
 
 def rows_of(t: Translation, tensor: str, *factors: int) -> Tensor:
     """The numbers of so many rows. The file must have them first, as its keys alone could ask for any amount."""
-    count = int(torch.Size(factors).numel())
+    count = math.prod(factors)
     views = [t.pending[f"blk.{layer}.{tensor}"] for layer in t.having(tensor)]
     if wrong := next((view for view in views if view.shape[0] != count), None):
         raise misshapen(t.source, wrong.info)
@@ -116,7 +118,8 @@ def experts(t: Translation, name: str, *, router: str, projections: tuple[str, .
 def softmax_routing(t: Translation) -> None:
     t.keys.only("expert_gating_func", ExpertGatingFuncType.SOFTMAX)
     t.keys.only("expert_weights_norm", True)
-    t.keys.only("expert_weights_scale", 1)
+    for key in "expert_weights_scale", "expert_group_count", "expert_group_used_count":
+        t.keys.only(key, 0, 1)  # llama.cpp takes 0 for none
 
 
 def grouped_routing(t: Translation, bias: str) -> None:
@@ -155,11 +158,11 @@ def decoder(t: Translation, *, permuted: bool = False) -> None:
     t.modules(mlp())
 
 
-def lower_norms(t: Translation, but: str = "\0") -> None:
+def lower_norms(t: Translation, but: tuple[str, ...] = ()) -> None:
     """The converter adds the 1 that these families add to a norm's weight."""
-    for name in [name for name in t.views if name.endswith("norm.weight") and not name.endswith(but)]:
-        t.pending[name] = t.views[name]
-        t.one(name, name, lambda weight: weight - 1)
+    for name, view in t.views.items():
+        if name.endswith("norm.weight") and not name.endswith(but):
+            t.views[name] = replace(view, change=lambda weight: weight - 1)
 
 
 def with_channel(weight: Tensor) -> Tensor:
