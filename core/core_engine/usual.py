@@ -131,7 +131,9 @@ def experts(
     **fields: Any,
 ) -> Experts:
     """The router `gate`, and `experts`, which are stored one by one under `names` or else stacked."""
-    single = (Linear(f"{name}.experts.{{}}.{part}") for part in names)
+    single = [Linear(f"{name}.experts.{{}}.{part}") for part in names]
+    if names != _PROJECTIONS:  # quantizers give every family's experts the usual names
+        single = [one | Linear(f"{name}.experts.{{}}.{part}") for one, part in zip(single, _PROJECTIONS, strict=True)]
     stacked = (*Linear(f"{name}.experts.gate_up_proj").split(width, width), Linear(f"{name}.experts.down_proj"))
     gate, up, down = (one | stack for one, stack in zip(single, stacked, strict=True))
     usual: dict[str, Any] = {"gate": gate, "up": up, "down": down, "router": Linear(f"{name}.gate")}

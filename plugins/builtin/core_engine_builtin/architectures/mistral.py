@@ -31,17 +31,12 @@ class Mistral(Architecture):
         config = self.spec.text
         routing = Routing(top_k=config.num_experts_per_tok, renormalize=True)
         shape = {"count": config.num_local_experts, "width": config.intermediate_size, "routing": routing}
-        published, *others = (
-            usual.experts(config, f"{name}.{module}", names=names, **shape)
+        published, other = (  # transformers 5 has its own spelling
+            usual.experts(config, f"{name}.{module}", names=("w1", "w3", "w2"), **shape)
             for module in ("block_sparse_moe", "mlp")
-            for names in (("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj"))
         )
-        for other in others:  # transformers 5 and the quantizers each have their own spelling
-            spellings = {
-                part: getattr(published, part) | getattr(other, part) for part in ("gate", "up", "down", "router")
-            }
-            published = replace(published, **spellings)
-        return published
+        parts = ("gate", "up", "down", "router")
+        return replace(published, **{part: getattr(published, part) | getattr(other, part) for part in parts})
 
     @classmethod
     def samples(cls) -> list[dict[str, object]]:
