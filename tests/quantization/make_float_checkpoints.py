@@ -70,9 +70,18 @@ def by_modelopt(dense, out, *, recipe, only_side_file=False):
 ONE_LAYER = {"num_hidden_layers": 1}
 GPT_OSS = ONE_LAYER | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "intermediate_size": 64}
 DEEPSEEK = {
-    "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32, "first_k_dense_replace": 0,
-    "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16, "moe_intermediate_size": 32,
-    "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "first_k_dense_replace": 0,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
 }
 WITH_CACHE = modelopt.utils.update_quant_cfg_with_kv_cache_quant(
     copy.deepcopy(modelopt.FP8_DEFAULT_CFG), modelopt.FP8_KV_CFG["quant_cfg"]
