@@ -15,7 +15,7 @@
 namespace engine {
 namespace {
 
-constexpr int LANES = VECTOR_BYTES / 4;
+constexpr int LANES = VECTOR_BYTES / 4, PANEL_VECTORS = PANEL / LANES;
 constexpr int32_t LOW_NIBBLES = 0x0f0f0f0f;
 constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 
@@ -23,6 +23,7 @@ typedef float Floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t Ints __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t Words __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t Shorts __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t WrappingShorts __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t Halves __attribute__((vector_size(VECTOR_BYTES / 2)));
 
 // Through memcpy, GCC would move vectors as huge integers and then allocate their registers badly.
@@ -60,6 +61,7 @@ INLINE void store_some(float* to, Floats value, Index count) {
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Ints splat_word(const void* from) { return load<int32_t>(from) + Ints{}; }
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+INLINE Floats from_e4m3(Ints signed_bytes) { return Floats(Words(signed_bytes) << 20 & 0x87f00000) * 0x1p120f; }
 INLINE Floats magnitude(Floats value) { return Floats(Words(value) & 0x7fffffff); }
 INLINE void prefetch(const byte* address) { __builtin_prefetch(address, 0, 2); }
 // Into the first level, a little ahead of what is being read.

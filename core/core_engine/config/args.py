@@ -18,7 +18,7 @@ def option(default: Any, help: str, *, choices: tuple[Any, ...] = (), minimum: f
 @dataclass(frozen=True, kw_only=True)
 class EngineArgs:
     model: str
-    tokenizer: str | None = option(None, "A hub name or folder for the tokenizer, if not the model's own.")
+    tokenizer: str | None = option(None, "A hub name, folder or file for the tokenizer, if not the model's own.")
     revision: str | None = option(None, "The branch, tag or commit of a hub model.")
     trust_remote_code: bool = option(False, "Run Python code that comes with the checkpoint.")
     dtype: str = option(
@@ -26,12 +26,18 @@ class EngineArgs:
         "How weights and the cache are stored. auto is the checkpoint's own type; float32 also computes exactly.",
         choices=("auto", "bfloat16", "float16", "float32"),
     )
+    kv_cache_dtype: str = option(
+        "auto",
+        "Store the cache in 8 bits. auto follows dtype, fp8 is fp8_e4m3, and int8 is the more exact.",
+        choices=("auto", "int8", "fp8", "fp8_e4m3"),
+    )
     quantization: str | None = option(
-        None, "Must agree with the checkpoint. bitsandbytes on a dense checkpoint quantizes it while loading."
+        None, "Must agree with the checkpoint. A dense one is quantized while loading, if the method can do that."
     )
     quantize_head: int | None = option(None, "Quantize a dense output head to this many bits.", choices=(4, 8))
     load_format: str = option(
-        "auto", "Which weight files to read: safetensors or pt. A method's name sets quantization."
+        "auto",
+        "The loader plugin, or which weight files to read: safetensors or pt. A method's name sets quantization.",
     )
     model_impl: str = option(
         "auto", "The architecture plugin. transformers runs the model through that library's modules."

@@ -1,9 +1,14 @@
 """Names for `Descriptor.features`."""
 
+# loader: a model may be one of a folder's files, or a tag after a colon
+SELECTOR = "selector"
+
 # attention
 SLIDING_WINDOW = "sliding_window"
 SOFT_CAP = "soft_cap"
 SINKS = "sinks"
+INT8_CACHE = "int8_kv_cache"
+FP8_CACHE = "fp8_kv_cache"
 
 # kernels
 PACKED_WEIGHTS = "packed_weights"

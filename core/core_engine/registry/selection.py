@@ -23,6 +23,7 @@ from core_engine.registry.report import DISABLE_VARIABLE, Finding, Plugin, probl
 logger = logging.getLogger(__name__)
 
 FLAGS: Mapping[Kind, str] = {
+    "loader": "--load-format",
     "architecture": "--model-impl",
     "worker": "--device",
     "attention": "--attention-backend",
@@ -94,6 +95,7 @@ def choose_backends(
         max_model_len=args.max_model_len or model.max_positions,
         world_size=args.tensor_parallel_size,
         quantize_head=args.quantize_head,
+        byte_cache={"auto": None, "fp8": "fp8_e4m3"}.get(args.kv_cache_dtype, args.kv_cache_dtype),
     )
     executor = ExecutorSpec(
         device_type=device_type,
@@ -116,8 +118,9 @@ def choose_backends(
     capture = worker.capture_plan()
     recordable = selector.chosen["attention"].descriptor.features & selector.chosen["kernels"].descriptor.features
     eager = args.enforce_eager or (capture is not None and capture.feature not in recordable)
+    backends = {kind: plugin.name for kind, plugin in selector.chosen.items()}
     return Choices(
-        names={"architecture": model.architecture, **{kind: plugin.name for kind, plugin in selector.chosen.items()}},
+        names={"loader": model.loader, "architecture": model.architecture, **backends},
         setup=replace(setup, block_size=block_size(attention), enforce_eager=eager),
         device=device,
         executor=executor,

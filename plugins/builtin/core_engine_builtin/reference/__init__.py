@@ -11,7 +11,9 @@ def core_engine_attention() -> list[Descriptor]:
             implementation="core_engine_builtin.reference.attention:ReferenceAttention",
             contract="1.1",
             slow_on=("cuda",),
-            features=frozenset({features.SLIDING_WINDOW, features.SOFT_CAP, features.SINKS}),
+            features=frozenset(
+                {features.SLIDING_WINDOW, features.SOFT_CAP, features.SINKS, features.INT8_CACHE, features.FP8_CACHE}
+            ),
         )
     ]
 
