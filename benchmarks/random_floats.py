@@ -59,7 +59,8 @@ def main() -> None:
     with torch.device("meta"):
         shapes = {name: tensor.shape for name, tensor in MistralForCausalLM(config).state_dict().items()}
     for make, settings in FORMATS.items():
-        folder, tensors = args.folder / make.__name__, {}
+        folder = args.folder / make.__name__
+        tensors: dict[str, Tensor] = {}
         for name, shape in shapes.items():
             parts = make(*shape) if "_proj" in name else {"weight": torch.randn(shape).bfloat16()}
             tensors |= {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}

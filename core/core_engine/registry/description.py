@@ -41,7 +41,8 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
         )
 
     installed = {plugin.name: plugin.descriptor for plugin in reversed(registry.of_kind("quantization"))}
-    methods: Methods = [*{**separate_plugins("quantization"), **installed}.values()]  # selection asks for a missing one
+    missing = [one for name, one in separate_plugins("quantization").items() if name not in installed]
+    methods: Methods = [*installed.values(), *missing]  # selection says how to install one of those
     stored_method, settings = _stored_quantization(files, asked, methods)
     method = _agreed_quantization(args, stored_method, methods, loader_name)
     stored_with = installed.get(stored_method or "")
