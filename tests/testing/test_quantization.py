@@ -20,7 +20,10 @@ BUGS = {
         [("pack(levels, scales)", "(pack(levels, scales), levels.zero_())[0]")],
         "changed the stored",
     ),
-    "a row of zeros": ([(".clamp(min=1e-12) / 127", " / 127; scales = scales * scales / scales")], "`scales` must be finite"),
+    "a row of zeros": (
+        [(".clamp(min=1e-12) / 127", " / 127; scales = scales * scales / scales")],
+        "`scales` must be finite",
+    ),
     "coarse rounding": ([("/ 127", "/ 7")], "8 bits explain at most 2%"),
     "no samples": ([("yield QuantizedSample", "yield from ()\n        QuantizedSample")], "`samples` yields nothing"),
     "samples that raise": ([("levels = torch.arange", "1 / 0; torch.arange")], "ZeroDivisionError"),
