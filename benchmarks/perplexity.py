@@ -26,14 +26,13 @@ def windows_of_prose(model: str, tokens: int) -> list[list[int]]:
     return [ids[start : start + WINDOW] for start in range(0, min(tokens, len(ids) - WINDOW), WINDOW)]
 
 
-def perplexity(llm: LLM, windows: list[list[int]], *, first: int = 1) -> float:
-    """Of each window's tokens from `first` on."""
+def perplexity(llm: LLM, windows: list[list[int]]) -> float:
     params = SamplingParams(max_tokens=0, prompt_logprobs=0)
     results = llm.generate([{"prompt_token_ids": window} for window in windows], params, use_tqdm=False)
     logprobs = [
         entries[token].logprob
         for window, result in zip(windows, results, strict=True)
-        for token, entries in zip(window[first:], (result.prompt_logprobs or [])[first:], strict=True)
+        for token, entries in zip(window, result.prompt_logprobs or (), strict=True)
         if entries is not None
     ]
     return math.exp(-sum(logprobs) / len(logprobs))
