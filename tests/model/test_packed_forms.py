@@ -72,10 +72,14 @@ def test_kernels_that_lack_a_feature_get_the_same_numbers(form, lacking):
 @pytest.mark.parametrize(
     ("form", "change", "fault"),
     [
-        (FP8, {"codes": torch.full(SHAPE, 0x7F, dtype=torch.uint8)}, "`codes` must be finite"),
-        (FP8, {"codes": torch.full(SHAPE, 0xFF, dtype=torch.uint8)}, "`codes` must be finite"),
+        (FP8, {"codes": torch.full(SHAPE, 0x7F, dtype=torch.uint8)}, "`codes` holds values that are not finite"),
+        (FP8, {"codes": torch.full(SHAPE, 0xFF, dtype=torch.uint8)}, "`codes` holds values that are not finite"),
         (FP8, {"bits": 4}, "`floats` is 'e4m3' in 4 bits"),
-        (MXFP4, {"scales": torch.full((6, 19), 255).byte().view(torch.float8_e8m0fnu)}, "`scales` must be finite"),
+        (
+            MXFP4,
+            {"scales": torch.full((6, 19), 255).byte().view(torch.float8_e8m0fnu)},
+            "`scales` holds values that are not finite",
+        ),
         (K_QUANT, {"super_offsets": None}, "give `super_offsets`"),
         (K_QUANT, {"super_groups": torch.full((19,), 3, dtype=torch.int32)}, "`super_groups` must lie in 0 to 2"),
         (K_QUANT, {"offsets": torch.zeros(6, 18)}, "`offsets` is torch.float32 [6, 18]"),

@@ -22,7 +22,7 @@ BUGS = {
     ),
     "a row of zeros": (
         [(".clamp(min=1e-12) / 127", " / 127; scales = scales * scales / scales")],
-        "`scales` must be finite",
+        "`scales` holds values that are not finite",
     ),
     "coarse rounding": ([("/ 127", "/ 7")], "8 bits explain at most 2%"),
     "no samples": ([("yield QuantizedSample", "yield from ()\n        QuantizedSample")], "`samples` yields nothing"),

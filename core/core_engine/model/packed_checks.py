@@ -55,10 +55,10 @@ def _faults(weight: PackedWeight, shape: tuple[int, int]) -> Iterator[str]:
         if limit is not None and not _is_below(tensor, limit):
             yield f"`{name}` must lie in 0 to {limit - 1}"
         if tensor.is_floating_point() and not tensor.float().isfinite().all():
-            yield f"`{name}` must be finite"
+            yield f"`{name}` holds values that are not finite"
     # As unsigned bytes the negative codes are the highest, and as signed ones the positive codes.
     if not_finite and max(int(weight.codes.amax()) - 128, int(weight.codes.view(torch.int8).amax())) >= not_finite:
-        yield "`codes` must be finite"
+        yield "`codes` holds values that are not finite"
 
 
 def _is_below(tensor: Tensor, limit: int) -> bool:
