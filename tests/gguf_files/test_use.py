@@ -140,7 +140,7 @@ def test_a_scale_that_is_not_finite_is_refused(tmp_path):
     blocks = torch.full((265, 68), 255, dtype=torch.uint8).numpy()
     kind = gguf.GGMLQuantizationType.Q8_0
     path = write_llama(tmp_path / "model.gguf", edit=lambda w: w.add_tensor("output.weight", blocks, raw_dtype=kind))
-    with pytest.raises(ConfigError, match=r"lm_head.*must be finite"):
+    with pytest.raises(ConfigError, match=r"lm_head.*not finite"):
         started(path)
 
 

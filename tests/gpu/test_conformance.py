@@ -33,7 +33,7 @@ def test_the_triton_backends_conform(device, plugin, share, shares, dtype):
     results = list(run_cases(cases[len(cases) * share // shares : len(cases) * (share + 1) // shares]))
     others = [result for result in results if result.status != "passed"]
     assert len(others) < len(results)
-    assert "\n".join(str(result) for result in others if not result.detail.endswith("_cache is not claimed")) == ""
+    assert "\n".join(str(result) for result in others if not result.detail.endswith("_kv_cache is not claimed")) == ""
 
 
 @pytest.mark.parametrize("plugin", ["worker:cuda"])
