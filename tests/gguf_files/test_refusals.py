@@ -89,6 +89,7 @@ def test_a_file_that_is_cut_off_anywhere_is_refused(whole, registry, tmp_path):
         ({"llama.context_length": 2**30}, "llama.context_length"),
         ({"llama.embedding_length": 128}, "the 64 that token_embd.weight has"),
         ({"llama.attention.head_count": "two"}, "must be a whole number"),
+        ({"llama.attention.head_count": 2**20}, "at most the model's width"),
         ({"llama.attention.key_length": 2**20}, "blk.0.attn_q.weight .* has shape"),
         ({"llama.attention.layer_norm_rms_epsilon": float("nan")}, "must be finite"),
         ({"llama.attention.causal": False}, "llama.attention.causal to False, which engine-gguf does not implement"),
@@ -108,6 +109,22 @@ def test_a_file_that_is_cut_off_anywhere_is_refused(whole, registry, tmp_path):
 def test_a_key_that_cannot_be_honoured_is_named(registry, tmp_path, keys, message):
     with pytest.raises(ConfigError, match=message):
         read(write_llama(tmp_path / "model.gguf", keys=keys), registry)
+
+
+def test_a_packed_vector_is_refused(registry, tmp_path):
+    def add(writer):
+        writer.add_tensor("output.bias", np.zeros(68, np.uint8), raw_dtype=GGMLQuantizationType.Q8_0)
+
+    with pytest.raises(ConfigError, match=r"output.bias .* has shape \[64\]"):
+        read(write_llama(tmp_path / "model.gguf", edit=add), registry)
+
+
+def test_more_experts_than_any_model_has_are_refused(registry, tmp_path):
+    def add(writer):
+        writer.add_tensor("blk.0.ffn_gate_inp.weight", np.zeros((1, 64), np.float32))
+
+    with pytest.raises(ConfigError, match="expert_count"):
+        read(write_llama(tmp_path / "model.gguf", keys={"llama.expert_count": 2**16 + 1}, edit=add), registry)
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,12 @@ from core_engine import ConfigError, RequestError, SamplingParams
 from core_engine.cli.batch.identity import identify
 from core_engine.cli.main import main
 from core_engine.config.args import EngineArgs
+from core_engine.loaders.hub import _Cache
 from core_engine.registry.description import describe_model
 from core_engine.testing import assert_conforms
 from core_engine_vllm.arguments import EngineArgs as VllmArgs
+from engine_gguf.generation import end_ids
+from engine_gguf.metadata import Metadata
 from engine_gguf.method import random_blocks
 
 from tests.gguf_files.scoring import assert_close, file_logprobs, started, tokenizer_of
@@ -98,6 +101,44 @@ def test_the_template_comes_from_the_file_and_cannot_leave_the_sandbox(tmp_path)
         assert spelled.count(2) == 1
         with pytest.raises(RequestError, match="unsafe"):
             llm.chat(messages, params, chat_template="escape")
+
+
+@pytest.mark.parametrize(("adds_bos", "ids"), [(True, [1, 264]), (False, [264])])
+def test_a_chat_gets_the_bos_that_its_template_leaves_out(tmp_path, adds_bos, ids):
+    template = "  {% for message in messages %}{{ message.content }}{% endfor %}"
+    keys = {"tokenizer.chat_template": template, "tokenizer.ggml.add_bos_token": adds_bos}
+    with started(write_llama(tmp_path / "model.gguf", keys=keys)) as llm:
+        assert llm.chat([{"role": "user", "content": "ab"}], SamplingParams(max_tokens=1))[0].prompt_token_ids == ids
+
+
+def test_yarn_has_the_scale_that_llama_cpp_gives_it(tmp_path, caplog):
+    yarn = {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}
+    expected = file_logprobs(write_llama(tmp_path / "a.gguf", keys=yarn), TOKENS)
+    stated = write_llama(tmp_path / "b.gguf", keys=yarn | {"llama.rope.scaling.yarn_attn_factor": 0.878})
+    assert file_logprobs(stated, TOKENS).equal(expected)
+    assert caplog.text.count("b.gguf' has a yarn_attn_factor of 0.878") and "a.gguf' has" not in caplog.text
+
+
+def test_solar_goes_on_after_an_end():
+    tokens = ["a", "<|end|>", "<|calls|>", "<|flush|>"]
+    assert end_ids(Metadata("", {}), tokens) == [2, 3]
+    assert end_ids(Metadata("", {}), tokens[:2]) == [1]
+
+
+def test_a_file_without_the_suffix_is_read_when_the_format_is_named(tmp_path):
+    expected = file_logprobs(path := write_llama(tmp_path / "model.gguf"), TOKENS)
+    blob = path.rename(tmp_path / "sha256-0a1b")
+    with pytest.raises(ConfigError, match="--load-format"):
+        started(blob)
+    assert file_logprobs(blob, TOKENS, load_format="gguf").equal(expected)
+
+
+def test_half_of_a_split_model_is_not_taken_for_a_cached_one(hub):
+    file_logprobs(f"{REPOSITORY}:Q8_0", TOKENS)
+    cache = _Cache(REPOSITORY, "Q8_0")
+    assert cache.has_weights(hub.commit)
+    next(cache.folder.rglob("*00002-of-00002.gguf")).unlink()
+    assert not cache.has_weights(hub.commit)
 
 
 def test_merges_never_make_a_control_token(tmp_path):

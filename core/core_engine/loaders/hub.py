@@ -20,6 +20,7 @@ T = TypeVar("T")
 PATIENCE = 15.0
 _PATIENCE_WITH_A_CACHE = 2.0
 _COMMIT = re.compile("[0-9a-f]{40}")
+_PART = re.compile(r"-\d{5}-of-(\d{5})")
 _NEARLY_UNIVERSAL = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
 
 
@@ -106,7 +107,8 @@ class _Cache:
     def has_weights(self, commit: str) -> bool:
         root = self.folder / "snapshots" / commit
         if self._selector:
-            return any(self._selector in path.relative_to(root).as_posix().lower() for path in root.rglob("*.*"))
+            names = {path.relative_to(root).as_posix().lower() for path in root.rglob("*.*")}
+            return any(self._selector in name and names.issuperset(_all_parts(name)) for name in names)
         return any(path.suffix in (".safetensors", ".bin") for path in root.glob("*"))
 
     def _is_whole(self, commit: str) -> bool:
@@ -187,3 +189,8 @@ def _remedy(error: Exception) -> str:
     if isinstance(error, OSError) and error.errno:
         return "make HF_HUB_CACHE a writable folder with room, and try again"
     return "check the connection, HF_ENDPOINT and HF_HUB_OFFLINE, and try again"
+
+
+def _all_parts(name: str) -> list[str]:
+    count = int(part[1]) if (part := _PART.search(name)) else 1
+    return [_PART.sub(f"-{number:05}-of-{count:05}", name) for number in range(1, count + 1)]

@@ -40,7 +40,10 @@ def choose_loader(
             if _finds(spec, separate.weight_files):
                 registry.find("loader", name)  # says how to install it
     if _is_file(spec):
-        raise ConfigError(f"'{source}' is a file; give the folder that holds it and the model's other files")
+        raise ConfigError(
+            f"'{source}' is a file; give the folder that holds it and the model's other files, "
+            "or name the file's format with --load-format"
+        )
     if selector:
         raise ConfigError(f"no installed loader finds a model for '{selector}' in '{files.source}'; check the name")
     if not loaders:

@@ -1,5 +1,6 @@
 """Which of a folder's or repository's files are the model, and their headers as one."""
 
+import glob
 import re
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -22,7 +23,10 @@ class Contents:
 
 def file_names(spec: LoaderSpec) -> list[str]:
     """The one file, or all parts in order, whichever of them was named."""
-    name = spec.selector if spec.selector.lower().endswith(".gguf") else _chosen(spec)
+    is_file = spec.selector.lower().endswith(".gguf") or (
+        spec.selector and spec.files.names(glob.escape(spec.selector))
+    )
+    name = spec.selector if is_file else _chosen(spec)
     if not (part := _PART.search(name)):
         return [name]
     return [_PART.sub(f"-{number:05}-of-{part[2]}", name) for number in range(1, max(1, int(part[2])) + 1)]

@@ -11,6 +11,7 @@ _ENDINGS = frozenset(
     [
         *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|return|>"),
         *("<|call|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<end_of_utterance>", "<EOT>"),
+        *("<|calls|>", "<|flush|>", "[EOS]", "[EOT]"),
         "<\N{FULLWIDTH VERTICAL LINE}end▁of▁sentence\N{FULLWIDTH VERTICAL LINE}>",
     ]
 )
@@ -34,7 +35,9 @@ def end_ids(vocabulary: Metadata, tokens: Sequence[str]) -> list[int]:
     """A file keeps one id where the model had a list, so the others are known by their spelling, as in llama.cpp."""
     types = vocabulary.numbers("token_type", None, count=len(tokens))
     named = {token: index for index, token in enumerate(tokens) if token in _ENDINGS or token == "</s>"}
-    if "<|return|>" in named:  # Harmony's replies go on after each <|end|>
+    if (
+        "<|return|>" in named or {"<|calls|>", "<|flush|>"} <= named.keys()
+    ):  # Harmony's and Solar's replies go on after each <|end|>
         named.pop("<|end|>", None)
     if "</s>" in named and types and types[named["</s>"]] != TokenType.CONTROL:  # Gemma's is the HTML tag
         del named["</s>"]

@@ -18,6 +18,8 @@ logger = logging.getLogger("core_engine.gguf")
 _SPACE = "▁"
 _LONGEST_PIECE = 512
 """SentencePiece's own limit."""
+_BOS_LINE = "{% if true %}{{ bos_token }}{% endif %}\n"
+"""A block swallows the line's end, and leaves the template at the start of a line."""
 _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _REMEDY = "name the model's own tokenizer with `tokenizer` (--tokenizer), as a hub name or a folder"
 
@@ -59,7 +61,8 @@ def read_tokenizer(metadata: Metadata, options: Mapping[str, Any]) -> Any:
     _refuse_the_rest(keys)
 
     named = {_NAMED[name]: tokens[index] for name, index in ids.items() if index in backend.get_added_tokens_decoder()}
-    settings = named | {"chat_template": _templates(metadata), "clean_up_tokenization_spaces": False}
+    templates = _templates(metadata, named.get("bos_token") if wanted["bos"] else None)
+    settings = named | {"chat_template": templates, "clean_up_tokenization_spaces": False}
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **{**settings, **options})
     around = {name: ids[name] for name, is_wanted in wanted.items() if is_wanted and name in ids}
     tokenizer.backend_tokenizer.post_processor = _around(around, tokens)
@@ -141,8 +144,14 @@ def _refuse_the_rest(keys: Metadata) -> None:
         raise keys.unsupported(unread[0], _REMEDY)
 
 
-def _templates(metadata: Metadata) -> str | dict[str, str] | None:
+def _templates(metadata: Metadata, bos: str | None) -> str | dict[str, str] | None:
     """They are only text here. The core renders them in the same sandbox as a folder's."""
-    default, others = metadata.text("tokenizer.chat_template", None), metadata.under("tokenizer.chat_template.")
-    named = {name: others.text(name) for name in others.unread()}
-    return ({"default": default} if default else {}) | named if named else default
+
+    def with_bos(template: str) -> str:
+        """llama.cpp adds it to a chat too, so some exporters take it out of the template."""
+        is_written = not template or bos is None or bos in template or "bos_token" in template
+        return template if is_written else f"{_BOS_LINE}{template}"
+
+    default, others = with_bos(metadata.text("tokenizer.chat_template", "")), metadata.under("tokenizer.chat_template.")
+    named = {name: with_bos(others.text(name)) for name in others.unread()}
+    return ({"default": default} if default else {}) | named if named else default or None

@@ -14,7 +14,8 @@ from engine_gguf.views import View, check_type, misshapen
 Change = Callable[[Tensor], Tensor]
 
 _MOST_LAYERS = 1024
-_MOST_EXPERTS = 4096
+_MOST_EXPERTS = 2**16
+"""In all the layers together."""
 _TOWERS = ("v.", "a.", "mm.")
 
 
@@ -33,7 +34,9 @@ class Translation:
         for view in self.pending.values():
             check_type(self.source, view.info)
         self.experts: int = (
-            self.keys.size("expert_count", most=_MOST_EXPERTS) if self.having("ffn_gate_inp.weight") else 0
+            self.keys.size("expert_count", most=_MOST_EXPERTS // self.layers)
+            if self.having("ffn_gate_inp.weight")
+            else 0
         )
         self.views: dict[str, View] = {}
         self.computed: dict[str, Callable[[], Tensor]] = {}

@@ -84,7 +84,7 @@ def misshapen(source: str, info: TensorInfo) -> ConfigError:
 
 
 def check_type(source: str, info: TensorInfo) -> None:
-    if info.kind.name in _FLOATS or info.kind.name in UNPACK:
+    if info.kind.name in _FLOATS or (info.kind.name in UNPACK and len(info.shape) > 1):
         return
     try:
         dequantize(np.zeros(info.nbytes // math.prod(info.shape[:-1]), np.uint8), info.kind)

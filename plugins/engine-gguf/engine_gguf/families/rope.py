@@ -1,11 +1,14 @@
 """`rope_parameters`, from a file's keys and its tensors of factors."""
 
+import logging
 import math
 from typing import Any
 
 from engine_gguf.families.usual import FULL, SLIDING
 from engine_gguf.translation import Translation
 from engine_gguf.views import misshapen
+
+logger = logging.getLogger("core_engine.gguf")
 
 _UNTURNED = 1e20
 """The converter stops a pair from turning by dividing its frequency by a huge factor."""
@@ -57,9 +60,12 @@ def _scaling(t: Translation) -> dict[str, Any]:
     if kind != "yarn":
         return {}
     keys.only("rope.scaling.yarn_ext_factor", 1, -1)
+    usual = 1 + math.log(factor) / 10
+    if not math.isclose(scale := keys.number("rope.scaling.yarn_attn_factor", usual), usual, rel_tol=1e-4):
+        # The converter writes it from either of two settings, and transformers ignores the commoner one too.
+        logger.warning("'%s' has a yarn_attn_factor of %g, which as in llama.cpp is not applied", t.source, scale)
     stated = {
         "original_max_position_embeddings": keys.size("rope.scaling.original_context_length", length),
-        "attention_factor": keys.number("rope.scaling.yarn_attn_factor", None),
         "beta_fast": keys.number("rope.scaling.yarn_beta_fast", None),
         "beta_slow": keys.number("rope.scaling.yarn_beta_slow", None),
         "truncate": keys.flag("rope.scaling.yarn_truncate", None),

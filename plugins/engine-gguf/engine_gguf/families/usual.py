@@ -61,8 +61,8 @@ def common(t: Translation, key: str, layers: Iterable[int] | None = None, defaul
 
 def heads(t: Translation) -> None:
     keys, count = t.keys, common(t, "attention.head_count")
-    if not count:
-        raise keys.invalid("attention.head_count", "at least 1")
+    if not 1 <= count <= t.settings["hidden_size"]:
+        raise keys.invalid("attention.head_count", "at least 1, and at most the model's width")
     size = keys.size("attention.key_length", t.settings["hidden_size"] // count)
     keys.only("attention.value_length", size)
     shared = common(t, "attention.head_count_kv", default=count)
