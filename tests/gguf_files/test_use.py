@@ -83,10 +83,11 @@ def test_nothing_beside_the_file_is_read(tmp_path):
         assert (llm.engine.model.dtype, llm.get_tokenizer().encode("ab")) == ("float16", [1, 264])
 
 
-def test_another_tokenizer_replaces_a_vocabulary_that_cannot_be_read(tmp_path):
+def test_another_tokenizer_replaces_a_vocabulary_that_cannot_be_read(tmp_path, caplog):
     path = write_llama(tiny_checkpoint(tmp_path) / "model.gguf", keys={"tokenizer.ggml.model": "novel"})
     with started(path, tokenizer=str(tmp_path)) as llm:
         assert llm.get_tokenizer().bos_token_id == 0
+    assert "and the model 265, so it is probably another model's" in caplog.text
 
 
 def test_the_template_comes_from_the_file_and_cannot_leave_the_sandbox(tmp_path):
@@ -139,6 +140,30 @@ def test_half_of_a_split_model_is_not_taken_for_a_cached_one(hub):
     assert cache.has_weights(hub.commit)
     next(cache.folder.rglob("*00002-of-00002.gguf")).unlink()
     assert not cache.has_weights(hub.commit)
+
+
+def test_a_download_that_was_preallocated_and_never_finished_is_refused(tmp_path):
+    whole = (path := write_llama(tmp_path / "model.gguf")).read_bytes()
+    start = gguf.GGUFReader(path).data_offset + 100
+    path.write_bytes(whole[:start].ljust(len(whole), b"\0"))
+    with pytest.raises(ConfigError, match=r"norm.weight .* is all zeros"):
+        started(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "hint"),
+    [("", "is empty"), ("\n<!DOCTYPE html>", "a web page"), ("version https://git-lfs.github.com/", "git lfs pull")],
+)
+def test_what_was_saved_in_place_of_the_model_is_named(tmp_path, content, hint):
+    (path := tmp_path / "model.gguf").write_text(content)
+    with pytest.raises(ConfigError, match=hint):
+        started(path)
+
+
+def test_a_link_that_leads_nowhere_is_named(tmp_path):
+    (link := tmp_path / "model.gguf").symlink_to(tmp_path / "gone")
+    with pytest.raises(ConfigError, match="leads nowhere"):
+        started(link)
 
 
 def test_merges_never_make_a_control_token(tmp_path):

@@ -95,4 +95,6 @@ def locate(source: str, revision: str | None, *, with_weights: bool = True) -> t
     name, _, selector = source.rpartition(":") if ":" in source else (source, "", "")
     if name and (folder := Path(name).expanduser()).is_dir():
         return ModelFiles(str(folder.resolve())), selector
+    if path.is_symlink():
+        raise ConfigError(f"{path} is a link that leads nowhere; copy or download the model again")
     return ModelFiles(name, *hub.list_files(name, revision, with_weights=with_weights, selector=selector)), selector

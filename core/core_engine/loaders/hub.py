@@ -35,7 +35,7 @@ def list_files(
     try:
         validate_repo_id(repository)
     except ValueError:
-        raise ConfigError(f"'{repository}' is no folder here and no name on the hub; check the path") from None
+        raise ConfigError(f"'{repository}' is no file or folder here and no name on the hub; check the path") from None
     cache = _Cache(repository, selector)
     cached = cache.commit(revision)
     if cached == revision and (names := cache.listing(revision)):
@@ -49,8 +49,8 @@ def list_files(
     except Exception as error:  # the hub's client lets its transport's errors through
         if cached is None or not (is_usable or cache.listing(cached)):  # a guessed list must not guide a download
             raise ConfigError(
-                f"'{repository}' at revision '{revision}' is no folder here and could not be fetched from the hub "
-                f"({_cause(error)}); {_remedy(error)}"
+                f"'{repository}' at revision '{revision}' is no file or folder here and could not be fetched "
+                f"from the hub ({_cause(error)}); {_remedy(error)}"
             ) from error
         logger.warning("using the cached '%s', as the hub failed: %s", repository, _cause(error))
         return cached, cache.listing(cached) or cache.presumed_listing(cached)

@@ -1,5 +1,6 @@
 """Choosing the loader for a name or path. File names decide, so only the chosen one is imported."""
 
+import logging
 from collections.abc import Iterable
 from fnmatch import fnmatch
 from typing import Any
@@ -13,6 +14,8 @@ from core_engine.loaders.tokenizer import VOCABULARIES
 from core_engine.registry.catalogue import separate_plugins
 from core_engine.registry.registry import Registry, discover, refusal
 from core_engine.registry.report import Plugin
+
+logger = logging.getLogger(__name__)
 
 
 def choose_loader(
@@ -61,7 +64,13 @@ def load_tokenizer(model: ModelDescription, other_source: str | None, registry: 
     registry, chosen = registry or discover(), (model.loader, model.loader_spec)
     if other_source:
         chosen = choose_loader(registry, other_source, trust_remote_code=model.trust_remote_code, with_weights=False)
-    return open_loader(registry, *chosen).tokenizer(options={})
+    tokenizer = open_loader(registry, *chosen).tokenizer(options={})
+    if other_source and tokenizer.vocab_size > model.vocab_size:
+        logger.warning(
+            "the tokenizer '%s' has %d tokens and the model %d, so it is probably another model's",
+            *(other_source, tokenizer.vocab_size, model.vocab_size),
+        )
+    return tokenizer
 
 
 def _can_select(plugin: Plugin, spec: LoaderSpec) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from core_engine.config.args import EngineArgs
 from core_engine.config.model import ModelDescription
 from core_engine.config.setup import ModelSetup
+from core_engine.contracts import features
 from core_engine.contracts.errors import PluginError
 from core_engine.contracts.executor import ExecutorSpec
 from core_engine.contracts.hooks import Kind
@@ -210,7 +211,8 @@ class _Selector:
         problems = self._unfit(plugin, specs)
         if plugin is not asked:
             if asked is not None:
-                return [*problems, _lost(f"{asked.name} was asked for")]
+                why = "reads this model" if plugin.kind == "quantization" else "was asked for"
+                return [*problems, _lost(f"{asked.name} {why}")]
             if plugin.descriptor.priority < 0:
                 return [*problems, _lost("it is used only when asked for by name")]
             if plugin.kind in self.chosen:
@@ -233,7 +235,9 @@ class _Selector:
             message = f"it runs on {' or '.join(descriptor.devices)}, and the device is {worker.descriptor.devices[0]}"
             problems.append(_lost(f"{message} ({'; '.join(why)})" if why else message))
         if lacking := {feature for spec in specs for feature in spec.features} - descriptor.features:
-            problems.append(_lost(f"it does not support {', '.join(sorted(lacking))}, which is needed here"))
+            message = f"it does not support {', '.join(sorted(lacking))}, which is needed here"
+            remedy = "--kv-cache-dtype auto" if lacking <= {features.INT8_CACHE, features.FP8_CACHE} else ""
+            problems.append(Finding("unavailable", message, remedy))
         return problems
 
     def _named_for_other_devices(self, worker: Plugin) -> list[Plugin]:

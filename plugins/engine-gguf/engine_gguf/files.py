@@ -64,7 +64,7 @@ def read_contents(spec: LoaderSpec) -> Contents:
         if (stated := (split.size("no", 0, least=0), split.size("count", 1, least=0) or 1)) != (number, len(names)):
             raise ConfigError(
                 f"{path} is part {stated[0] + 1} of {stated[1]}, and its name does not say so\n"
-                "  fix: give the parts their names again, such as model-00001-of-00002.gguf"
+                f"  fix: name the parts, or the links to them, as in model-{stated[0] + 1:05}-of-{stated[1]:05}.gguf"
             )
         if twice := next((info.name for info in infos if info.name in tensors), None):
             raise ConfigError(f"two parts of '{spec.source}' hold the tensor {twice:.80}; download them again")

@@ -55,13 +55,27 @@ class Strings:
             yield data[start:stop].decode(errors="backslashreplace")
 
 
+def _remedy_for(start: bytes) -> str:
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, so run `git lfs pull`"
+    if start.lstrip().startswith(b"<"):
+        return "it is a web page, so download the file that the page links to, or name it as owner/repo:file.gguf"
+    return "copy or download it again" if start else "it is empty, so copy or download it again"
+
+
 def read_header(path: Path) -> tuple[dict[str, Any], list[TensorInfo]]:
     try:
         with path.open("rb") as file:
-            if (magic := file.read(4)) != b"GGUF":
-                raise ValueError(f"it begins with {magic!r}, and a GGUF file with the magic number b'GGUF'")
+            start = file.read(64)
+        if not start.startswith(b"GGUF"):
+            raise ConfigError(
+                f"{path} is no GGUF file: it begins with {start[:4]!r}, not with the magic number b'GGUF'\n"
+                f"  fix: {_remedy_for(start)}"
+            )
         reader = _Reader(path)
         metadata = {key: _value(field) for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    except ConfigError:
+        raise
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, KeyError, IndexError) as error:

@@ -63,6 +63,11 @@ class View:
             by_rows(read, len(data), data.nbytes)
         except OSError as error:
             raise ConfigError(f"cannot read the tensor {info.name} of {info.path}: {error}") from error
+        # No model has a norm of zeros, and every layer has norms, so this finds the holes of an unfinished download.
+        if info.name.endswith("norm.weight") and not data.any():
+            raise ConfigError(
+                f"the tensor {info.name} of {info.path} is all zeros\n  fix: finish or repeat the download"
+            )
         return torch.from_numpy(data if self.rows is None else data[self.rows.numpy() - first])
 
     def dense(self) -> Tensor:

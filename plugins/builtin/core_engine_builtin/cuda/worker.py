@@ -30,7 +30,7 @@ class CudaWorker(Worker):
         index, count = spec.placement.device_index, torch.cuda.device_count()
         if index >= count:
             raise ConfigError(
-                f"a worker needs GPU number {index}, and its process sees only {count}\n"
+                f"{index + 1} GPUs are needed, and the worker sees {count}\n"
                 "  fix: lower tensor_parallel_size or data_parallel_size, or widen CUDA_VISIBLE_DEVICES"
             )
         torch.cuda.set_device(index)
@@ -45,7 +45,7 @@ class CudaWorker(Worker):
         if torch.version.cuda is None:
             return [f"torch {torch.__version__} is built without CUDA"]
         if not torch.cuda.is_available():
-            return ["torch finds no NVIDIA card with a working driver"]
+            return ["torch finds no NVIDIA card with a working driver, among those that CUDA_VISIBLE_DEVICES allows"]
         return []
 
     @classmethod
