@@ -59,7 +59,7 @@ def test_they_match_transformers_on_one_rank_and_on_two(checkpoint, case, tmp_pa
     packed, expected = packed_copy(checkpoint, case, tmp_path)
     options = {"method": Everywhere, "kernel_features": EVERY_FORM}
     driver = Driver(packed, **options)
-    assert driver.cost is None
+    assert not driver.cost
     assert_close(driver.logprobs(PROMPT), expected)
     assert_close(parallel_logprobs(packed, 2, PROMPT, **options), expected)
 
@@ -84,7 +84,7 @@ def test_a_tied_table_is_handed_over_once(checkpoint, tmp_path):
 def test_kernels_without_packed_tables_get_dense_ones_and_the_cost_is_told(checkpoint, tmp_path):
     packed, expected = packed_copy(checkpoint, "gemma4_text", tmp_path)
     driver = Driver(packed, method=Everywhere)
-    assert driver.cost.startswith("lack packed_embeddings, so ")
+    assert driver.cost["kernels"].startswith("lack packed_embeddings, so ")
     assert_close(driver.logprobs(PROMPT), expected)
 
 

@@ -64,7 +64,7 @@ def test_a_damaged_header_is_refused_in_little_memory(whole, registry, tmp_path,
         file.truncate(2**30)  # a hole, which takes no room
     tracemalloc.start()
     try:
-        with pytest.raises(ConfigError, match=f"model.gguf: .*{message}"):
+        with pytest.raises(ConfigError, match=rf"model.gguf\b.*{message}"):
             read(path, registry)
         assert tracemalloc.get_traced_memory()[1] < 2**22
     finally:

@@ -63,6 +63,8 @@ def test_logits_exist_only_for_rows_that_need_them_and_a_few_at_a_time(llama, wo
 
     monkeypatch.setattr(runner, "LOGIT_ROWS", 8)
     driver, expected = Driver(llama, kernels=Watching, worker=worker), expected_logprobs(llama)
+    assert max(rows, default=0) <= 8  # of the steps that warm an accelerator up
+    rows.clear()
     step = driver.step((0, 0, TOKENS))
     assert driver.run(replace(step, draws=())).token_ids == [] == rows
 

@@ -11,6 +11,7 @@ from core_engine.plugin import PagedCache, TransformersSpec
 from core_engine.registry import choose_backends, discover
 
 BASES = {
+    "loader": "from core_engine_builtin.loaders.hf import Transformers as Base",
     "architecture": "from core_engine_builtin.architectures.mistral import Mistral as Base",
     "attention": "from core_engine_builtin.reference.attention import ReferenceAttention as Base",
     "kernels": "from core_engine_builtin.reference.kernels import ReferenceKernels as Base",

@@ -13,6 +13,7 @@ from core_engine.contracts.executor import ExecutorSpec
 from core_engine.contracts.features import REMOTE_DEVICES
 from core_engine.contracts.worker import DeviceSpec
 from core_engine.registry.registry import Registry, discover
+from core_engine.registry.report import status_of
 from core_engine.registry.selection import Choices, choose_backends, objections
 
 
@@ -62,7 +63,9 @@ def _lacking_here(registry: Registry, args: EngineArgs, model: ModelDescription)
             cls = registry.checker.load(worker)[0]
             if cls is not None and not objections(worker, cls, [DeviceSpec(dtype=model.dtype)]):
                 break
-            lacking.append(worker.descriptor.devices[0])
+            # A worker that breaks its contract does so on every host.
+            if status_of(registry.checker.read(worker).own) != "incompatible":
+                lacking.append(worker.descriptor.devices[0])
     return lacking
 
 

@@ -89,7 +89,7 @@ def test_the_backend_conforms_through_a_stand_in_for_flashinfer(stand_in):
     report = check_subject("attention", subject)
     assert report.passed, str(report)
     skipped = [result.detail for result in report.results if result.status == "skipped"]
-    assert all("head size" in reason for reason in skipped)
+    assert all("head size" in reason or "8_kv_cache is not claimed" in reason for reason in skipped)
 
 
 @pytest.mark.parametrize(

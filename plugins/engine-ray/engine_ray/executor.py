@@ -36,10 +36,11 @@ class RayExecutor(RemoteExecutor):
     def call_beside_device(cls, *, spec: ExecutorSpec, call: Callable[[], T], required: bool) -> T | None:
         if executor_in_task(spec) is not None or not (session.is_initialized() or session.cluster_address()):
             return None  # the workers will live on this host
-        one, demand = replace(spec, world_size=1, num_replicas=1), reservation.demand_of(spec)
+        one = replace(spec, world_size=1, num_replicas=1)
         with ExitStack() as cleanup:
             with session.LOCK:
                 session.connect()
+                demand = reservation.demand_of(spec)
                 if not required and not any(demand.resource in node.resources for node in reservation.nodes().values()):
                     return None
                 group = reservation.reserve(one, demand, cleanup)
