@@ -82,6 +82,7 @@ void execute(std::span<const Operation> operations, int threads);
 void bind_kernels(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_experts(nb::module_& module);
+void bind_low_rank(nb::module_& module);
 void bind_recurrent(nb::module_& module);
 
 }  // namespace engine

@@ -46,6 +46,7 @@ NB_MODULE(_native, module) {
     bind_kernels(module);
     bind_attention(module);
     bind_experts(module);
+    bind_low_rank(module);
     bind_recurrent(module);
 }
 

@@ -206,6 +206,22 @@ struct Recurrence {
     float* out;
 };
 
+// Some rows, and `rank` rows of weights that are `stride` elements apart and `width` long.
+struct LowRankTile {
+    static constexpr int ROWS = 4;  // the most
+
+    const byte* weights;
+    Index stride, rank, width;
+    int rows;
+    float *wide[ROWS]{}, *thin[ROWS]{};
+};
+
+struct LowRankKernel {
+    void (*shrink)(const LowRankTile&);                                        // thin = wide @ weights.T
+    void (*pick)(const byte* weights, Index stride, Index rank, float* thin);  // thin = the weights' first column
+    void (*expand)(const LowRankTile&);                                        // wide += thin @ weights
+};
+
 struct Isa {
     const char* name;
     DenseKernel exact[3], fast[5];  // by the weights' type; `fast` may round its inputs, and for bytes is only paged
@@ -236,6 +252,8 @@ struct Isa {
     void (*convolve)(const float* const* inputs, Index size, const float* weights, Index stride, const float* bias,
                      Activation, Index width, float* out);
     void (*recur)(const Recurrence&);
+
+    LowRankKernel low_rank[3];  // by the weights' type
 };
 
 Isa portable_isa();

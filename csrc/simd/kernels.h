@@ -3,6 +3,7 @@
 
 #include "simd/dense.h"
 #include "simd/dequantize.h"
+#include "simd/low_rank.h"
 #include "simd/packed.h"
 #include "simd/recurrent.h"
 #include "simd/rowwise.h"
@@ -33,6 +34,9 @@ Isa make_isa(const char* name) {
     isa.soft_cap = soft_cap;
     isa.convolve = convolve;
     isa.recur = recur;
+    isa.low_rank[F32] = low_rank_kernel<F32>();
+    isa.low_rank[F16] = low_rank_kernel<F16>();
+    isa.low_rank[BF16] = low_rank_kernel<BF16>();
     return isa;
 }
 

@@ -19,20 +19,17 @@ class Alias:
 
 
 _NO_EFFECT = "it has no effect here"
-_NO_LORA = "LoRA adapters are not supported; merge them into the checkpoint"
 
 ALIASES: Mapping[str, Mapping[str, Alias]] = {
     "LLM": {
-        "max_lora_rank": Alias(_NO_EFFECT, flag_type=int),
         "disable_log_stats": Alias(_NO_EFFECT),
         "disable_custom_all_reduce": Alias(_NO_EFFECT),
         "enable_chunked_prefill": Alias("prompts are always read in chunks of max_num_batched_tokens"),
-        "enable_lora": Alias(_NO_LORA, only=(False,)),
         "pipeline_parallel_size": Alias("use tensor_parallel_size to split a model", only=(1,), flag_type=int),
         "tokenizer_mode": Alias("the checkpoint's own tokenizer is always used", only=("auto",), flag_type=str),
         "tokenizer_revision": Alias("the tokenizer follows `revision`", only=(), flag_type=str),
     },
-    "generate": {"lora_request": Alias(_NO_LORA, only=())},
+    "generate": {},
     "SamplingParams": {
         "spaces_between_special_tokens": Alias("special tokens are decoded as the tokenizer decodes them"),
     },

@@ -63,6 +63,10 @@ class EngineArgs:
     prompt_lookup_tokens: int = option(
         0, "Guess up to this many tokens a step from text that repeats. The output stays the same.", minimum=0
     )
+    enable_lora: bool = option(False, "Let requests choose LoRA adapters.")
+    max_loras: int = option(4, "The most adapters in one step. Requests for others wait their turn.", minimum=1)
+    max_lora_rank: int = option(64, "The highest rank of an adapter.", minimum=1)
+    max_cpu_loras: int = option(32, "How many adapters are kept in the host's memory.", minimum=1)
     gpu_memory_utilization: float = option(0.9, "The share of the device's memory that the engine may fill.")
     kv_cache_memory_bytes: int | None = option(None, "The cache's size on each worker.", minimum=1)
     num_gpu_blocks_override: int | None = option(

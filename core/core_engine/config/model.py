@@ -37,6 +37,10 @@ class ModelDescription:
         return self.loader_spec.files
 
     @property
+    def adapter(self) -> Files | None:
+        return self.loader_spec.adapter
+
+    @property
     def source(self) -> str:
         return self.loader_spec.source
 

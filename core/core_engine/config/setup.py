@@ -20,6 +20,8 @@ class ModelSetup:
     quantize_head: int | None = None
     byte_cache: str | None = None
     enforce_eager: bool = False
+    adapter_slots: int = 0
+    max_adapter_rank: int = 0
 
     def attention_specs(self, device: str) -> list[AttentionSpec]:
         """One for each cache group."""

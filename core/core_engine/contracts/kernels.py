@@ -80,6 +80,20 @@ class Routing:
     """Experts are chosen only from this many of the equal `groups`: those with the best two scores in sum."""
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LowRankUpdates:
+    """The LoRA adapters of one product. These contiguous tensors are on the device, and change between steps."""
+
+    down: Tensor
+    """[slots, parts, highest rank, inputs], in the weights' dtype."""
+    up: Tensor
+    """[slots, highest rank, outputs], likewise. Each part has its own columns."""
+    ranks: Tensor
+    """int32 [slots, parts]. Rows past a part's rank, which may be 0, hold anything."""
+    widths: tuple[int, ...]
+    """How many of the outputs each part has."""
+
+
 class Kernels(ABC):
     """`prepare_*` methods take host tensors once, at load, and return whatever their operation wants to be given.
 
@@ -179,6 +193,14 @@ class Kernels(ABC):
     def soft_cap(self, *, x: Tensor, cap: float) -> None:
         """x = cap * tanh(x / cap), for a matrix."""
         x.copy_((x.float() / cap).tanh() * cap)
+
+    def add_low_rank(self, *, x: Tensor, slots: Tensor, updates: LowRankUpdates, out: Tensor) -> None:
+        """out += x @ down.T @ up, part by part, each token with its own adapter.
+
+        `slots` is int32 [tokens]: 0 leaves a token's row as it is, and n takes slot n - 1. For an embedding `x` is
+        int32 [tokens], and stands for those rows of the identity.
+        """
+        plain.add_low_rank(x, slots, updates, out)
 
     # Experts
 
@@ -313,5 +335,6 @@ class Kernels(ABC):
 UNRECORDED_BODIES = (
     *(Kernels.scale_add, Kernels.gate, Kernels.soft_cap, Kernels.route, Kernels.mixture, Kernels.experts),
     *(Kernels.convolve, Kernels.gated_delta_rule, Kernels.selective_scan),
+    Kernels.add_low_rank,
 )
 """Kernels may inherit these and still claim a worker's capture, since no step that calls one is recorded."""

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from core_engine.contracts.kernels import Activation, Expert, ExpertActivation, Kernels, Projection, Routing
+    from core_engine.contracts.kernels import (
+        Activation,
+        Expert,
+        ExpertActivation,
+        Kernels,
+        LowRankUpdates,
+        Projection,
+        Routing,
+    )
 
     Function = Callable[[Tensor], Tensor]
 
@@ -17,6 +25,15 @@ GATE_FUNCTIONS: Mapping[str, Function] = {
     "sigmoid": lambda x: x.sigmoid(),
     "relu": lambda x: x.relu(),
 }
+
+
+def add_low_rank(x: Tensor, slots: Tensor, updates: LowRankUpdates, out: Tensor) -> None:
+    for slot in set(slots.tolist()) - {0}:
+        tokens, ups = (slots == slot).nonzero()[:, 0], updates.up[slot - 1].split(updates.widths, 1)
+        parts = updates.ranks[slot - 1].tolist(), updates.down[slot - 1], ups, out.split(updates.widths, 1)
+        for rank, down, up, sums in zip(*parts, strict=True):
+            thin = down[:rank, x[tokens]].T.float() if x.dim() == 1 else x[tokens].float() @ down[:rank].T.float()
+            sums[tokens] = (sums[tokens] + thin @ up[:rank].float()).to(out.dtype)
 
 
 def choose(logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:

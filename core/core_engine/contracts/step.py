@@ -65,6 +65,17 @@ class Scoring:
     num_logprobs: int
 
 
+class Factors(NamedTuple):
+    """A LoRA adapter adds up @ down to a module's weight. Its scale is in `up`."""
+
+    down: NDArray[np.float32]
+    up: NDArray[np.float32]
+
+
+AdapterWeights: TypeAlias = Mapping[str, Factors]
+"""By module, relative to the decoder's root."""
+
+
 class BlockCopy(NamedTuple):
     """In every cache of one pool."""
 
@@ -90,6 +101,10 @@ class Step:
     """(row, slot) pairs: the state after that row is also written to that slot."""
     long_rope: IntArray | None = None
     """[sequences], for a model whose rope has a switch: 1 for those that are past it."""
+    adapter_slots: IntArray | None = None
+    """[sequences], with LoRA adapters: the slot of each one's, or 0."""
+    adapter_loads: Sequence[tuple[int, AdapterWeights]] = ()
+    """(slot, adapter) pairs, loaded before the step runs."""
     draws: Sequence[Draw] = ()
     scorings: Sequence[Scoring] = ()
 

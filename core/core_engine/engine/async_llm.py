@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from core_engine.config.lora import LoRARequest
 from core_engine.config.sampling import SamplingParams
 from core_engine.contracts.errors import EngineError
-from core_engine.engine.frontend import Frontend, Params
+from core_engine.engine.frontend import AdapterChoice, Frontend, Params
 from core_engine.engine.outputs import RequestOutput, is_last
 from core_engine.engine.prompts import PromptInput
 
@@ -72,20 +73,27 @@ class AsyncLLM(Frontend):
     """Loads a model and streams results to coroutines."""
 
     async def generate(
-        self, prompt: PromptInput, sampling_params: SamplingParams | None = None, request_id: str | None = None
+        self,
+        prompt: PromptInput,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput]:
         """Cumulative outputs, the last with `finished` set. Leaving the loop early aborts the request."""
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        [stream] = self.submit([self.engine.prepare(prompt, params, request_id, stream=True)])
+        adapter = lora_request and await asyncio.to_thread(self.engine.adapters.find, lora_request)
+        [stream] = self.submit([self.engine.prepare(prompt, params, request_id, stream=True, adapter=adapter)])
         try:
             async for output in stream:
                 yield output
         finally:
             stream.abort()
 
-    def prepare(self, prompts: Sequence[PromptInput], params: Params, *, stream: bool) -> list[Request]:
+    def prepare(
+        self, prompts: Sequence[PromptInput], params: Params, *, stream: bool, adapters: AdapterChoice = None
+    ) -> list[Request]:
         """Check all the prompts, on any thread. Without `stream`, each request will yield only its last output."""
-        return self._prepare(prompts, params, stream=stream)
+        return self._prepare(prompts, params, stream=stream, adapters=adapters)
 
     def submit(self, requests: list[Request]) -> list[ResultStream]:
         """Queue all the prepared requests, or none."""

@@ -10,8 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 
 from core_engine.config.args import EngineArgs
+from core_engine.config.lora import LoRARequest
 from core_engine.config.sampling import NO_SEED, SamplingParams, checked
 from core_engine.contracts.errors import EngineError, RequestError
+from core_engine.engine.adapters import Adapter
 from core_engine.engine.cache.manager import CacheManager
 from core_engine.engine.output.text import Detokenizer
 from core_engine.engine.outputs import EngineStats, is_last
@@ -44,6 +46,7 @@ class Engine:
         self.model = started.setup.model
         self.tokenizer = started.tokenizer
         self.sampling_defaults = started.sampling_defaults
+        self.adapters = started.adapters
         self.max_model_len = started.max_model_len
         self.prompts = Prompts(self.tokenizer, self.model.vocab_size, self.max_model_len)
         self.failure: EngineError | None = None
@@ -70,6 +73,7 @@ class Engine:
                 max_sequences=started.setup.max_sequences,
                 max_tokens=started.setup.max_tokens,
                 max_drafts=args.prompt_lookup_tokens,
+                adapter_slots=started.setup.adapter_slots,
             )
             self._replicas.append(
                 Replica(
@@ -83,7 +87,13 @@ class Engine:
             )
 
     def prepare(
-        self, prompt: PromptInput, params: SamplingParams, request_id: str | None = None, *, stream: bool = False
+        self,
+        prompt: PromptInput,
+        params: SamplingParams,
+        request_id: str | None = None,
+        *,
+        stream: bool = False,
+        adapter: LoRARequest | Adapter | None = None,
     ) -> Request:
         """Check and tokenize a request. One that passes fits the cache."""
         params = checked(params, self.model.vocab_size)
@@ -112,6 +122,7 @@ class Engine:
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
             eos_token_ids=frozenset() if params.ignore_eos else self._eos_token_ids,
             cache_salt=read.cache_salt,
+            adapter=self.adapters.find(adapter),
             stream=stream,
         )
         if params.use_beam_search:

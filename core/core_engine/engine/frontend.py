@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from core_engine.config.aliases import engine_args
 from core_engine.config.sampling import SamplingParams
@@ -13,10 +13,13 @@ from core_engine.contracts.errors import RequestError
 from core_engine.logs import show_logs
 
 if TYPE_CHECKING:
+    from core_engine.config.lora import LoRARequest
+    from core_engine.engine.adapters import Adapter
     from core_engine.engine.prompts import PromptInput
     from core_engine.engine.request import Request
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+AdapterChoice: TypeAlias = "LoRARequest | Adapter | list[LoRARequest | None] | tuple[LoRARequest | None, ...] | None"
 
 
 class Frontend:
@@ -50,14 +53,25 @@ class Frontend:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prepare(self, prompts: Sequence[PromptInput], params: Params, *, stream: bool = False) -> list[Request]:
-        requests = []
+    def _prepare(
+        self, prompts: Sequence[PromptInput], params: Params, *, stream: bool = False, adapters: AdapterChoice = None
+    ) -> list[Request]:
+        requests, chosen = [], self._adapters(adapters, len(prompts))
         for index, (prompt, own) in enumerate(zip(prompts, self._one_each(params, len(prompts)), strict=True)):
             try:
-                requests.append(self.engine.prepare(prompt, own, stream=stream))
+                requests.append(self.engine.prepare(prompt, own, stream=stream, adapter=chosen[index]))
             except RequestError as error:
                 raise RequestError(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error)) from None
         return requests
+
+    def _adapters(self, asked: AdapterChoice, count: int) -> list[Adapter | None]:
+        if not isinstance(asked, list | tuple):
+            return [self.engine.adapters.find(asked)] * count
+        if len(asked) != count:
+            raise RequestError(f"there are {count} prompts and {len(asked)} LoRARequests; give one, or one for each")
+        distinct = {id(one): one for one in asked}  # each is read once, even if there are more than are kept
+        found = {key: self.engine.adapters.find(one) for key, one in distinct.items()}
+        return [found[id(one)] for one in asked]
 
     def _one_each(self, params: Params, count: int) -> Sequence[SamplingParams]:
         each = params if isinstance(params, Sequence) else [params] * count

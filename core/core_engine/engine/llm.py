@@ -10,12 +10,12 @@ from core_engine.chat.messages import Messages
 from core_engine.config.aliases import current_names
 from core_engine.contracts.errors import EngineError, RequestError
 from core_engine.engine.blocking import outcomes
-from core_engine.engine.frontend import Frontend, Params
+from core_engine.engine.frontend import AdapterChoice, Frontend, Params
 from core_engine.engine.outputs import RequestOutput
 from core_engine.engine.progress import Progress
 from core_engine.engine.prompts import PromptInput
 
-_ARGUMENTS = ("prompts", "sampling_params", "use_tqdm")
+_ARGUMENTS = ("prompts", "sampling_params", "use_tqdm", "lora_request")
 
 
 class LLM(Frontend):
@@ -26,6 +26,8 @@ class LLM(Frontend):
         prompts: PromptInput | Iterable[PromptInput] | None = None,
         sampling_params: Params = None,
         use_tqdm: bool = True,
+        *,
+        lora_request: AdapterChoice = None,
         **vllm_names: Any,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. If any prompt is refused, none is run.
@@ -36,7 +38,7 @@ class LLM(Frontend):
         if prompts is None:
             raise RequestError("no prompts were given")
         batch = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
-        requests = self._prepare(batch, sampling_params)
+        requests = self._prepare(batch, sampling_params, adapters=lora_request)
         results: list[Any] = [None] * len(requests)
         errors: dict[int, EngineError] = {}
         try:

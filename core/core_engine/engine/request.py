@@ -8,6 +8,7 @@ from functools import cached_property
 
 from core_engine.config.sampling import SamplingParams
 from core_engine.contracts.step import DrawSettings
+from core_engine.engine.adapters import Adapter
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -22,6 +23,7 @@ class Request:
     eos_token_ids: frozenset[int]
     """Empty with `ignore_eos`."""
     cache_salt: str = ""
+    adapter: Adapter | None = None
     stream: bool = False
     arrival_time: float = field(default_factory=time.monotonic)
 

@@ -52,7 +52,7 @@ class Router:
 
 
 def _prefix_keys(request: Request) -> list[int]:
-    prompt, keys = request.prompt_token_ids, [hash(request.cache_salt)]
+    prompt, keys = request.prompt_token_ids, [hash((request.cache_salt, request.adapter and request.adapter.digest))]
     for end in range(_STRETCH, len(prompt) + 1, _STRETCH):
         keys.append(hash((keys[-1], *prompt[end - _STRETCH : end])))
     return keys[1:]

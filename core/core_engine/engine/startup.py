@@ -15,8 +15,10 @@ from core_engine.config.generation_config import SamplingDefaults, read_sampling
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.errors import ConfigError, PluginError, SelfTestError
 from core_engine.contracts.executor import Executor, WorkerSpec
+from core_engine.engine.adapters import Adapters, check_ranks
 from core_engine.engine.cache import sizing
 from core_engine.engine.cache.layout import CacheLayout, Group
+from core_engine.loaders.peft import read_adapter
 from core_engine.registry import discover
 from core_engine.registry.description import describe_model
 from core_engine.registry.loaders import load_tokenizer, open_loader
@@ -36,6 +38,7 @@ class Started:
     setup: ModelSetup
     tokenizer: Any
     sampling_defaults: SamplingDefaults
+    adapters: Adapters
     executors: list[Executor]
     layout: CacheLayout
     num_blocks: Blocks
@@ -55,7 +58,10 @@ def _attempt(args: EngineArgs, failed: dict[str, str]) -> Started | None:
     with importing_libraries():  # collections would take a seventh of the time that torch and transformers do
         registry = discover()
         model = describe_model(args, registry)
-        stated = open_loader(registry, model.loader, model.loader_spec).generation_config()
+        loader = open_loader(registry, model.loader, model.loader_spec)
+        stated = loader.generation_config()
+        if own_adapter := model.adapter and read_adapter(model.adapter):
+            check_ranks(own_adapter, args.max_lora_rank)
         defaults = read_sampling_defaults(model, stated) if args.generation_config == "auto" else SamplingDefaults()
         placed = choose_for_workers(registry, args, model, failed)
         tokenizer = load_tokenizer(model, args.tokenizer, registry)
@@ -88,6 +94,8 @@ def _attempt(args: EngineArgs, failed: dict[str, str]) -> Started | None:
         load = partial(WorkerHost.load, show_progress=logger.isEnabledFor(logging.INFO))
         for kind, cost in _on_every_worker(executors, load)[0].items():
             logger.warning("the %s '%s' %s", kind, choices.names[kind], cost)
+        targets = _on_every_worker(executors, WorkerHost.adapter_targets)[0] if setup.adapter_slots else {}
+        adapters = Adapters(setup, targets, loader, own=own_adapter, enabled=args.enable_lora, kept=args.max_cpu_loras)
         budget = min(_on_every_worker(executors, WorkerHost.cache_budget))
         num_blocks = _pool_sizes(requested, budget, demand, layout, device.bytes_per_block)
         max_model_len = _fit_length(args, setup, layout, num_blocks, device.bytes_per_block)
@@ -122,6 +130,7 @@ def _attempt(args: EngineArgs, failed: dict[str, str]) -> Started | None:
         setup=setup,
         tokenizer=tokenizer,
         sampling_defaults=defaults,
+        adapters=adapters,
         executors=executors,
         layout=layout,
         num_blocks=num_blocks,

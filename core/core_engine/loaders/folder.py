@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from core_engine.contracts.errors import MERGE_THE_ADAPTER, ConfigError
+from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.loader import Files, GenerationConfig, Loader, LoaderSample, StoredTensors
 from core_engine.loaders.rope import with_settled_rope
 from core_engine.loaders.tokenizer import read_tokenizer
@@ -49,11 +49,6 @@ class FolderLoader(Loader):
 
 
 def _refuse_other_uses(files: Files) -> None:
-    if files.names("adapter_config.json"):
-        raise ConfigError(
-            f"'{files.source}' holds an adapter (adapter_config.json), and adapters are not applied\n"
-            f"  fix: {MERGE_THE_ADAPTER}; if the weights beside it are merged already, remove adapter_config.json"
-        )
     if b"Pooling" in (files.read("modules.json") or b""):
         raise ConfigError(
             f"'{files.source}' is an embedding model (modules.json), which does not generate text\n"

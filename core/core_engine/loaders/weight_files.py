@@ -74,7 +74,7 @@ class WeightFiles:
             self._latest = file
         if lora := next(filter(_LORA.search, sorted(self._homes)), None):
             raise ConfigError(
-                f"'{spec.source}' holds an adapter's tensors, such as {lora}, and adapters are not applied\n"
+                f"'{spec.source}' holds an adapter's tensors, such as {lora}, among its own\n"
                 f"  fix: {MERGE_THE_ADAPTER}"
             )
 
@@ -92,6 +92,13 @@ class WeightFiles:
             self._latest = file
         with _reading(file.path):
             return file.read(stored_name)
+
+
+def read_all(path: Path) -> dict[str, Tensor]:
+    """For a small file."""
+    with _reading(path):
+        file = _SafetensorsFile(path) if path.suffix == ".safetensors" else _PickleFile(path)
+        return {name.replace(COMPILED, ""): file.read(name) for name in file.names}
 
 
 @contextmanager

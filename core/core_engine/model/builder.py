@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from core_engine.config.setup import ModelSetup
+from core_engine.contracts.kernels import Activation
 from core_engine.contracts.model.spec import ModelSpec
 from core_engine.contracts.model.tensors import Linear, Norm
+from core_engine.model.adapters import AdapterSites
 from core_engine.model.caches import Caches
 from core_engine.model.inputs import Inputs
-from core_engine.model.matrix import Matrix
+from core_engine.model.matrix import Matrix, Origin
 from core_engine.model.operations import Operations
 from core_engine.model.program import Buffer, Call
 
@@ -24,6 +26,7 @@ class Builder:
         self.kernels, self.ranks, self.weights = operations.kernels, operations.ranks, operations.weights
         stored = (root for root in spec.roots if f"{root}{spec.final_norm.tensor}" in self.weights.checkpoint)
         self.root = next(stored, spec.roots[0])
+        self.adapters = AdapterSites(setup, self.kernels.spec.device) if setup.adapter_slots else None
         self.calls: list[Call] = []
         self.layer = 0
         self.place = -1
@@ -68,15 +71,35 @@ class Builder:
         share = self.ranks.share(heads)
         return self.on_device(self.floats(name, heads)[share.start : share.stop])
 
+    def linear(self, x: Buffer, out: Buffer, *parts: Matrix) -> None:
+        """The parts' outputs side by side."""
+        self.add(self.operations.linear(*parts), x, out)
+        self.adapt(x, out, *(part.origin for part in parts if part.origin))
+
+    def gated(self, x: Buffer, out: Buffer, gate: Matrix, up: Matrix, activation: Activation) -> None:
+        if self.adapters is None:
+            self.add(self.operations.gated(gate, up, activation), x, out)
+        else:  # they come between the products and the activation
+            gates, ups = self.project("gate and up", x, gate, up)
+            self.add(self.kernels.gated_activation, gate=gates, up=ups, activation=activation, out=out)
+
+    def adapt(self, x: Buffer, out: Buffer, *parts: Origin) -> None:
+        """Add what each token's LoRA adapter makes of `x`."""
+        if self.adapters is not None:
+            slots = self.inputs.adapter_slots
+            self.add(self.kernels.add_low_rank, x=x, slots=slots, updates=self.adapters.add(parts), out=out)
+
     def project(self, role: Hashable, x: Buffer, *parts: Matrix) -> list[Buffer]:
         """Each part's outputs, from as few products as their formats allow."""
         out = self.buffer(role, sum(part.shape[0] for part in parts))
-        self.add(self.operations.linear(*parts), x, out)
+        self.linear(x, out, *parts)
         return out.split(*(part.shape[0] for part in parts))
 
     def project_back(self, linear: Linear, inputs: int, share: range, x: Buffer, out: Buffer) -> None:
         """From this rank's `share` of the inputs to all of `out`."""
-        self.add(self.operations.summed_linear(self.matrix(linear, out.width, inputs), share), x, out)
+        self.linear(x, out, self.matrix(linear, out.width, inputs).inputs(share))
+        if self.ranks.size > 1:
+            self.add(self.ranks.sum, out)
 
     def mark_mixed(self, mixed: Buffer) -> None:
         self.mixed = len(self.calls), mixed

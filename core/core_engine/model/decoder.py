@@ -8,11 +8,12 @@ from torch import Tensor
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.model import feed_forward, mixers
 from core_engine.contracts.model.spec import Layer, ModelSpec, Sublayer
-from core_engine.contracts.model.tensors import Norm
+from core_engine.contracts.model.tensors import HEAD, Norm
 from core_engine.model import program
 from core_engine.model.builder import Builder
 from core_engine.model.caches import Caches
 from core_engine.model.inputs import Inputs
+from core_engine.model.matrix import Origin
 from core_engine.model.operations import Operations
 from core_engine.model.parts import attention, experts, layer_embeddings, mlp, recurrent
 from core_engine.model.program import Buffer
@@ -38,11 +39,12 @@ class Decoder:
     ) -> None:
         build = Builder(spec, setup, operations, caches, inputs)
         stream = _ResidualStream(build)
-        head = build.weights.checkpoint.find("lm_head", f"{build.root.partition('.')[0]}.lm_head")
+        head = build.weights.checkpoint.find(HEAD, f"{build.root.partition('.')[0]}.{HEAD}")
         embed, self._project = operations.vocabulary(
             build.root + spec.embedding, head, (spec.vocab_size, spec.width), tied=spec.tied
         )
         build.add(embed, inputs.token_ids, stream.residual)
+        build.adapt(inputs.token_ids, stream.residual, Origin.whole(spec.embedding, (spec.width, spec.vocab_size)))
         build.scale(stream.residual, spec.embedding_multiplier)
         if spec.layer_embeddings:
             layer_embeddings.embed(build, spec.layer_embeddings, stream.residual)
@@ -55,6 +57,8 @@ class Decoder:
         self._mixing, self._rest = build.calls[:split], build.calls[split:]
         self._carried = [buffer.whole for buffer in program.roots(self._mixing) & program.roots(self._rest)]
         self._spec, self._kernels = spec, operations.kernels
+        self.adapters = build.adapters
+        self._head_updates = self.adapters and self.adapters.add([Origin.whole(HEAD, (spec.vocab_size, spec.width))])
         self.attended = mixed.whole
         self.recordable = operations.recordable
 
@@ -72,8 +76,10 @@ class Decoder:
         program.run(self._rest, count)
         self.hidden[rows] = self.hidden[:count].clone()
 
-    def logits(self, hidden: Tensor, out: Tensor) -> None:
+    def logits(self, hidden: Tensor, out: Tensor, adapter_slots: Tensor | None = None) -> None:
         self._project(hidden, out)
+        if self._head_updates and adapter_slots is not None:
+            self._kernels.add_low_rank(x=hidden, slots=adapter_slots, updates=self._head_updates, out=out)
         if self._spec.logit_multiplier != 1:
             self._kernels.scale_add(x=out, factor=self._spec.logit_multiplier, addend=None, out=out)
         if self._spec.logit_cap:

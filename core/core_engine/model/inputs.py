@@ -12,12 +12,15 @@ from core_engine.model.program import Buffer
 class Inputs:
     def __init__(self, setup: ModelSetup, device: str) -> None:
         self._rope_switch, self._has_state = setup.model.spec.rope_switch, setup.model.has_state
-        self.whole = torch.zeros(5 if self._has_state else 2, setup.max_tokens, dtype=torch.int32, device=device)
+        self._has_adapters = bool(setup.adapter_slots)
+        rows = 2 + 3 * self._has_state + self._has_adapters
+        self.whole = torch.zeros(rows, setup.max_tokens, dtype=torch.int32, device=device)
         self.token_ids = Buffer(self.whole[0])
         self.positions = Buffer(self.whole[1])
         """Rows of the rope tables, in which those for long sequences follow those up to the switch."""
-        self.state_rows = Buffer(self.whole[2:].T)
+        self.state_rows = Buffer(self.whole[2:5].T)
         """As the state operations of `Kernels` take them."""
+        self.adapter_slots = Buffer(self.whole[-1])
 
     def values(self, step: Step) -> list[NDArray[np.int32]]:
         """For the first columns of `whole`."""
@@ -29,4 +32,13 @@ class Inputs:
             for row, slot in step.snapshots:
                 snapshots[row] = slot
             values += [step.state_slots.repeat(np.diff(step.query_starts)), step.positions, snapshots]
+        if self._has_adapters:
+            values.append(adapter_slots(step))
         return values
+
+
+def adapter_slots(step: Step) -> NDArray[np.int32]:
+    """Each token's."""
+    if step.adapter_slots is None:
+        return np.zeros_like(step.positions)
+    return step.adapter_slots.repeat(np.diff(step.query_starts))

@@ -1,7 +1,7 @@
 """A linear layer's weights on the host, in any format: cut for a rank, or stacked with their neighbours."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,6 +14,20 @@ _ROUNDING_GROUP = 32
 _ROUNDING_ROWS = 2048
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Which rows and columns of a module's weight a matrix is, so that an adapter's can be cut alike."""
+
+    module: str
+    shape: tuple[int, int]
+    rows: Sequence[int]
+    columns: range
+
+    @classmethod
+    def whole(cls, module: str, shape: tuple[int, int]) -> "Origin":
+        return cls(module, shape, range(shape[0]), range(shape[1]))
+
+
 @dataclass(frozen=True, eq=False)
 class Matrix:
     name: str
@@ -21,6 +35,7 @@ class Matrix:
     """[outputs, inputs]."""
     weight: Tensor | PackedWeight | CustomLinear
     bias: Tensor | None = None
+    origin: Origin | None = None
 
     def outputs(self, span: range) -> "Matrix":
         if len(span) == self.shape[0]:
@@ -28,8 +43,9 @@ class Matrix:
         weight, rows = self._divisible(), slice(span.start, span.stop)
         share = weight[rows] if isinstance(weight, Tensor) else weight.outputs(span.start, span.stop)
         bias = None if self.bias is None else self.bias[rows].clone()
+        origin = self.origin and replace(self.origin, rows=self.origin.rows[rows])
         # A view would keep the other ranks' shares alive.
-        return Matrix(self.name, (len(span), self.shape[1]), share.clone(), bias)
+        return Matrix(self.name, (len(span), self.shape[1]), share.clone(), bias, origin)
 
     def select(self, rows: list[int]) -> "Matrix":
         """These outputs, in this order."""
@@ -40,7 +56,9 @@ class Matrix:
             weight = weight[rows]
         else:
             weight = weight.select(rows)
-        return Matrix(self.name, (len(rows), self.shape[1]), weight, None if self.bias is None else self.bias[rows])
+        origin = self.origin and replace(self.origin, rows=[self.origin.rows[row] for row in rows])
+        bias = None if self.bias is None else self.bias[rows]
+        return Matrix(self.name, (len(rows), self.shape[1]), weight, bias, origin)
 
     def inputs(self, span: range) -> "Matrix":
         """The shares' results are to be summed, so only the first keeps the bias."""
@@ -48,7 +66,8 @@ class Matrix:
             return self
         weight, columns = self._divisible(), slice(span.start, span.stop)
         share = weight[:, columns] if isinstance(weight, Tensor) else weight.inputs(span.start, span.stop)
-        return Matrix(self.name, (self.shape[0], len(span)), share.clone(), None if span.start else self.bias)
+        origin = self.origin and replace(self.origin, columns=self.origin.columns[columns])
+        return Matrix(self.name, (self.shape[0], len(span)), share.clone(), None if span.start else self.bias, origin)
 
     def _divisible(self) -> Tensor | PackedWeight:
         if isinstance(self.weight, CustomLinear):

@@ -79,16 +79,6 @@ class Operations:
 
         return run
 
-    def summed_linear(self, matrix: Matrix, inputs: range) -> Operation:
-        """From this rank's share of the inputs to all the outputs."""
-        linear, ranks = self.linear(matrix.inputs(inputs)), self.ranks
-
-        def run(x: Tensor, out: Tensor) -> None:
-            linear(x, out)
-            ranks.sum(out)
-
-        return run
-
     def gathered_linear(self, *parts: Matrix) -> Operation:
         """From all the inputs to the parts' outputs side by side, of which this rank computes its share."""
         widths = [part.shape[0] for part in parts]

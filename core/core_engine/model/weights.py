@@ -20,7 +20,7 @@ from core_engine.contracts.quantization import (
 )
 from core_engine.model.checkpoint import Checkpoint, ModuleTensors
 from core_engine.model.lowering import Lowering
-from core_engine.model.matrix import Matrix
+from core_engine.model.matrix import Matrix, Origin
 from core_engine.model.packed_checks import first_fault
 from core_engine.model.stacks import ExpertTensors, Stack
 
@@ -122,6 +122,7 @@ class Weights:
         else:
             key, stored = (name, 0), partial(self._stored, name, whole, bias=linear.bias, transposed=linear.transposed)
         matrix: Matrix = self._recently(key, stored) if linear.piece else stored()
+        matrix = replace(matrix, origin=Origin.whole(name.removeprefix(root), whole))
         if linear.piece:
             matrix = matrix.select(linear.piece.rows())
             _check_shape(f"{name}, in its part {linear.piece.index},", matrix.shape, shape)

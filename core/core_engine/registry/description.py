@@ -10,8 +10,9 @@ from core_engine.config.model import ModelDescription
 from core_engine.config.model_task import require_generator
 from core_engine.contracts.architecture import ArchitectureSpec
 from core_engine.contracts.descriptor import Descriptor, SeparatePlugin
-from core_engine.contracts.errors import ConfigError
+from core_engine.contracts.errors import MERGE_THE_ADAPTER, ConfigError
 from core_engine.contracts.loader import Files, Loader
+from core_engine.contracts.model.spec import ModelSpec
 from core_engine.registry.architectures import choose_architecture
 from core_engine.registry.catalogue import separate_plugins
 from core_engine.registry.loaders import choose_loader, open_loader
@@ -34,6 +35,11 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
     asked = ArchitectureSpec(config=config, remote_code=remote_code)
     chosen = choose_architecture(registry, asked, args.model_impl)
     require_generator(loader_spec.source, config)
+    if (args.enable_lora or loader_spec.adapter) and not isinstance(chosen.spec, ModelSpec):
+        raise ConfigError(
+            f"'{loader_spec.source}' runs through transformers' modules, which take no LoRA adapter here\n"
+            f"  fix: {MERGE_THE_ADAPTER}"
+        )
     check_heads(chosen.spec.caches, args.tensor_parallel_size)
     if (args.max_model_len or 0) > (limit := chosen.spec.max_positions):
         raise ConfigError(

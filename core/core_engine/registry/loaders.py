@@ -6,10 +6,12 @@ from fnmatch import fnmatch
 from typing import Any
 
 from core_engine.config.model import ModelDescription
-from core_engine.contracts.errors import ConfigError, PluginError
+from core_engine.contracts.errors import MERGE_THE_ADAPTER, ConfigError, PluginError
 from core_engine.contracts.features import SELECTOR
 from core_engine.contracts.loader import Loader, LoaderSpec
-from core_engine.loaders.files import locate
+from core_engine.loaders import peft
+from core_engine.loaders.files import ModelFiles, locate
+from core_engine.loaders.folder import FolderLoader
 from core_engine.loaders.tokenizer import VOCABULARIES
 from core_engine.registry.catalogue import separate_plugins
 from core_engine.registry.registry import Registry, discover, refusal
@@ -29,7 +31,12 @@ def choose_loader(
 ) -> tuple[str, LoaderSpec]:
     """The one that `load_format` names, or else the first that finds its files, or else the first of all."""
     files, selector = locate(source, revision, with_weights=with_weights)
-    spec = LoaderSpec(files=files, selector=selector, trust_remote_code=trust_remote_code, load_format=load_format)
+    adapter = files if not selector and files.names(peft.CONFIG) else None
+    if adapter and (with_weights or not adapter.names(*VOCABULARIES)):
+        files, selector = _base_of(adapter, with_weights=with_weights)
+    spec = LoaderSpec(
+        files=files, selector=selector, trust_remote_code=trust_remote_code, load_format=load_format, adapter=adapter
+    )
     if registry.has("loader", load_format) or load_format in separate_plugins("loader"):
         if not _can_select(plugin := registry.find("loader", load_format), spec):
             raise ConfigError(f"{plugin} reads whole folders, and '{source}' is none\n  fix: --load-format auto")
@@ -55,6 +62,21 @@ def choose_loader(
     return loaders[0].name, spec
 
 
+def _base_of(adapter: ModelFiles, *, with_weights: bool) -> tuple[ModelFiles, str]:
+    if (base := peft.base_of(adapter)) is None:
+        return adapter, ""
+    try:
+        files, selector = locate(*base, with_weights=with_weights)
+    except ConfigError as error:
+        raise ConfigError(
+            f"cannot find the base of the adapter '{adapter.source}': {error}\n"
+            f"  fix: set base_model_name_or_path in its {peft.CONFIG}"
+        ) from error
+    if not selector and files.names(peft.CONFIG):
+        raise ConfigError(f"the base of the adapter '{adapter.source}' is an adapter too\n  fix: {MERGE_THE_ADAPTER}")
+    return files, selector
+
+
 def open_loader(registry: Registry, name: str, spec: LoaderSpec) -> Loader:
     loader: Loader = registry.load("loader", name)(spec=spec)
     return loader
@@ -64,6 +86,9 @@ def load_tokenizer(model: ModelDescription, other_source: str | None, registry: 
     registry, chosen = registry or discover(), (model.loader, model.loader_spec)
     if other_source:
         chosen = choose_loader(registry, other_source, trust_remote_code=model.trust_remote_code, with_weights=False)
+    elif model.adapter and model.adapter.names(*VOCABULARIES):  # a fine-tune often brings its own chat template
+        own = LoaderSpec(files=model.adapter, trust_remote_code=model.trust_remote_code)
+        return FolderLoader(spec=own).tokenizer(options={})
     tokenizer = open_loader(registry, *chosen).tokenizer(options={})
     if other_source and tokenizer.vocab_size > model.vocab_size:
         logger.warning(

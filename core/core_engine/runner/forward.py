@@ -13,6 +13,7 @@ from core_engine.config.setup import ModelSetup
 from core_engine.contracts.attention import NULL_BLOCK
 from core_engine.contracts.step import Step
 from core_engine.contracts.worker import Worker
+from core_engine.model.adapters import AdapterSites
 from core_engine.model.caches import Caches
 from core_engine.model.inputs import Inputs
 from core_engine.runner.dummy_steps import null_step
@@ -27,6 +28,7 @@ class Model(Protocol):
     attended: Tensor
     """After `begin`, a row is finite only if its token's state and all that it read from the cache are."""
     recordable: bool
+    adapters: AdapterSites | None
 
     def forward(self, count: int) -> None:
         """Leave the last state of each of the inputs' first `count` tokens in the first rows of `hidden`."""
@@ -37,7 +39,7 @@ class Model(Protocol):
     def conclude(self, rows: Tensor) -> None:
         """The rest of it, for these rows alone."""
 
-    def logits(self, hidden: Tensor, out: Tensor) -> None:
+    def logits(self, hidden: Tensor, out: Tensor, adapter_slots: Tensor | None = None) -> None:
         """From rows of `hidden` into [rows, vocabulary]."""
 
 
@@ -123,6 +125,7 @@ def _padded(step: Step, size: int) -> Step:
         ),
         state_slots=None if step.state_slots is None else np.concatenate([step.state_slots, zeros]),
         snapshots=step.snapshots,
+        adapter_slots=None if step.adapter_slots is None else np.concatenate([step.adapter_slots, zeros]),
         long_rope=None if step.long_rope is None else np.concatenate([step.long_rope, zeros]),
     )
 

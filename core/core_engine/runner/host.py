@@ -81,6 +81,9 @@ class WorkerHost:
     def load(self, *, show_progress: bool) -> Mapping[Kind, str]:
         return self._runner.load(show_progress=show_progress and self._spec.device.placement.rank == 0)
 
+    def adapter_targets(self) -> Mapping[str, tuple[int, int]]:
+        return self._runner.adapter_targets()
+
     def cache_budget(self) -> int:
         return self._runner.cache_budget()
 

@@ -23,7 +23,7 @@ from core_engine.loaders.folder import FolderLoader
 from core_engine.model.caches import Caches
 from core_engine.model.checkpoint import Checkpoint
 from core_engine.model.decoder import Decoder
-from core_engine.model.inputs import Inputs
+from core_engine.model.inputs import Inputs, adapter_slots
 from core_engine.model.lowering import Lowering
 from core_engine.model.memory import refusing_what_does_not_fit
 from core_engine.model.operations import Operations
@@ -141,6 +141,9 @@ class ModelRunner:
         costs: dict[Kind, str | None] = {"loader": checkpoint.cost, "kernels": weights.lowering.cost()}
         return {kind: cost for kind, cost in costs.items() if cost}
 
+    def adapter_targets(self) -> dict[str, tuple[int, int]]:
+        return self._model.adapters.targets() if self._model.adapters else {}
+
     @_on_device
     def bytes_per_block(self) -> tuple[int, ...]:
         """What one block of each pool takes, over all its caches."""
@@ -176,6 +179,9 @@ class ModelRunner:
 
     @_on_device
     def launch(self, *, step: Step) -> None:
+        if self._model.adapters:
+            for slot, adapter in step.adapter_loads:
+                self._model.adapters.load(slot, adapter)
         if step.block_copies:
             self._caches.copy_blocks(step.block_copies)
         if len(step.token_ids):
@@ -183,8 +189,8 @@ class ModelRunner:
         drawn, size = [], self._logits.shape[0]
         for start in range(0, len(step.draws), size):
             draws = step.draws[start : start + size]
-            drawn.append(self._sampler.draw(self._logits_of([draw.row for draw in draws]), draws))
-        scored = [self._score(scoring) for scoring in step.scorings]
+            drawn.append(self._sampler.draw(self._logits_of(step, [draw.row for draw in draws]), draws))
+        scored = [self._score(step, scoring) for scoring in step.scorings]
         self._latest_tokens = [piece.token_ids for piece in drawn]
         self._in_flight.append(_InFlight(self._transfers.fence(), drawn, scored, self._finite.end_step()))
 
@@ -206,21 +212,22 @@ class ModelRunner:
             vars(self).pop(name, None)
         self._worker.close()
 
-    def _score(self, scoring: Scoring) -> list[Callable[[], list[Scores]]]:
+    def _score(self, step: Step, scoring: Scoring) -> list[Callable[[], list[Scores]]]:
         pieces, size = [], self._logits.shape[0]
         for start in range(0, len(scoring.targets), size):
             targets, first = scoring.targets[start : start + size], scoring.first_row + start
-            logits = self._logits_of(rows := list(range(first, first + len(targets))))
+            logits = self._logits_of(step, rows := list(range(first, first + len(targets))))
             self._finite.logits(logits, rows)
             pieces.append(self._sampler.score(logits, targets, scoring.num_logprobs))
         return pieces
 
-    def _logits_of(self, rows: list[int]) -> Tensor:
+    def _logits_of(self, step: Step, rows: list[int]) -> Tensor:
         first, count = rows[0], len(rows)
         if rows == list(range(first, first + count)):
             hidden = self._model.hidden[first : first + count]
         else:
             hidden = self._model.hidden.index_select(0, self._transfers.upload(np.array(rows)))
         logits = self._logits[:count]
-        self._model.logits(hidden, logits)
+        slots = self._transfers.upload(adapter_slots(step)[rows]) if self._model.adapters else None
+        self._model.logits(hidden, logits, slots)
         return logits

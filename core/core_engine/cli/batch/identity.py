@@ -7,7 +7,8 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from core_engine.config.args import EngineArgs
-from core_engine.contracts.loader import Loader
+from core_engine.contracts.loader import Loader, LoaderSpec
+from core_engine.loaders.folder import FolderLoader
 from core_engine.records import Record
 from core_engine.registry import discover
 from core_engine.registry.description import describe_model
@@ -48,9 +49,12 @@ def identify(records: Sequence[Record], args: EngineArgs, sampling: Mapping[str,
         name, spec = choose_loader(registry, args.tokenizer, trust_remote_code=trusted, with_weights=False)
         commit = spec.files.revision
         tokenizer = [args.tokenizer, commit] if commit else _contents(open_loader(registry, name, spec))
+    sources = [_contents(open_loader(registry, model.loader, model.loader_spec)), model.revision, tokenizer]
+    if adapter := model.adapter:  # those names cover its weights and its tokenizer
+        sources.append([_contents(FolderLoader(spec=LoaderSpec(files=adapter))), adapter.revision])
     return Identity(
         input=_digest([[record.number, record.value] for record in records]),
-        model=_digest([_contents(open_loader(registry, model.loader, model.loader_spec)), model.revision, tokenizer]),
+        model=_digest(sources),
         settings=_digest(sorted({**chosen, **sampling, "dtype": model.dtype}.items())),
     )
 

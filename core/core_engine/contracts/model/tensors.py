@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, replace
 
+HEAD = "lm_head"
+"""The output head, which lies outside the root."""
+
 
 @dataclass(frozen=True)
 class Piece:

@@ -4,11 +4,14 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field
 
+from core_engine.engine.adapters import Adapter
+
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     token_ids: list[int]
     salt: str = ""
+    adapter: Adapter | None = None
     is_cached: bool = False
     """Whether it holds blocks. What follows is valid only then."""
     computed: int = 0
@@ -27,7 +30,7 @@ class Sequence:
 
     def copy(self) -> "Sequence":
         """The same tokens, out of the cache."""
-        return Sequence(self.token_ids.copy(), self.salt, is_long=self.is_long, _digests=self._digests.copy())
+        return Sequence(self.token_ids.copy(), self.salt, self.adapter, is_long=self.is_long, _digests=self._digests.copy())
 
     def set_long(self, is_long: bool) -> None:
         if is_long != self.is_long:
@@ -37,7 +40,10 @@ class Sequence:
         """Names a full block together with all that precedes it. SHA-256, so that nobody can forge a collision."""
         digests = self._digests
         while len(digests) <= index:
-            before = digests[-1] if digests else hashlib.sha256(ascii((self.salt, self.is_long)).encode()).digest()
+            before = digests[-1] if digests else self._root_digest()
             tokens = array("i", self.token_ids[len(digests) * block_size : (len(digests) + 1) * block_size])
             digests.append(hashlib.sha256(b"block" + before + tokens.tobytes()).digest())
         return digests[index]
+
+    def _root_digest(self) -> bytes:
+        return hashlib.sha256(ascii((self.salt, self.is_long, self.adapter and self.adapter.digest)).encode()).digest()

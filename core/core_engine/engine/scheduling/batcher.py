@@ -32,7 +32,7 @@ class Batcher:
 
     def add(self, request: Request, masks: MaskStream | None = None) -> None:
         generation = self._generations[request] = Generation(request, self._detokenizer, masks)
-        sequence = Sequence(request.prompt_token_ids.copy(), request.cache_salt)
+        sequence = Sequence(request.prompt_token_ids.copy(), request.cache_salt, request.adapter)
         if request.params.use_beam_search:
             self.scheduler.add(BeamJob(generation, self.scheduler, sequence))
         else:
@@ -74,6 +74,8 @@ class Batcher:
                 chunk.scoring = len(scorings)
                 scorings.append(scoring)
         layout, sequences = self.scheduler.cache.layout, [chunk.sequence for chunk in plan.chunks]
+        adapters = self.scheduler.adapters
+        slots, loads = adapters.place([one.adapter for one in sequences]) if adapters.count else (None, [])
         return Step(
             token_ids=np.array(token_ids, np.int32),
             positions=np.array(positions, np.int32),
@@ -84,6 +86,8 @@ class Batcher:
             state_slots=np.array([one.state for one in sequences], np.int32) if layout.has_state else None,
             snapshots=_snapshots(plan) if layout.has_state else (),
             long_rope=np.array([one.is_long for one in sequences], np.int32) if layout.rope_switch else None,
+            adapter_slots=None if slots is None else np.array(slots, np.int32),
+            adapter_loads=loads,
             draws=draws,
             scorings=scorings,
         )

@@ -10,12 +10,16 @@ from os.path import commonprefix
 
 from core_engine.engine.cache.manager import CacheManager
 from core_engine.engine.cache.sequence import Sequence
+from core_engine.engine.scheduling.adapter_slots import AdapterSlots
 from core_engine.engine.scheduling.job import Chunk, Job, Plan
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, *, max_sequences: int, max_tokens: int, max_drafts: int = 0) -> None:
+    def __init__(
+        self, cache: CacheManager, *, max_sequences: int, max_tokens: int, max_drafts: int = 0, adapter_slots: int = 0
+    ) -> None:
         self.cache = cache
+        self.adapters = AdapterSlots(adapter_slots)
         self.max_sequences = max_sequences
         self.running: list[Job] = []
         self.waiting: OrderedDict[Job, None] = OrderedDict()
@@ -98,6 +102,8 @@ class Scheduler:
 
     def _admit(self, job: Job) -> bool:
         first = job.sequences[0]
+        if first.adapter and not self.adapters.can_hold(one.sequences[0].adapter for one in (*self.running, job)):
+            return False
         limit = min(job.reusable_tokens(), len(first.token_ids) - 1, _common_length(job))
         if not self.cache.admit(first, limit, job.blocks_to_admit()):
             return False

@@ -37,7 +37,7 @@ def experts(build: Builder, part: Experts, x: Buffer, out: Buffer) -> None:
     if build.ranks.size > 1:
         build.add(build.ranks.sum, result)
     if part.latent:
-        build.add(operations.linear(build.matrix(part.latent[2], out.width, result.width)), result, out)
+        build.linear(result, out, build.matrix(part.latent[2], out.width, result.width))
 
 
 def _normed(build: Builder, norm: Norm | None, x: Buffer) -> Buffer:

@@ -28,4 +28,4 @@ def layer_embedding(build: Builder, part: LayerEmbedding, x: Buffer, out: Buffer
     )
     [gate] = build.project("layer gate", x, build.matrix(part.gate, width, x.width))
     build.add(build.kernels.gated_activation, gate=gate, up=own, activation=part.activation, out=gate)
-    build.add(build.operations.linear(build.matrix(part.output, out.width, width)), gate, out)
+    build.linear(gate, out, build.matrix(part.output, out.width, width))

@@ -13,14 +13,14 @@ def mlp(build: Builder, part: MLP, x: Buffer, out: Buffer) -> None:
     gate = build.matrix(part.gate, part.width, x.width).outputs(share) if part.gate else None
     up = build.matrix(part.up, part.width, x.width).outputs(share)
     if part.activation == "relu2":
-        build.add(build.operations.linear(up), x, inner)
+        build.linear(x, inner, up)
         build.add(build.kernels.gate, gate=inner, up=inner, function="relu", out=inner)
     elif gate:
-        build.add(build.operations.gated(gate, up, part.activation), x, inner)
+        build.gated(x, inner, gate, up, part.activation)
     else:
         ones = build.buffer("ones", len(share))
         ones.whole.fill_(1)
-        build.add(build.operations.linear(up), x, inner)
+        build.linear(x, inner, up)
         build.add(build.kernels.gated_activation, gate=inner, up=ones, activation=part.activation, out=inner)
     build.project_back(part.down, part.width, share, inner, out)
     if part.output_gate:

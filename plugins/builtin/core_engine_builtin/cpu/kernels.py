@@ -10,6 +10,7 @@ from core_engine.plugin import (
     GateFunction,
     Kernels,
     KernelSpec,
+    LowRankUpdates,
     PackedWeight,
     Projection,
     Routing,
@@ -79,6 +80,11 @@ class CpuKernels(Kernels):
 
     def soft_cap(self, *, x: Tensor, cap: float) -> None:
         submit(_native.soft_cap(self._isa, lend(x), cap))
+
+    def add_low_rank(self, *, x: Tensor, slots: Tensor, updates: LowRankUpdates, out: Tensor) -> None:
+        add = _native.add_low_rank if x.dim() == 2 else _native.add_low_rank_rows
+        down, up = (factor.view(-1, factor.shape[-1]) for factor in (updates.down, updates.up))
+        submit(add(self._isa, *map(lend, (x, slots, down, up, updates.ranks)), updates.widths, lend(out)))
 
     def route(
         self,

@@ -11,6 +11,7 @@ from core_engine.plugin import (
     GateFunction,
     Kernels,
     KernelSpec,
+    LowRankUpdates,
     PackedWeight,
     Projection,
     Routing,
@@ -18,7 +19,7 @@ from core_engine.plugin import (
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from core_engine_builtin.triton import device, experts, products, recurrent, sampling
+from core_engine_builtin.triton import device, experts, low_rank, products, recurrent, sampling
 from core_engine_builtin.triton.experts import Mixture
 from core_engine_builtin.triton.matrices import Matrices, stack
 from core_engine_builtin.triton.products import Ending
@@ -117,6 +118,9 @@ class TritonKernels(Kernels):
             HALF=head_dim // 2,
             PADDED_HALF=next_power_of_2(head_dim // 2),
         )
+
+    def add_low_rank(self, *, x: Tensor, slots: Tensor, updates: LowRankUpdates, out: Tensor) -> None:
+        low_rank.add(x, slots, updates, out)
 
     def route(
         self,
