@@ -2,6 +2,7 @@
 
 from importlib.metadata import version
 
+from core_engine.config.beam_search import BeamSearchParams
 from core_engine.config.sampling import SamplingParams, StructuredOutputs
 from core_engine.contracts.errors import ConfigError, EngineError, PluginError, RequestError
 from core_engine.engine.async_llm import AsyncLLM
@@ -13,6 +14,7 @@ __version__ = version("core-engine")
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "BeamSearchParams",
     "CompletionOutput",
     "ConfigError",
     "EngineError",

@@ -9,13 +9,15 @@ from functools import cached_property
 from typing import Any, Self
 
 from core_engine.cli.engine_flags import engine_flags, spellings, taking
+from core_engine.config.aliases import engine_args
 from core_engine.registry import discover
-from core_engine.registry.loaders import choose_loader, open_loader
+from core_engine.registry.loaders import choose_model_loader, open_loader
 
 from core_engine_vllm.missing import SaysWhatItLacks
 from core_engine_vllm.old_names import OLD_FLAGS
 
 FLAGS = {"model": taking(str), **engine_flags(), **{name: taking(kind) for name, kind in OLD_FLAGS.items()}}
+_FIND_THE_CONFIG = ("model", "revision", "trust_remote_code", "download_dir", "hf_overrides")
 
 
 class EngineArgs(SaysWhatItLacks):
@@ -51,10 +53,9 @@ class ModelConfig(SaysWhatItLacks):
 
     @cached_property
     def hf_config(self) -> Any:
-        given = vars(self._arguments)
-        trusted = bool(given.get("trust_remote_code"))
+        given = {name: value for name, value in vars(self._arguments).items() if name in _FIND_THE_CONFIG}
         registry = discover()
-        chosen = choose_loader(registry, self.model, given.get("revision"), trust_remote_code=trusted)
+        chosen = choose_model_loader(registry, engine_args(**given))
         config = open_loader(registry, *chosen).config()
         # Callers written for transformers 4 read a factor from any `rope_scaling`, which now exists without one.
         if rope := getattr(config, "rope_scaling", None):
@@ -63,7 +64,9 @@ class ModelConfig(SaysWhatItLacks):
 
     @property
     def max_model_len(self) -> int:
-        return self._max_model_len or int(self.hf_config.get_text_config().max_position_embeddings)
+        if isinstance(self._max_model_len, int) and self._max_model_len > 0:
+            return self._max_model_len
+        return int(self.hf_config.get_text_config().max_position_embeddings)
 
     max_seq_len_to_capture = max_model_len
     """lighteval takes this for the length limit."""

@@ -26,12 +26,15 @@ def get_tokenizer(
     tokenizer_mode: str = "auto",
     trust_remote_code: bool = False,
     revision: str | None = None,
+    download_dir: str | None = None,
     **options: Any,
 ) -> Any:
     if tokenizer_mode != "auto":
         raise ConfigError(lacks(f"tokenizer_mode={tokenizer_mode!r}"))
     registry, name = discover(), str(tokenizer_name)
-    chosen = choose_loader(registry, name, revision, trust_remote_code=trust_remote_code, with_weights=False)
+    chosen = choose_loader(
+        registry, name, revision, trust_remote_code=trust_remote_code, with_weights=False, download_dir=download_dir
+    )
     return open_loader(registry, *chosen).tokenizer(options={"truncation_side": "left", **options})
 
 

@@ -14,7 +14,7 @@ from core_engine_vllm.missing import lacks
 _LLM = {"LLM": "core_engine_vllm.engines:LLM"}
 _ASYNC = dict.fromkeys(["AsyncLLM", "AsyncLLMEngine"], "core_engine_vllm.engines:AsyncLLMEngine")
 _ARGUMENTS = dict.fromkeys(["EngineArgs", "AsyncEngineArgs"], "core_engine_vllm.arguments:EngineArgs")
-_SAMPLING = {"SamplingParams": "core_engine:SamplingParams"}
+_SAMPLING = {name: f"core_engine:{name}" for name in ("SamplingParams", "BeamSearchParams")}
 _OUTPUTS = {"RequestOutput": "core_engine:RequestOutput", "CompletionOutput": "core_engine:CompletionOutput"}
 _PROMPTS = dict.fromkeys(["TextPrompt", "TokensPrompt"], "builtins:dict")
 _LOGPROB = {"Logprob": "core_engine:Logprob"}
@@ -30,6 +30,7 @@ MODULES: Mapping[str, Mapping[str, str]] = {
     "vllm.engine.arg_utils": _ARGUMENTS,
     "vllm.engine.async_llm_engine": _ASYNC | _ARGUMENTS,
     "vllm.entrypoints.chat_utils": {"resolve_hf_chat_template": _TEMPLATE},
+    "vllm.entrypoints.cli.main": {},
     "vllm.entrypoints.llm": _LLM,
     "vllm.entrypoints.openai.api_server": {},
     "vllm.inputs": _PROMPTS,
@@ -46,7 +47,10 @@ MODULES: Mapping[str, Mapping[str, str]] = {
     "vllm.version": _VERSION,
 }
 
-PROGRAMS = {"vllm.entrypoints.openai.api_server": "from core_engine_vllm.api_server import serve; serve()"}
+PROGRAMS = {
+    "vllm.entrypoints.cli.main": "from core_engine_vllm.api_server import command; command()",
+    "vllm.entrypoints.openai.api_server": "from core_engine_vllm.api_server import serve; serve()",
+}
 """What `python -m` runs."""
 
 

@@ -5,12 +5,14 @@ from typing import Any
 
 from core_engine import ConfigError
 
-OLD_FLAGS = {"swap_space": float, "worker_use_ray": bool}
+from core_engine_vllm.defaults import without_defaults
+
+OLD_FLAGS = {"swap_space": float, "worker_use_ray": bool, "max_seq_len_to_capture": int}
 
 
 def current_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """`swap_space` has nothing to size: a preempted sequence is computed again."""
-    options = {name: value for name, value in given.items() if name not in OLD_FLAGS}
+    options = {name: value for name, value in without_defaults(given).items() if name not in OLD_FLAGS}
     if given.get("worker_use_ray"):
         if options.get("distributed_executor_backend") not in (None, "ray"):
             raise ConfigError("worker_use_ray contradicts distributed_executor_backend; leave out worker_use_ray")

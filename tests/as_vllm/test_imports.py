@@ -10,9 +10,10 @@ from textwrap import dedent
 import pytest
 from core_engine import ConfigError, RequestError
 from core_engine.config import args as core_args
-from core_engine.config.aliases import engine_args
+from core_engine.config.aliases import ALIASES, engine_args
 from core_engine_vllm import api_server
 from core_engine_vllm.arguments import EngineArgs
+from core_engine_vllm.defaults import DEFAULTS
 from core_engine_vllm.engines import LLM
 from core_engine_vllm.old_names import current_options
 
@@ -91,6 +92,28 @@ def test_a_missing_program_is_a_plain_error(command, status, words):
 def test_vllms_server_module_is_our_server():
     result = as_vllm(sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--help")
     assert result.returncode == 0 and result.stdout.startswith("usage: core-engine serve")
+
+
+def test_vllm_serve_is_our_server_and_vllms_other_commands_are_refused():
+    assert as_vllm("vllm", "serve", "--help").stdout.startswith("usage: core-engine serve")
+    assert "`vllm bench` is not provided" in as_vllm("vllm", "bench").stderr
+
+
+def test_an_argument_is_accepted_at_vllms_default_and_refused_by_name_at_any_other(monkeypatch, capsys):
+    usual = {"cpu_offload_gb": 0, "runner": "auto", "pooler_config": None, "hf_overrides": {}, "download_dir": None}
+    assert engine_args(**current_options({"model": "m", **usual, **DEFAULTS})) == engine_args(model="m")
+    assert not DEFAULTS.keys() & {*ALIASES["LLM"], *(field.name for field in fields(core_args.EngineArgs))}
+    for name, value in {"cpu_offload_gb": 4, "runner": "pooling", "pooler_config": {"task": "embed"}}.items():
+        with pytest.raises(ConfigError, match=name):
+            engine_args(**current_options({"model": "m", name: value}))
+
+    monkeypatch.setattr(api_server, "main", lambda words: words)
+    for flags, outcome in {"--cpu-offload-gb 0 --response-role assistant": ["serve", "m"], "--enable-dbo": 2}.items():
+        monkeypatch.setattr(sys, "argv", ["server", "m", *flags.split()])
+        with pytest.raises(SystemExit) as served:
+            api_server.serve()
+        assert served.value.code == outcome
+    assert "enable_dbo=True is not provided" in capsys.readouterr().err
 
 
 def test_flags_join_a_programs_parser_without_replacing_its_own():

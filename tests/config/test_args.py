@@ -9,7 +9,7 @@ from core_engine.cli.main import main
 from core_engine.config.aliases import engine_args
 
 
-@pytest.mark.parametrize("name", ["worker_use_ray", "swap_space", "download_directory", "speculative_model"])
+@pytest.mark.parametrize("name", ["worker_use_ray", "swap_space", "speculative_model"])
 def test_an_unknown_name_that_is_near_no_other_gets_no_suggestion(name):
     with pytest.raises(ConfigError, match=f"no argument '{name}'; it takes model, "):
         engine_args(model="m", **{name: 1})

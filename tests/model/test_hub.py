@@ -52,6 +52,15 @@ def start(**options):
         return model.eos_token_ids, tokenizer.chat_template
 
 
+def test_download_dir_takes_every_file_and_serves_them_again_without_the_hub(hub, tmp_path, capfd):
+    options = {"download_dir": str(tmp_path / "models"), "tokenizer": REPOSITORY}
+    assert start(**options) == WHOLE
+    assert list((tmp_path / "models").rglob(SHARD)) and not list((tmp_path / "cache").rglob("*.json"))
+    assert "%|" not in capfd.readouterr().err
+    hub.close()
+    assert start(**options) == WHOLE
+
+
 def with_transformers():
     AutoModelForCausalLM.from_pretrained(REPOSITORY)
     AutoTokenizer.from_pretrained(REPOSITORY)

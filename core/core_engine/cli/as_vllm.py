@@ -16,6 +16,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     command = args.program[1:] if args.program[0] == "--" else args.program
+    if command[:1] == ["vllm"]:
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", *command[1:]]
     # Found without being imported: the core does not depend on it.
     package = find_spec("core_engine_vllm")
     if package is None or package.origin is None:

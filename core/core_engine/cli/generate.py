@@ -34,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    if args.model_flag and args.model:
+    if (args.model_flag or args.stored_model) and args.model:
         args.model, args.prompts = None, [args.model, *args.prompts]
     options = engine_options(args)
     if bool(args.prompts) == bool(args.input):

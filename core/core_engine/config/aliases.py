@@ -20,6 +20,8 @@ class Alias:
 
 _NO_EFFECT = "it has no effect here"
 _NO_LORA = "LoRA adapters are not supported; merge them into the checkpoint"
+_TEXT_ONLY = "only text is read, so it has no effect here"
+_OWN_CAPTURE = "the engine chooses which steps it records; enforce_eager turns that off"
 
 ALIASES: Mapping[str, Mapping[str, Alias]] = {
     "LLM": {
@@ -31,10 +33,36 @@ ALIASES: Mapping[str, Mapping[str, Alias]] = {
         "pipeline_parallel_size": Alias("use tensor_parallel_size to split a model", only=(1,), flag_type=int),
         "tokenizer_mode": Alias("the checkpoint's own tokenizer is always used", only=("auto",), flag_type=str),
         "tokenizer_revision": Alias("the tokenizer follows `revision`", only=(), flag_type=str),
+        "async_scheduling": Alias("steps overlap wherever the device allows it"),
+        "stream_interval": Alias("tokens are sent as soon as the client can take them", flag_type=int),
+        "max_logprobs": Alias("the limit is 1,024, and 20 on the server", flag_type=int),
+        "enable_expert_parallel": Alias("experts are always split as tensor_parallel_size splits the rest"),
+        "compilation_config": Alias(_OWN_CAPTURE, flag_type=dict),
+        "max_cudagraph_capture_size": Alias(_OWN_CAPTURE, flag_type=int),
+        "language_model_only": Alias(_TEXT_ONLY),
+        "limit_mm_per_prompt": Alias(_TEXT_ONLY, flag_type=dict),
+        "mm_encoder_tp_mode": Alias(_TEXT_ONLY, flag_type=str),
+        "mm_processor_cache_gb": Alias(_TEXT_ONLY, flag_type=float),
+        "mm_processor_cache_type": Alias(_TEXT_ONLY, flag_type=str),
+        "config_format": Alias("config.json is read; leave it out", only=("auto", "hf"), flag_type=str),
+        "hf_token": Alias("set HF_TOKEN", only=(True,), flag_type=str),
+        "speculative_config": Alias("use prompt_lookup_tokens", only=(), flag_type=dict),
+        "kv_transfer_config": Alias("the engine exchanges no cache with others", only=(), flag_type=dict),
     },
     "generate": {"lora_request": Alias(_NO_LORA, only=())},
+    "beam_search": {
+        "lora_request": Alias(_NO_LORA, only=()),
+        "concurrency_limit": Alias("as many searches run at once as fit the cache"),
+    },
     "SamplingParams": {
         "spaces_between_special_tokens": Alias("special tokens are decoded as the tokenizer decodes them"),
+        "skip_clone": Alias(_NO_EFFECT),
+        "flat_logprobs": Alias("logprobs are a list of dicts", only=(False,)),
+        "extra_args": Alias("the engine has no extensions to take them", only=({},)),
+    },
+    "StructuredOutputs": {
+        "disable_any_whitespace": Alias("set x-guidance in the schema", only=(False,)),
+        "disable_additional_properties": Alias("set additionalProperties in the schema", only=(False,)),
     },
 }
 

@@ -1,10 +1,11 @@
 """Engine arguments. Each is defined here once, and yields the keyword, the flag and the documentation."""
 
+import json
 import math
 import os
 from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from core_engine.contracts.errors import ConfigError
 
@@ -20,6 +21,8 @@ class EngineArgs:
     model: str
     tokenizer: str | None = option(None, "A hub name, folder or file for the tokenizer, if not the model's own.")
     revision: str | None = option(None, "The branch, tag or commit of a hub model.")
+    download_dir: str | None = option(None, "The folder that hub models are cached in. Default: the hub's cache.")
+    hf_overrides: dict[str, Any] | None = option(None, "Settings that replace those of config.json.")
     trust_remote_code: bool = option(False, "Run Python code that comes with the checkpoint.")
     dtype: str = option(
         "auto",
@@ -43,12 +46,17 @@ class EngineArgs:
         "auto", "The architecture plugin. transformers runs the model through that library's modules."
     )
     max_model_len: int | None = option(
-        None, "The most tokens in a prompt and its output. Default: the model's limit, or what fits.", minimum=2
+        None,
+        "The most tokens in a prompt and its output. Default, auto or -1: the model's limit, or what fits.",
+        minimum=2,
     )
     generation_config: str = option(
         "auto",
         "auto takes sampling defaults from the checkpoint's generation_config.json, and vllm takes none.",
         choices=("auto", "vllm"),
+    )
+    override_generation_config: dict[str, Any] | None = option(
+        None, "Sampling defaults that replace the checkpoint's, named as in generation_config.json."
     )
     seed: int | None = option(None, "Seeds the requests that bring no seed of their own. Default, or -1: at random.")
     device: str = option("auto", "The worker plugin: cpu, cuda or another installed one.")
@@ -75,6 +83,8 @@ class EngineArgs:
     worker_timeout: float = option(300.0, "Seconds after which a worker that owes a step counts as hung.", minimum=0.1)
 
     def __post_init__(self) -> None:
+        if self.max_model_len in (-1, "auto"):
+            object.__setattr__(self, "max_model_len", None)
         for argument in fields(self):
             if (value := getattr(self, argument.name)) is not None:
                 object.__setattr__(self, argument.name, _checked(argument, value))
@@ -86,7 +96,8 @@ class EngineArgs:
 
 def value_type(argument: Field[Any]) -> Any:
     """The argument's type, less None."""
-    return (get_args(argument.type) or [argument.type])[0]
+    kind = (get_args(argument.type) or [argument.type])[0]
+    return get_origin(kind) or kind
 
 
 def _checked(argument: Field[Any], value: Any) -> Any:
@@ -103,4 +114,9 @@ def _checked(argument: Field[Any], value: Any) -> Any:
         raise ConfigError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
     if (minimum := argument.metadata.get("minimum")) is not None and not minimum <= value < math.inf:
         raise ConfigError(f"{name} must be at least {minimum} and finite, not {value}")
+    if kind is dict:
+        try:
+            return json.loads(json.dumps(value)) or None
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ConfigError(f"{name} must hold only what JSON can: {error}") from None
     return kind(value)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from core_engine.config.model import ModelDescription
@@ -83,6 +83,25 @@ class SamplingDefaults:
 
     def __str__(self) -> str:
         return ", ".join(f"{name}={value!r:.60}" for name, value in self.values.items())
+
+
+def with_overrides(stated: GenerationConfig | None, overrides: Mapping[str, Any] | None) -> GenerationConfig:
+    stated = stated or GenerationConfig()
+    if not overrides:
+        return stated
+    names = _ALSO_READ | _OUR_NAMES
+    for name in overrides:
+        if name not in (known := [*names, "do_sample", "suppress_tokens"]) and name not in _NOT_IMPLEMENTED:
+            raise ConfigError(f"override_generation_config has no setting {name!r}; it takes {', '.join(known)}")
+    replaced = {names.get(name, name) for name in overrides} | ({"do_sample"} if "temperature" in overrides else set())
+    kept = {name: value for name, value in stated.values.items() if names.get(name, name) not in replaced}
+    if stated.place == "config.json":
+        kept = {
+            name: kept[name]
+            for name in kept
+            if name in (*_OUR_NAMES, *_NOT_IMPLEMENTED, "do_sample", "suppress_tokens")
+        }
+    return replace(stated, place=f"{stated.place} with its overrides", values=kept | dict(overrides))
 
 
 def read_sampling_defaults(model: ModelDescription, stated: GenerationConfig) -> SamplingDefaults:

@@ -31,6 +31,7 @@ class ModelDescription:
     """The checkpoint's own model code is to run."""
     passed_over: tuple[tuple[str, str], ...] = ()
     """Each other architecture that was asked, and why it was not taken."""
+    download_dir: str | None = None
 
     @property
     def files(self) -> Files:

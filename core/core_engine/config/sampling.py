@@ -13,23 +13,12 @@ from core_engine.contracts.errors import RequestError
 
 MAX_SAMPLES = 1024
 MAX_LOGPROBS = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARACTERS = 256
 NO_SEED = -1
 _FLAGS = ("ignore_eos", "use_beam_search", "skip_special_tokens", "include_stop_str_in_output", "detokenize")
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, kw_only=True)
-class StructuredOutputs:
-    """The form that the output must take. Give exactly one."""
-
-    json: Mapping[str, Any] | str | None = None
-    """A JSON schema."""
-    json_object: bool = False
-    regex: str | None = None
-    choice: Sequence[str] | None = None
-    grammar: str | None = None
-    """In Lark's syntax or GBNF."""
 
 
 def _with_aliases(cls: type[T]) -> type[T]:
@@ -42,6 +31,20 @@ def _with_aliases(cls: type[T]) -> type[T]:
 
     cls.__init__ = init  # type: ignore[method-assign, assignment]
     return cls
+
+
+@_with_aliases
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputs:
+    """The form that the output must take. Give exactly one."""
+
+    json: Mapping[str, Any] | str | None = None
+    """A JSON schema."""
+    json_object: bool = False
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    """In Lark's syntax or GBNF."""
 
 
 @_with_aliases
@@ -65,6 +68,8 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] | None = None
+    bad_words: Sequence[str] | None = None
+    allowed_token_ids: Sequence[int] | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     use_beam_search: bool = False
@@ -89,6 +94,7 @@ def checked(params: SamplingParams, vocab_size: int) -> SamplingParams:
             setattr(result, name, default)
     _check_numbers(result, vocab_size)
     _check_collections(result, vocab_size)
+    _check_bans(result, vocab_size)
     _check_combinations(result)
     return result
 
@@ -169,6 +175,23 @@ def _check_collections(params: SamplingParams, vocab_size: int) -> None:
 
     if params.structured_outputs is not None:
         params.structured_outputs = _structured(params.structured_outputs)
+
+
+def _check_bans(params: SamplingParams, vocab_size: int) -> None:
+    words = [] if params.bad_words is None else params.bad_words
+    if isinstance(words, str) or not isinstance(words, Collection) or len(words) > MAX_BAD_WORDS:
+        raise RequestError(f"bad_words must be a list of up to {MAX_BAD_WORDS} strings")
+    if not all(isinstance(word, str) and word.strip() and len(word) <= MAX_BAD_WORD_CHARACTERS for word in words):
+        raise RequestError(
+            f"each of bad_words must be up to {MAX_BAD_WORD_CHARACTERS} characters, not blank"
+        )
+    params.bad_words = list(words) or None
+    if params.allowed_token_ids is not None:
+        params.allowed_token_ids = token_ids("allowed_token_ids", params.allowed_token_ids, vocab_size)
+        if not params.allowed_token_ids:
+            raise RequestError("allowed_token_ids is empty, which allows nothing; give None to allow every token")
+        if params.structured_outputs is not None:
+            raise RequestError("allowed_token_ids cannot be combined with a structured output or tools; give one")
 
 
 def _structured(value: Any) -> StructuredOutputs:

@@ -8,10 +8,12 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 
 from core_engine.config.args import EngineArgs
 from core_engine.config.sampling import NO_SEED, SamplingParams, checked
 from core_engine.contracts.errors import EngineError, RequestError
+from core_engine.engine.bad_words import BadWords
 from core_engine.engine.cache.manager import CacheManager
 from core_engine.engine.output.text import Detokenizer
 from core_engine.engine.outputs import EngineStats, is_last
@@ -103,6 +105,7 @@ class Engine:
                 f"{f' of at least {least}' if least > 1 else ''}; shorten it, set truncate_prompt_tokens, or start "
                 "the engine with a larger max_model_len and a cache that holds it"
             )
+        encode = partial(self.prompts.encode, add_special_tokens=False)
         request = Request(
             id=f"auto-{next(self._numbers)}" if request_id is None else request_id,
             prompt=read.text,
@@ -111,9 +114,13 @@ class Engine:
             max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
             eos_token_ids=frozenset() if params.ignore_eos else self._eos_token_ids,
+            vocab_size=self.model.vocab_size,
+            bad_words=BadWords(params.bad_words, encode, self.model.vocab_size) if params.bad_words else None,
             cache_salt=read.cache_salt,
             stream=stream,
         )
+        if params.allowed_token_ids:
+            _check_some_token_is_left(request)
         if params.use_beam_search:
             self._check_beams_fit(request)
         return request
@@ -218,3 +225,10 @@ class Engine:
             else:
                 self.failure = self.failure or error
         self._deliver([(request, error) for request in orphans])
+
+
+def _check_some_token_is_left(request: Request) -> None:
+    banned = {*(request.bad_words.last_tokens if request.bad_words else ())}
+    banned.update(request.stop_ids if request.params.min_tokens else ())
+    if banned.issuperset(request.params.allowed_token_ids or ()):
+        raise RequestError("bad_words and min_tokens may ban every one of allowed_token_ids; allow more")

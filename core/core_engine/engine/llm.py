@@ -8,10 +8,11 @@ from typing import Any
 
 from core_engine.chat.messages import Messages
 from core_engine.config.aliases import current_names
+from core_engine.config.beam_search import BeamSearchParams, as_sampling_params
 from core_engine.contracts.errors import EngineError, RequestError
 from core_engine.engine.blocking import outcomes
 from core_engine.engine.frontend import Frontend, Params
-from core_engine.engine.outputs import RequestOutput
+from core_engine.engine.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, RequestOutput
 from core_engine.engine.progress import Progress
 from core_engine.engine.prompts import PromptInput
 
@@ -56,6 +57,32 @@ class LLM(Frontend):
         if errors:
             raise _batch_error(results, errors)
         return results
+
+    def beam_search(
+        self,
+        prompts: PromptInput | Iterable[PromptInput],
+        params: BeamSearchParams,
+        use_tqdm: bool = False,
+        **vllm_names: Any,
+    ) -> list[BeamSearchOutput]:
+        """The best continuations of each prompt, in the form that vLLM gives them."""
+        current_names("beam_search", vllm_names, ("prompts", "params", "use_tqdm"), RequestError)
+
+        def sequence(prompt: list[int], beam: CompletionOutput) -> BeamSearchSequence:
+            tokens = prompt + beam.token_ids
+            return BeamSearchSequence(
+                tokens=tokens,
+                text=self.get_tokenizer().decode(tokens, skip_special_tokens=params.skip_special_tokens),
+                logprobs=beam.logprobs or [],
+                cum_logprob=beam.cumulative_logprob or 0.0,
+                finish_reason=beam.finish_reason,
+                stop_reason=beam.stop_reason,
+            )
+
+        return [
+            BeamSearchOutput(sequences=[sequence(result.prompt_token_ids, beam) for beam in result.outputs])
+            for result in self.generate(prompts, as_sampling_params(params), use_tqdm)
+        ]
 
     def chat(
         self,

@@ -49,6 +49,23 @@ class RequestOutput:
 
 
 @dataclass(kw_only=True)
+class BeamSearchSequence:
+    tokens: list[int]
+    """The prompt and then the beam, as in vLLM. So is `text`."""
+    text: str
+    logprobs: list[dict[int, Logprob]]
+    cum_logprob: float
+    finish_reason: str | None
+    stop_reason: int | str | None
+
+
+@dataclass(kw_only=True)
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]
+    """Best first."""
+
+
+@dataclass(kw_only=True)
 class EngineStats:
     """Four gauges, then counters since start-up."""
 

@@ -1,4 +1,4 @@
-"""A progress bar for a batch, with its speed."""
+"""A progress bar for a batch, with its speed. It is drawn only on a terminal."""
 
 import time
 from typing import TextIO
@@ -11,7 +11,7 @@ class Progress:
     def __init__(self, total: int, *, show: bool) -> None:
         from tqdm.auto import tqdm
 
-        self._bar = tqdm(total=total, desc="Generating", unit="prompt", disable=not show)
+        self._bar = tqdm(total=total, desc="Generating", unit="prompt", disable=None if show else True)
         self._started = time.perf_counter()
         self._prompt_tokens = self._generated_tokens = 0
 

@@ -1,13 +1,18 @@
 """A request that has been checked and accepted."""
 
+from __future__ import annotations
+
 import hashlib
 import struct
 import time
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
+
 from core_engine.config.sampling import SamplingParams
-from core_engine.contracts.step import DrawSettings
+from core_engine.contracts.step import DrawSettings, IntArray
+from core_engine.engine.bad_words import BadWords
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -21,6 +26,8 @@ class Request:
     seed: int
     eos_token_ids: frozenset[int]
     """Empty with `ignore_eos`."""
+    vocab_size: int = 0
+    bad_words: BadWords | None = None
     cache_salt: str = ""
     stream: bool = False
     arrival_time: float = field(default_factory=time.monotonic)
@@ -38,6 +45,15 @@ class Request:
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
         return tuple(sorted(self.eos_token_ids.union(self.params.stop_token_ids or ())))
+
+    @cached_property
+    def allowed(self) -> IntArray | None:
+        """`allowed_token_ids` as a mask."""
+        if not (ids := self.params.allowed_token_ids):
+            return None
+        bits = np.zeros(32 * -(-self.vocab_size // 32), np.bool_)
+        bits[ids] = True
+        return np.packbits(bits, bitorder="little").view(np.int32)
 
     @cached_property
     def draw_settings(self) -> DrawSettings:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from core_engine.collector import importing_libraries
 from core_engine.config.args import EngineArgs
-from core_engine.config.generation_config import SamplingDefaults, read_sampling_defaults
+from core_engine.config.generation_config import SamplingDefaults, read_sampling_defaults, with_overrides
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.errors import ConfigError, PluginError, SelfTestError
 from core_engine.contracts.executor import Executor, WorkerSpec
@@ -56,7 +56,8 @@ def _attempt(args: EngineArgs, failed: dict[str, str]) -> Started | None:
         registry = discover()
         model = describe_model(args, registry)
         stated = open_loader(registry, model.loader, model.loader_spec).generation_config()
-        defaults = read_sampling_defaults(model, stated) if args.generation_config == "auto" else SamplingDefaults()
+        stated = with_overrides(stated if args.generation_config == "auto" else None, args.override_generation_config)
+        defaults = read_sampling_defaults(model, stated)
         placed = choose_for_workers(registry, args, model, failed)
         tokenizer = load_tokenizer(model, args.tokenizer, registry)
     choices = placed.choices

@@ -2,9 +2,9 @@
 
 import codecs
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,6 +12,7 @@ from typing import Any
 
 from core_engine.contracts.errors import ConfigError
 from core_engine.loaders import hub
+from core_engine.loaders.overrides import overridden
 
 
 def first_line(error: BaseException) -> str:
@@ -28,10 +29,15 @@ class ModelFiles:
     """A commit on the hub. None for a folder."""
     listing: frozenset[str] = frozenset()
     """That commit's files, so that nobody asks the hub about the others."""
+    download_dir: str | None = None
+    overrides: Mapping[str, Any] | None = field(default=None, hash=False)
+    """What config.json is read with in place of its own settings."""
 
     @property
     def folder(self) -> Path:
-        return Path(self.source) if self.revision is None else hub.snapshot(self.source, self.revision)
+        return (
+            Path(self.source) if self.revision is None else hub.snapshot(self.source, self.revision, self.download_dir)
+        )
 
     def names(self, *patterns: str) -> list[str]:
         if self.revision is None:
@@ -43,7 +49,8 @@ class ModelFiles:
 
     def path(self, name: str, *, expected: bool = False) -> Path | None:
         if self.revision is not None:
-            return hub.fetch(self.source, self.revision, name) if expected or name in self.listing else None
+            is_there = expected or name in self.listing
+            return hub.fetch(self.source, self.revision, name, self.download_dir) if is_there else None
         path = self.folder / name
         if path.is_symlink() and not path.exists():
             raise ConfigError(f"{path} is a link that leads nowhere; copy or download the file again")
@@ -65,7 +72,7 @@ class ModelFiles:
             raise ConfigError(f"cannot read {self.folder / name} as JSON: {error}") from error
         if not isinstance(content, dict):
             raise ConfigError(f"{self.folder / name} must hold a JSON object")
-        return content
+        return overridden(content, self.overrides) if self.overrides and name == "config.json" else content
 
     @contextmanager
     def clean_copy(self, *patterns: str) -> Iterator[Path]:
@@ -85,7 +92,9 @@ class ModelFiles:
             yield folder
 
 
-def locate(source: str, revision: str | None, *, with_weights: bool = True) -> tuple[ModelFiles, str]:
+def locate(
+    source: str, revision: str | None, *, with_weights: bool = True, download_dir: str | None = None
+) -> tuple[ModelFiles, str]:
     """An absolute folder or one commit, so that every worker reads the same files, and the selector among them."""
     path = Path(source).expanduser()
     if source and path.is_dir():
@@ -97,4 +106,6 @@ def locate(source: str, revision: str | None, *, with_weights: bool = True) -> t
         return ModelFiles(str(folder.resolve())), selector
     if path.is_symlink():
         raise ConfigError(f"{path} is a link that leads nowhere; copy or download the model again")
-    return ModelFiles(name, *hub.list_files(name, revision, with_weights=with_weights, selector=selector)), selector
+    root = str(Path(download_dir).expanduser().resolve()) if download_dir else None
+    commit, listing = hub.list_files(name, revision, with_weights=with_weights, selector=selector, root=root)
+    return ModelFiles(name, commit, listing, root), selector

@@ -25,7 +25,7 @@ _NEARLY_UNIVERSAL = ("config.json", "generation_config.json", "tokenizer.json", 
 
 
 def list_files(
-    repository: str, revision: str | None, *, with_weights: bool, selector: str = ""
+    repository: str, revision: str | None, *, with_weights: bool, selector: str = "", root: str | None = None
 ) -> tuple[str, frozenset[str]]:
     """The commit that a revision stands for, and its files. The cache answers if the hub does not."""
     from huggingface_hub import HfApi
@@ -36,7 +36,7 @@ def list_files(
         validate_repo_id(repository)
     except ValueError:
         raise ConfigError(f"'{repository}' is no file or folder here and no name on the hub; check the path") from None
-    cache = _Cache(repository, selector)
+    cache = _Cache(repository, root, selector)
     cached = cache.commit(revision)
     if cached == revision and (names := cache.listing(revision)):
         return revision, names
@@ -60,40 +60,40 @@ def list_files(
     return answer.sha, names
 
 
-def fetch(repository: str, commit: str, name: str) -> Path | None:
+def fetch(repository: str, commit: str, name: str, root: str | None = None) -> Path | None:
     """None only if the hub says that there is no such file."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
     from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
     try:
-        if known := try_to_load_from_cache(repository, name, revision=commit):
+        if known := try_to_load_from_cache(repository, name, cache_dir=root, revision=commit):
             return Path(known) if isinstance(known, str) else None
         # The download would retry a failing hub for minutes, and then not say how it failed.
         url = hf_hub_url(repository, name, revision=commit)
         _within(PATIENCE, lambda: get_hf_file_metadata(url, timeout=PATIENCE))
-        return Path(hf_hub_download(repository, name, revision=commit))
+        return Path(hf_hub_download(repository, name, cache_dir=root, revision=commit))
     except Exception as error:
         if _status(error) == 404 and not isinstance(error, RepositoryNotFoundError | RevisionNotFoundError):
             return None
         raise ConfigError(
             f"cannot fetch {name} of '{repository}', and it is not cached: {_cause(error)}\n  fix: {_remedy(error)}; "
-            f"if the cached files are all that the model has, give their folder, {snapshot(repository, commit)}"
+            f"if the cached files are all that the model has, give their folder, {snapshot(repository, commit, root)}"
         ) from error
 
 
-def snapshot(repository: str, commit: str) -> Path:
-    return _Cache(repository).folder / "snapshots" / commit
+def snapshot(repository: str, commit: str, root: str | None = None) -> Path:
+    return _Cache(repository, root).folder / "snapshots" / commit
 
 
 class _Cache:
     """A repository's folder in the hub's cache. Without a list, a file never fetched looks like one that is absent."""
 
-    def __init__(self, repository: str, selector: str = "") -> None:
+    def __init__(self, repository: str, root: str | None, selector: str = "") -> None:
         from huggingface_hub import constants
         from huggingface_hub.file_download import repo_folder_name
 
         self._repository, self._selector = repository, selector.lower()
-        self.folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"))
+        self.folder = Path(root or constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"))
 
     def commit(self, revision: str) -> str | None:
         """While an update is unfinished, the commit before it."""
@@ -187,7 +187,7 @@ def _remedy(error: Exception) -> str:
     if _status(error):
         return "try again later"
     if isinstance(error, OSError) and error.errno:
-        return "make HF_HUB_CACHE a writable folder with room, and try again"
+        return "make download_dir or HF_HUB_CACHE a writable folder with room, and try again"
     return "check the connection, HF_ENDPOINT and HF_HUB_OFFLINE, and try again"
 
 

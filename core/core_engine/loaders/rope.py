@@ -2,7 +2,7 @@
 
 from typing import Any
 
-_KEPT_BY_ANY_SCALING = ("rope_theta", "partial_rotary_factor")
+KEPT_BY_ANY_SCALING = ("rope_theta", "partial_rotary_factor")
 
 
 def with_settled_rope(stored: dict[str, Any]) -> dict[str, Any]:
@@ -20,19 +20,19 @@ def with_settled_rope(stored: dict[str, Any]) -> dict[str, Any]:
     if not parameters:
         # Where rope differs by layer, transformers overlooks the old key `type`. A checkpoint's code may need it alone.
         return stored if "auto_map" in stored else stored | {"rope_scaling": _scaled({}, scaling)}
-    if not _by_layer_type(parameters):
-        if _by_layer_type(scaling):
+    if not by_layer_type(parameters):
+        if by_layer_type(scaling):
             raise ValueError("rope_scaling is by layer type and rope_parameters is not; keep only rope_parameters")
         return stored | dict.fromkeys(("rope_parameters", "rope_scaling"), _scaled(parameters, scaling))
     del stored["rope_scaling"]
-    for layer_type, its_scaling in (scaling if _by_layer_type(scaling) else {"full_attention": scaling}).items():
+    for layer_type, its_scaling in (scaling if by_layer_type(scaling) else {"full_attention": scaling}).items():
         if not parameters.get(layer_type):
             raise ValueError(f"rope_parameters has no '{layer_type}' for rope_scaling; keep only rope_parameters")
         parameters = parameters | {layer_type: _scaled(parameters[layer_type], its_scaling or {})}
     return stored | {"rope_parameters": parameters}
 
 
-def _by_layer_type(rope: dict[str, Any]) -> bool:
+def by_layer_type(rope: dict[str, Any]) -> bool:
     return any(isinstance(value, dict) for value in rope.values())
 
 
@@ -43,5 +43,5 @@ def _scaled(parameters: dict[str, Any], scaling: dict[str, Any]) -> dict[str, An
             raise ValueError('rope_scaling has a factor and no rope_type; name one, such as "linear" or "yarn"')
         return parameters | scaling
     if before not in (None, "default", after):
-        parameters = {key: value for key, value in parameters.items() if key in _KEPT_BY_ANY_SCALING}
+        parameters = {key: value for key, value in parameters.items() if key in KEPT_BY_ANY_SCALING}
     return parameters | scaling | {"rope_type": after}

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 
 from torch import Tensor
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.loader import Loader
@@ -19,7 +19,8 @@ class Checkpoint:
         self.accounted: set[str] = set()
         """The tensors that were read, or that a quantization method chose not to read."""
         self._size = size = stored.nbytes
-        self._progress = tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, disable=not show_progress)
+        hidden = None if show_progress else True  # None draws only on a terminal
+        self._progress = tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, disable=hidden)
 
     def __enter__(self) -> "Checkpoint":
         return self

@@ -77,7 +77,7 @@ def _written_by_the_model(order: Order, tokenizer: Any, *, count: int, length: i
     prompts = torch.tensor([opening[:given] for opening in openings], device=model.device)
     torch.manual_seed(0)
     windows: list[list[int]] = []
-    with tqdm(total=count * (length - given), desc="Writing calibration text", unit="token") as progress:
+    with tqdm(total=count * (length - given), desc="Writing calibration text", unit="token", disable=None) as progress:
 
         def advance(tokens: Tensor, scores: Tensor) -> Tensor:
             progress.update(len(tokens))

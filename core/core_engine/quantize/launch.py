@@ -71,6 +71,8 @@ def _scratch_folder(out: Path) -> Iterator[Path]:
 def _run_writer(scratch: Path, plugin: Plugin, python: str | None) -> None:
     # The model is on disk by now, and some libraries would fetch kernels or data sets when they can.
     environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    if not os.isatty(2):  # the libraries would draw their bars into a log
+        environment |= {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     paths = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     if python is not None:
         lend(plugin, scratch / "lent")

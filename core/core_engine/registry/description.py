@@ -14,7 +14,7 @@ from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.loader import Files, Loader
 from core_engine.registry.architectures import choose_architecture
 from core_engine.registry.catalogue import separate_plugins
-from core_engine.registry.loaders import choose_loader, open_loader
+from core_engine.registry.loaders import choose_model_loader, open_loader
 from core_engine.registry.registry import Registry, discover
 
 _FILE_FORMATS = ("auto", "safetensors", "pt")
@@ -25,9 +25,7 @@ Methods = list[Descriptor | SeparatePlugin]
 def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelDescription:
     """Read the model's configuration files, and refuse a model that cannot be run with `args`."""
     registry = registry or discover()
-    loader_name, loader_spec = choose_loader(
-        registry, args.model, args.revision, trust_remote_code=args.trust_remote_code, load_format=args.load_format
-    )
+    loader_name, loader_spec = choose_model_loader(registry, args)
     loader = open_loader(registry, loader_name, loader_spec)
     files, config = loader_spec.files, loader.config()
     remote_code = args.trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
@@ -59,6 +57,7 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
         quantization_settings=settings,
         quantize_on_load=method != stored_method,
         remote_code=remote_code,
+        download_dir=args.download_dir,
     )
 
 

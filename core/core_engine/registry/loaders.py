@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from fnmatch import fnmatch
 from typing import Any
 
+from core_engine.config.args import EngineArgs
 from core_engine.config.model import ModelDescription
 from core_engine.contracts.errors import ConfigError, PluginError
 from core_engine.contracts.features import SELECTOR
 from core_engine.contracts.loader import Loader, LoaderSpec
-from core_engine.loaders.files import locate
+from core_engine.loaders.files import ModelFiles, locate
+from core_engine.loaders.folder import FolderLoader
 from core_engine.loaders.tokenizer import VOCABULARIES
 from core_engine.registry.catalogue import separate_plugins
 from core_engine.registry.registry import Registry, discover, refusal
@@ -26,9 +29,10 @@ def choose_loader(
     trust_remote_code: bool = False,
     load_format: str = "auto",
     with_weights: bool = True,
+    download_dir: str | None = None,
 ) -> tuple[str, LoaderSpec]:
     """The one that `load_format` names, or else the first that finds its files, or else the first of all."""
-    files, selector = locate(source, revision, with_weights=with_weights)
+    files, selector = locate(source, revision, with_weights=with_weights, download_dir=download_dir)
     spec = LoaderSpec(files=files, selector=selector, trust_remote_code=trust_remote_code, load_format=load_format)
     if registry.has("loader", load_format) or load_format in separate_plugins("loader"):
         if not _can_select(plugin := registry.find("loader", load_format), spec):
@@ -55,6 +59,29 @@ def choose_loader(
     return loaders[0].name, spec
 
 
+def choose_model_loader(registry: Registry, args: EngineArgs) -> tuple[str, LoaderSpec]:
+    name, spec = choose_loader(
+        registry,
+        args.model,
+        args.revision,
+        trust_remote_code=args.trust_remote_code,
+        load_format=args.load_format,
+        download_dir=args.download_dir,
+    )
+    if not args.hf_overrides:
+        return name, spec
+    if not isinstance(open_loader(registry, name, spec), FolderLoader) or not isinstance(spec.files, ModelFiles):
+        raise ConfigError(f"hf_overrides changes config.json, which the loader '{name}' does not read; leave it out")
+    return name, replace(spec, files=replace(spec.files, overrides=args.hf_overrides))
+
+
+def choose_tokenizer(registry: Registry, model: ModelDescription, source: str) -> tuple[str, LoaderSpec]:
+    trusted = model.trust_remote_code
+    return choose_loader(
+        registry, source, trust_remote_code=trusted, with_weights=False, download_dir=model.download_dir
+    )
+
+
 def open_loader(registry: Registry, name: str, spec: LoaderSpec) -> Loader:
     loader: Loader = registry.load("loader", name)(spec=spec)
     return loader
@@ -63,7 +90,7 @@ def open_loader(registry: Registry, name: str, spec: LoaderSpec) -> Loader:
 def load_tokenizer(model: ModelDescription, other_source: str | None, registry: Registry | None = None) -> Any:
     registry, chosen = registry or discover(), (model.loader, model.loader_spec)
     if other_source:
-        chosen = choose_loader(registry, other_source, trust_remote_code=model.trust_remote_code, with_weights=False)
+        chosen = choose_tokenizer(registry, model, other_source)
     tokenizer = open_loader(registry, *chosen).tokenizer(options={})
     if other_source and tokenizer.vocab_size > model.vocab_size:
         logger.warning(

@@ -11,13 +11,13 @@ from core_engine.contracts.loader import Loader
 from core_engine.records import Record
 from core_engine.registry import discover
 from core_engine.registry.description import describe_model
-from core_engine.registry.loaders import choose_loader, open_loader
+from core_engine.registry.loaders import choose_tokenizer, open_loader
 
 _SAME_BITS = frozenset(
     [
         *("block_size", "data_parallel_size", "distributed_executor_backend", "enable_prefix_caching"),
         *("enforce_eager", "gpu_memory_utilization", "kv_cache_memory_bytes", "max_num_batched_tokens"),
-        *("max_num_seqs", "num_gpu_blocks_override", "prompt_lookup_tokens", "worker_timeout"),
+        *("max_num_seqs", "num_gpu_blocks_override", "prompt_lookup_tokens", "worker_timeout", "download_dir"),
     ]
 )
 """Engine arguments that may differ, so that a run which ran out of memory can go on with less."""
@@ -44,8 +44,7 @@ def identify(records: Sequence[Record], args: EngineArgs, sampling: Mapping[str,
         chosen.pop(name, None)
     tokenizer: Any = None
     if args.tokenizer:
-        trusted = args.trust_remote_code
-        name, spec = choose_loader(registry, args.tokenizer, trust_remote_code=trusted, with_weights=False)
+        name, spec = choose_tokenizer(registry, model, args.tokenizer)
         commit = spec.files.revision
         tokenizer = [args.tokenizer, commit] if commit else _contents(open_loader(registry, name, spec))
     return Identity(

@@ -60,14 +60,17 @@ class DecodingJob(Job):
         """The draw that follows the sequence's tokens and then `unconfirmed`."""
         request, settings, completion = self.request, self.request.draw_settings, self.completion(sequence)
         position = len(completion.token_ids) + len(unconfirmed)
+        banned = request.stop_ids if position < request.params.min_tokens else ()
+        if request.bad_words:
+            banned += request.bad_words.banned_after([*completion.token_ids, *unconfirmed])
         return Draw(
             row=row,
             settings=settings,
             uniform=request.uniform(sample, position) if settings.temperature else 0.0,
             history=np.array([*sequence.token_ids, *unconfirmed], np.int32) if settings.penalized else None,
             prompt_length=len(request.prompt_token_ids),
-            banned=request.stop_ids if position < request.params.min_tokens else (),
-            allowed=completion.masks.mask() if completion.masks else None,
+            banned=banned,
+            allowed=completion.masks.mask() if completion.masks else request.allowed,
         )
 
     def end(self) -> None:

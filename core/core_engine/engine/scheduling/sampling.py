@@ -28,6 +28,8 @@ class SampleJob(DecodingJob):
         return prompt_lookup.guess(self.sequences[0].token_ids, min(limit, self._tokens_left() - 1))
 
     def can_run_ahead(self) -> bool:
+        if self.request.bad_words and self.request.bad_words.look_back:
+            return False
         return not (self.request.draw_settings.penalized or self._completion.masks) and self._tokens_left() > 1
 
     def draws(self, chunk: Chunk) -> list[Draw]:
