@@ -158,7 +158,7 @@ def test_a_recursive_union_is_checked_in_time():
 
 @pytest.mark.parametrize("keyword", ["pattern", "patternProperties"])
 def test_a_pattern_that_backtracks_without_end_fails_its_request(keyword, monkeypatch):
-    monkeypatch.setattr("core_engine.engine.structured.schema_check.CHECK_SECONDS", 0.05)
+    monkeypatch.setattr("core_engine.schemas.check.CHECK_SECONDS", 0.05)
     pattern, text = "^(?!(a|aa)+$)", "a" * 80 + "!"
     schema, value = (pattern, text) if keyword == "pattern" else ({pattern: {}}, {text: 1})
     with pytest.raises(RequestError, match="took over"):

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import httpx
 import openai
+from core_engine.chat.request import ChatSettings
 from core_engine.cli.serve import claim_port
 from core_engine.server.lifecycle import Server
 from core_engine.server.settings import ServerSettings
@@ -35,7 +36,8 @@ def client_for(url, **options):
 
 
 @contextmanager
-def server_thread(llm, **settings):
+def server_thread(llm, chat_template=None, **settings):
+    settings.setdefault("chat", ChatSettings(chat_template=chat_template))
     server = Server(llm, ServerSettings(model_names=("tiny", "alias"), **settings))
     with claim_port("127.0.0.1", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

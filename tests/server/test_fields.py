@@ -40,7 +40,6 @@ UNSUPPORTED = {
     "return_token_offsets": (True, False),
     "return_weight_versions": (True, False),
     "structural_tag": ("{}", ""),
-    "thinking_token_budget": (0, -1),
     "truncation_side": ("right", "left"),
     "vllm_xargs": ({"a": 1}, {}),
     "watermarking": (True, False),

@@ -53,7 +53,6 @@ def message_of(response, status):
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "user", "text": "Hi"}]}, "needs content"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "needs the field"),
-        (CHAT, {"thinking_token_budget": 0}, "thinking_token_budget is not supported"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "cannot supply a template"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),

@@ -1,9 +1,8 @@
 import json
 
 import pytest
+from core_engine.chat.grammar import Function, call_grammar
 from core_engine.contracts.errors import RequestError
-from core_engine.server.protocol import Function
-from core_engine.server.tools import call_grammar
 from pydantic import UUID4, BaseModel
 
 from tests.engine.walks import can_write

@@ -9,9 +9,9 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
+from core_engine.cli.chat_flags import add_chat_arguments, chat_settings
 from core_engine.cli.engine_flags import add_engine_arguments, engine_options, spellings
 from core_engine.contracts.errors import ConfigError
 from core_engine.server.settings import ServerSettings
@@ -37,8 +37,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     flag("api-key", "Require one of these keys. Default: $CORE_ENGINE_API_KEY or $VLLM_API_KEY.", nargs="+")
     flag("metrics-key", "The only key that opens /metrics. Needed there with several API keys.", metavar="KEY")
     flag("served-model-name", "The names that requests may use. Default: MODEL.", nargs="+", metavar="NAME")
-    flag("chat-template", "A Jinja file, or the template itself, in place of the model's.", metavar="TEMPLATE")
-    flag("tool-call-parser", "Default: chosen from the template.", choices=("hermes", "llama3_json", "mistral"))
     flag("allowed-origins", "Web pages that may call the API. Default: none.", nargs="+", default=(), metavar="ORIGIN")
     flag("allowed-hosts", "Names that it may be called by, beside localhost.", nargs="+", default=(), metavar="HOST")
     flag(
@@ -61,7 +59,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         flag(name, SUPPRESS, action="store_true")
     flag("disable-uvicorn-access-log", SUPPRESS, action="store_true")
     flag("uvicorn-log-level", SUPPRESS)
-    flag("reasoning-parser", SUPPRESS, choices=("deepseek_r1", "qwen3"))
+    add_chat_arguments(parser)
     add_engine_arguments(parser)
 
 
@@ -73,8 +71,7 @@ def run(args: Namespace) -> int:
         metrics_key=_metrics_key(args.metrics_key),
         allowed_origins=_listed("--allowed-origins", args.allowed_origins),
         allowed_hosts=_listed("--allowed-hosts", args.allowed_hosts),
-        chat_template=None if args.chat_template is None else _chat_template(args.chat_template),
-        tool_call_parser=args.tool_call_parser,
+        chat=chat_settings(args),
         max_pending_requests=args.max_pending_requests,
         shutdown_timeout=args.shutdown_timeout,
         log_requests=not args.disable_log_requests,
@@ -136,18 +133,6 @@ def _listed(flag: str, given: Sequence[str]) -> tuple[str, ...]:
         except ValueError as error:
             raise ConfigError(f"{flag} needs names separated by spaces, or a JSON list of them: {error}") from error
     return tuple(str(name).lower().removesuffix("/") for name in given)
-
-
-def _chat_template(value: str) -> str:
-    from jinja2 import TemplateSyntaxError
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    try:
-        template = value if "{{" in value or "{%" in value else Path(value).read_text(encoding="utf-8-sig")
-        render_jinja_template([], chat_template=template)  # with no conversation, it only compiles
-    except (OSError, UnicodeError, TemplateSyntaxError) as error:
-        raise ConfigError(f"--chat-template needs a Jinja template or a file that holds one: {error}") from error
-    return template
 
 
 def _integer(lowest: int, highest: int = 2**31) -> Callable[[str], int]:

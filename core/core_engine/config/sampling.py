@@ -75,6 +75,7 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None
     detokenize: bool = True
     structured_outputs: StructuredOutputs | Mapping[str, Any] | None = None
+    thinking_token_budget: int | None = None
 
 
 def checked(params: SamplingParams, vocab_size: int) -> SamplingParams:
@@ -112,6 +113,7 @@ def _check_numbers(params: SamplingParams, vocab_size: int) -> None:
         "logprobs": (0, min(MAX_LOGPROBS, vocab_size)),
         "prompt_logprobs": (0, min(MAX_LOGPROBS, vocab_size)),
         "truncate_prompt_tokens": (-1, math.inf),
+        "thinking_token_budget": (-1, math.inf),
     }
     real = {
         "temperature": (0, math.inf),

@@ -34,6 +34,7 @@ class Piece:
     index: int
     prompt_number: int
     result: RequestOutput
+    output: CompletionOutput
     first: bool
     text: str
     token_ids: Sequence[int]
@@ -194,7 +195,8 @@ class Answer(ABC):
             output.token_ids[sent[1] :],
             (output.logprobs or [])[sent[1] :],
         )
-        return Piece(index, number, result, first, text, token_ids, logprobs, output.finish_reason, output.stop_reason)
+        ending = output.finish_reason, output.stop_reason
+        return Piece(index, number, result, output, first, text, token_ids, logprobs, *ending)
 
     def _usage(self) -> Json:
         results = self._latest.values()

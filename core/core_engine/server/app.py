@@ -11,9 +11,8 @@ from starlette.exceptions import HTTPException
 
 from core_engine import __version__
 from core_engine.engine.async_llm import AsyncLLM
-from core_engine.server.chat import ChatAnswer
+from core_engine.server.chat import ChatAnswer, chat_request
 from core_engine.server.completions import CompletionAnswer
-from core_engine.server.conversation import render
 from core_engine.server.errors import as_api_error
 from core_engine.server.gate import Gate, StrictJsonRoute
 from core_engine.server.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
@@ -71,7 +70,7 @@ def _add_tokenizer_routes(app: FastAPI, service: Service) -> None:
     @app.post("/tokenize")
     def tokenize(body: TokenizeRequest) -> Response:
         service.check(body)
-        prompt = render(service, body) if body.prompt is None else body.prompt
+        prompt = service.chat.render(chat_request(body)) if body.prompt is None else body.prompt
         add_special_tokens = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
         tokens = service.encode(prompt, add_special_tokens=add_special_tokens, must_fit=False)
         spellings = engine.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
@@ -90,7 +89,7 @@ def _add_tokenizer_routes(app: FastAPI, service: Service) -> None:
             **engine.tokenizer.special_tokens_map,
             "tokenizer_class": type(engine.tokenizer).__name__,
             "model_max_length": engine.max_model_len,
-            "chat_template": service.settings.chat_template or engine.tokenizer.chat_template,
+            "chat_template": service.settings.chat.chat_template or engine.tokenizer.chat_template,
         }
 
 

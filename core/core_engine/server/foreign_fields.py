@@ -17,7 +17,7 @@ _BESIDE = Unsupported("send its fields beside the others")
 _STRUCTURE = Unsupported("use structured_outputs")
 _SYSTEM = Unsupported("put it in a system message")
 _ADAPTER = Unsupported("merge the adapter into the checkpoint")
-_BUDGET = Unsupported("use max_tokens, or turn thinking off with reasoning_effort", (-1,))
+_BUDGET = Unsupported("use thinking_token_budget", (-1,))
 _NO_TRANSFER = Unsupported("this server exchanges no cache with others")
 
 UNSUPPORTED: Mapping[str, Unsupported] = {
@@ -49,7 +49,6 @@ UNSUPPORTED: Mapping[str, Unsupported] = {
     "return_token_offsets": Unsupported("use echo and logprobs, which give text_offset", (False,)),
     "return_weight_versions": Unsupported("the weights never change", (False,)),
     "structural_tag": Unsupported("use structured_outputs or tool_choice"),
-    "thinking_token_budget": _BUDGET,
     "truncation_side": Unsupported("truncate_prompt_tokens always keeps the end of the prompt", ("left",)),
     "vllm_xargs": Unsupported("this server has no extensions to take them"),
     "watermarking": Unsupported("this server makes no watermark", (False,)),

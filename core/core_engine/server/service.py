@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from core_engine.chat.template import ChatPrompt
+from core_engine.chat.turn import Chat
 from core_engine.config.sampling import SamplingParams, StructuredOutputs
 from core_engine.contracts.errors import RequestError
 from core_engine.engine.async_llm import AsyncLLM
@@ -29,6 +30,7 @@ class Service:
         self.engine = llm.engine
         self.defaults = llm.engine.sampling_defaults
         self.settings = settings
+        self.chat = Chat(llm.engine.tokenizer, settings.chat)
         self.name = settings.model_names[0]
         self.created = int(time.time())
         self.metrics = Metrics(self.name, self.engine.stats)

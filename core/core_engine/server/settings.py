@@ -1,6 +1,8 @@
 """What the operator chooses, and the limits that no request may pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from core_engine.chat.request import ChatSettings
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_PROMPTS = 2048
@@ -29,8 +31,7 @@ class ServerSettings:
     allowed_hosts: tuple[str, ...] = ()
     loopback_host: str | None = "127.0.0.1"
     """The name that it listens on, unless other machines can reach that."""
-    chat_template: str | None = None
-    tool_call_parser: str | None = None
+    chat: ChatSettings = field(default_factory=ChatSettings)
     max_pending_requests: int = 4096
     shutdown_timeout: int = 120
     log_requests: bool = True

@@ -21,7 +21,6 @@ class Vocabulary:
         self._tokenizer = tokenizer
         self.detokenizer = Detokenizer(tokenizer)
         self._size = len(tokenizer)
-        self.special_tokens = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self._byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
 
     def decode(self, token_ids: Sequence[int]) -> str:

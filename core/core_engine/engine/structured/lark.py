@@ -14,11 +14,11 @@ from llguidance import regex_to_lark
 from core_engine.config.sampling import StructuredOutputs
 from core_engine.contracts.errors import RequestError
 from core_engine.engine.structured import gbnf
-from core_engine.engine.structured.schema import Schema, plain_schema, prepared_schema
-from core_engine.engine.structured.schema_grammar import grammar_schema
+from core_engine.schemas.enforced import grammar_schema
+from core_engine.schemas.plain import Schema, plain_schema, prepared_schema
 
 if TYPE_CHECKING:
-    from core_engine.engine.structured.schema_check import SchemaCheck
+    from core_engine.schemas.check import SchemaCheck
 
 # Strings, comments and regexes are matched only to be passed over.
 _PART = re.compile(
@@ -84,7 +84,7 @@ def lark_of(source: str, compiles: Callable[[str], bool] | None = None) -> Lark:
 
 
 def _split(document: Any, compiles: Callable[[str], bool] | None) -> tuple[str, SchemaCheck]:
-    from core_engine.engine.structured.schema_check import SchemaCheck
+    from core_engine.schemas.check import SchemaCheck
 
     def schema_compiles(part: Schema) -> bool:
         return compiles is None or compiles(f"start: %json {json.dumps(part)}")

@@ -27,7 +27,7 @@ class Delta:
     """As in a streamed chunk: only a call's first entry has its id and name."""
 
 
-class ReplyParser:
+class Reader:
     def __init__(
         self, *, thinking: bool | None, call_format: CallFormat | None = None, tool_names: Collection[str] = ()
     ) -> None:

@@ -14,9 +14,9 @@ from jsonschema.validators import extend
 from referencing import Registry
 
 from core_engine.contracts.errors import RequestError
-from core_engine.engine.structured import patterns
-from core_engine.engine.structured.formats import FORMATS
-from core_engine.engine.structured.schema import PlainSchema
+from core_engine.schemas import patterns
+from core_engine.schemas.formats import FORMATS
+from core_engine.schemas.plain import PlainSchema
 
 CHECK_SECONDS = 2.0
 

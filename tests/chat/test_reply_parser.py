@@ -1,8 +1,8 @@
 import random
 
 import pytest
+from core_engine.chat.reader import Reader
 from core_engine.chat.tools import BARE_JSON, HERMES, MISTRAL, format_of
-from core_engine.server.reply_parser import ReplyParser
 
 ARGS = r'{"city": "a \"}\\", "at": {"x": [1]}}'
 CALL = f'{{"name": "weather", "arguments": {ARGS}}}'
@@ -47,7 +47,7 @@ NOT_CALLS = [
 
 
 def parse(pieces, call_format, thinking=None):
-    parser = ReplyParser(thinking=thinking, call_format=call_format, tool_names={"weather", "time"})
+    parser = Reader(thinking=thinking, call_format=call_format, tool_names={"weather", "time"})
     deltas = [parser.feed(piece, last=number == len(pieces)) for number, piece in enumerate(pieces, 1)]
     calls = []
     for call in (call for delta in deltas for call in delta.tool_calls):
@@ -84,7 +84,7 @@ def test_the_prompt_can_open_the_think_block():
 
 
 def test_arguments_are_sent_before_the_call_is_complete():
-    parser = ReplyParser(thinking=None, call_format=HERMES, tool_names={"time"})
+    parser = Reader(thinking=None, call_format=HERMES, tool_names={"time"})
     [call] = parser.feed('<tool_call>{"name": "time", "arguments": {"zone', last=False).tool_calls
     assert call["function"] == {"name": "time", "arguments": '{"zone'}
     assert len(call["id"]) == 9 and call["id"].isalnum()

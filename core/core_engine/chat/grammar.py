@@ -3,12 +3,24 @@
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from core_engine.contracts.errors import RequestError
-from core_engine.engine.structured.schema import COMPOSING, plain_schema, prepared_schema, require_keywords
-from core_engine.engine.structured.schema_check import SchemaCheck
-from core_engine.server.protocol import Function
+from core_engine.schemas.check import SchemaCheck
+from core_engine.schemas.plain import COMPOSING, plain_schema, prepared_schema, require_keywords
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    parameters: dict[str, Any] = field(default_factory=dict)
+    strict: bool = False
+
+    @classmethod
+    def of(cls, tool: Mapping[str, Any]) -> "Function":
+        given = tool["function"]
+        return cls(given["name"], given.get("parameters") or {}, bool(given.get("strict")))
 
 
 def call_grammar(

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
 from core_engine.contracts.errors import RequestError
-from core_engine.engine.structured.formats import ANY_TEXT, FORMATS, INTEGER_RANGES, STANDARD
+from core_engine.schemas.formats import ANY_TEXT, FORMATS, INTEGER_RANGES, STANDARD
 
 Schema = dict[str, Any] | bool
 

@@ -1,4 +1,4 @@
-"""The part of a schema that llguidance can enforce token by token. `schema_check` sees to the rest."""
+"""The part of a schema that llguidance can enforce token by token. `check` sees to the rest."""
 
 import itertools
 import json
@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from core_engine.engine.structured import patterns
-from core_engine.engine.structured.formats import FORMATS
-from core_engine.engine.structured.schema import COMPOSING, PlainSchema, Schema
+from core_engine.schemas import patterns
+from core_engine.schemas.formats import FORMATS
+from core_engine.schemas.plain import COMPOSING, PlainSchema, Schema
 
 MAX_WRITTEN_CHARACTERS = 4_000_000
 _MOST_MEMBERS_SPELT_OUT = 4
