@@ -2,6 +2,8 @@
 
 from importlib.metadata import version
 
+from core_engine.config.beam_search import BeamSearchParams
+from core_engine.config.lora import LoRARequest
 from core_engine.config.sampling import SamplingParams, StructuredOutputs
 from core_engine.contracts.errors import ConfigError, EngineError, PluginError, RequestError
 from core_engine.engine.async_llm import AsyncLLM
@@ -13,9 +15,11 @@ __version__ = version("core-engine")
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "BeamSearchParams",
     "CompletionOutput",
     "ConfigError",
     "EngineError",
+    "LoRARequest",
     "Logprob",
     "PluginError",
     "RequestError",

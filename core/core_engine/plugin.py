@@ -18,6 +18,7 @@ from core_engine.contracts.kernels import (
     Kernels,
     KernelSpec,
     Projection,
+    LowRankUpdates,
     Routing,
 )
 from core_engine.contracts.libraries import Broken, Library, LibraryCall
@@ -106,6 +107,7 @@ __all__ = [
     "RemoteExecutor",
     "RemoteWorker",
     "Rope",
+    "LowRankUpdates",
     "Routing",
     "Runner",
     "SeparatePlugin",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import core_engine
-from core_engine import RequestError, RequestOutput, SamplingParams
+from core_engine import LoRARequest, RequestError, RequestOutput, SamplingParams
 
 from core_engine_vllm.arguments import EngineArgs, ModelConfig
 from core_engine_vllm.missing import SaysWhatItLacks, lacks
@@ -46,11 +46,11 @@ class AsyncLLMEngine(SaysWhatItLacks):
         return cls(engine_args)
 
     def generate(
-        self, prompt: Any, sampling_params: SamplingParams, request_id: str, **others: object
+        self, prompt: Any, sampling_params: SamplingParams, request_id: str, lora_request: LoRARequest | None = None, **others: object
     ) -> AsyncGenerator[RequestOutput]:
         if given := [name for name, value in others.items() if value]:
             raise RequestError(lacks(f"generate({given[0]}=...)"))
-        return self._llm.generate(prompt, sampling_params, request_id)
+        return self._llm.generate(prompt, sampling_params, request_id, lora_request)
 
     async def abort(self, request_id: str) -> None:
         await self._llm.abort(request_id)

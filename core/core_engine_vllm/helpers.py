@@ -13,25 +13,21 @@ from core_engine_vllm.missing import lacks
 VERSION = version("vllm")
 
 
-class LoRARequest:
-    """It can be imported, as lm-eval does whether or not it has an adapter."""
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        raise ConfigError(f"{lacks('LoRARequest')}\n  fix: merge the adapter into the checkpoint")
-
-
 def get_tokenizer(
     tokenizer_name: str,
     *,
     tokenizer_mode: str = "auto",
     trust_remote_code: bool = False,
     revision: str | None = None,
+    download_dir: str | None = None,
     **options: Any,
 ) -> Any:
     if tokenizer_mode != "auto":
         raise ConfigError(lacks(f"tokenizer_mode={tokenizer_mode!r}"))
     registry, name = discover(), str(tokenizer_name)
-    chosen = choose_loader(registry, name, revision, trust_remote_code=trust_remote_code, with_weights=False)
+    chosen = choose_loader(
+        registry, name, revision, trust_remote_code=trust_remote_code, with_weights=False, download_dir=download_dir
+    )
     return open_loader(registry, *chosen).tokenizer(options={"truncation_side": "left", **options})
 
 

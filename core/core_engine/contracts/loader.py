@@ -55,6 +55,8 @@ class LoaderSpec:
     load_format: str = "auto"
     method: Descriptor | None = None
     """The quantization method that the checkpoint is stored in. It is known only by the time of `tensors`."""
+    adapter: Files | None = None
+    """A LoRA adapter that was given as the model. `files` are then its base's, and the core applies it."""
 
     @property
     def source(self) -> str:

@@ -63,7 +63,8 @@ class Adapters:
         if not self._enabled:
             raise RequestError("adapters are off; start the engine with enable_lora=True (--enable-lora)")
         try:
-            return self._fit(peft.read_adapter(locate(path, None, with_weights=False)[0]))
+            files, _ = locate(path, None, with_weights=False, download_dir=self._setup.model.download_dir)
+            return self._fit(peft.read_adapter(files))
         except ConfigError as error:
             raise RequestError(str(error)) from error
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from core_engine.chat.messages import Messages
 from core_engine.config.aliases import current_names
+from core_engine.config.beam_search import BeamSearchParams, as_sampling_params
 from core_engine.contracts.errors import EngineError, RequestError
 from core_engine.engine.blocking import outcomes
 from core_engine.engine.frontend import AdapterChoice, Frontend, Params
-from core_engine.engine.outputs import RequestOutput
+from core_engine.engine.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, RequestOutput
 from core_engine.engine.progress import Progress
 from core_engine.engine.prompts import PromptInput
 
@@ -59,6 +60,34 @@ class LLM(Frontend):
             raise _batch_error(results, errors)
         return results
 
+    def beam_search(
+        self,
+        prompts: PromptInput | Iterable[PromptInput],
+        params: BeamSearchParams,
+        use_tqdm: bool = False,
+        *,
+        lora_request: AdapterChoice = None,
+        **vllm_names: Any,
+    ) -> list[BeamSearchOutput]:
+        """The best continuations of each prompt, in the form that vLLM gives them."""
+        current_names("beam_search", vllm_names, ("prompts", "params", "use_tqdm", "lora_request"), RequestError)
+
+        def sequence(prompt: list[int], beam: CompletionOutput) -> BeamSearchSequence:
+            tokens = prompt + beam.token_ids
+            return BeamSearchSequence(
+                tokens=tokens,
+                text=self.get_tokenizer().decode(tokens, skip_special_tokens=params.skip_special_tokens),
+                logprobs=beam.logprobs or [],
+                cum_logprob=beam.cumulative_logprob or 0.0,
+                finish_reason=beam.finish_reason,
+                stop_reason=beam.stop_reason,
+            )
+
+        return [
+            BeamSearchOutput(sequences=[sequence(result.prompt_token_ids, beam) for beam in result.outputs])
+            for result in self.generate(prompts, as_sampling_params(params), use_tqdm, lora_request=lora_request)
+        ]
+
     def chat(
         self,
         messages: Messages | Sequence[Messages],
@@ -70,6 +99,7 @@ class LLM(Frontend):
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora_request: AdapterChoice = None,
         **vllm_names: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or a list of them, through the model's chat template."""
@@ -89,7 +119,7 @@ class LLM(Frontend):
                 conversations, self._one_each(sampling_params, len(conversations)), strict=True
             )
         ]
-        return self.generate(prompts, sampling_params, use_tqdm, **vllm_names)
+        return self.generate(prompts, sampling_params, use_tqdm, lora_request=lora_request, **vllm_names)
 
 
 def _batch_error(results: list[RequestOutput | None], errors: dict[int, EngineError]) -> EngineError:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from core_engine.collector import importing_libraries
 from core_engine.config.args import EngineArgs
-from core_engine.config.generation_config import SamplingDefaults, read_sampling_defaults
+from core_engine.config.generation_config import SamplingDefaults, read_sampling_defaults, with_overrides
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.errors import ConfigError, PluginError, SelfTestError
 from core_engine.contracts.executor import Executor, WorkerSpec
@@ -60,9 +60,10 @@ def _attempt(args: EngineArgs, failed: dict[str, str]) -> Started | None:
         model = describe_model(args, registry)
         loader = open_loader(registry, model.loader, model.loader_spec)
         stated = loader.generation_config()
+        stated = with_overrides(stated if args.generation_config == "auto" else None, args.override_generation_config)
+        defaults = read_sampling_defaults(model, stated)
         if own_adapter := model.adapter and read_adapter(model.adapter):
             check_ranks(own_adapter, args.max_lora_rank)
-        defaults = read_sampling_defaults(model, stated) if args.generation_config == "auto" else SamplingDefaults()
         placed = choose_for_workers(registry, args, model, failed)
         tokenizer = load_tokenizer(model, args.tokenizer, registry)
     choices = placed.choices

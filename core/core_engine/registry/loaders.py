@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from fnmatch import fnmatch
 from typing import Any
 
+from core_engine.config.args import EngineArgs
 from core_engine.config.model import ModelDescription
 from core_engine.contracts.errors import MERGE_THE_ADAPTER, ConfigError, PluginError
 from core_engine.contracts.features import SELECTOR
@@ -28,12 +30,13 @@ def choose_loader(
     trust_remote_code: bool = False,
     load_format: str = "auto",
     with_weights: bool = True,
+    download_dir: str | None = None,
 ) -> tuple[str, LoaderSpec]:
     """The one that `load_format` names, or else the first that finds its files, or else the first of all."""
-    files, selector = locate(source, revision, with_weights=with_weights)
+    files, selector = locate(source, revision, with_weights=with_weights, download_dir=download_dir)
     adapter = files if not selector and files.names(peft.CONFIG) else None
     if adapter and (with_weights or not adapter.names(*VOCABULARIES)):
-        files, selector = _base_of(adapter, with_weights=with_weights)
+        files, selector = _base_of(adapter, with_weights, download_dir)
     spec = LoaderSpec(
         files=files, selector=selector, trust_remote_code=trust_remote_code, load_format=load_format, adapter=adapter
     )
@@ -62,11 +65,11 @@ def choose_loader(
     return loaders[0].name, spec
 
 
-def _base_of(adapter: ModelFiles, *, with_weights: bool) -> tuple[ModelFiles, str]:
+def _base_of(adapter: ModelFiles, with_weights: bool, download_dir: str | None) -> tuple[ModelFiles, str]:
     if (base := peft.base_of(adapter)) is None:
         return adapter, ""
     try:
-        files, selector = locate(*base, with_weights=with_weights)
+        files, selector = locate(*base, with_weights=with_weights, download_dir=download_dir)
     except ConfigError as error:
         raise ConfigError(
             f"cannot find the base of the adapter '{adapter.source}': {error}\n"
@@ -77,6 +80,29 @@ def _base_of(adapter: ModelFiles, *, with_weights: bool) -> tuple[ModelFiles, st
     return files, selector
 
 
+def choose_model_loader(registry: Registry, args: EngineArgs) -> tuple[str, LoaderSpec]:
+    name, spec = choose_loader(
+        registry,
+        args.model,
+        args.revision,
+        trust_remote_code=args.trust_remote_code,
+        load_format=args.load_format,
+        download_dir=args.download_dir,
+    )
+    if not args.hf_overrides:
+        return name, spec
+    if not isinstance(open_loader(registry, name, spec), FolderLoader) or not isinstance(spec.files, ModelFiles):
+        raise ConfigError(f"hf_overrides changes config.json, which the loader '{name}' does not read; leave it out")
+    return name, replace(spec, files=replace(spec.files, overrides=args.hf_overrides))
+
+
+def choose_tokenizer(registry: Registry, model: ModelDescription, source: str) -> tuple[str, LoaderSpec]:
+    trusted = model.trust_remote_code
+    return choose_loader(
+        registry, source, trust_remote_code=trusted, with_weights=False, download_dir=model.download_dir
+    )
+
+
 def open_loader(registry: Registry, name: str, spec: LoaderSpec) -> Loader:
     loader: Loader = registry.load("loader", name)(spec=spec)
     return loader
@@ -85,7 +111,7 @@ def open_loader(registry: Registry, name: str, spec: LoaderSpec) -> Loader:
 def load_tokenizer(model: ModelDescription, other_source: str | None, registry: Registry | None = None) -> Any:
     registry, chosen = registry or discover(), (model.loader, model.loader_spec)
     if other_source:
-        chosen = choose_loader(registry, other_source, trust_remote_code=model.trust_remote_code, with_weights=False)
+        chosen = choose_tokenizer(registry, model, other_source)
     elif model.adapter and model.adapter.names(*VOCABULARIES):  # a fine-tune often brings its own chat template
         own = LoaderSpec(files=model.adapter, trust_remote_code=model.trust_remote_code)
         return FolderLoader(spec=own).tokenizer(options={})

@@ -35,6 +35,7 @@ class FallbackModel:
     """
 
     recordable = False
+    adapters = None
 
     def __init__(
         self,
@@ -81,7 +82,7 @@ class FallbackModel:
     def conclude(self, rows: Tensor) -> None:
         """transformers' modules cannot stop part of the way, so `begin` has done it all."""
 
-    def logits(self, hidden: Tensor, out: Tensor) -> None:
+    def logits(self, hidden: Tensor, out: Tensor, adapter_slots: Tensor | None = None) -> None:
         self._head_input = hidden[None]
         self._decoded.last_hidden_state = self._decoded_row.expand(1, len(hidden), -1)
         token_ids = hidden.new_zeros(1, len(hidden), dtype=torch.long)
