@@ -17,8 +17,8 @@ from core_engine.contracts.kernels import (
     GateFunction,
     Kernels,
     KernelSpec,
-    Projection,
     LowRankUpdates,
+    Projection,
     Routing,
 )
 from core_engine.contracts.libraries import Broken, Library, LibraryCall
@@ -93,6 +93,7 @@ __all__ = [
     "LoaderSample",
     "LoaderSpec",
     "LocalExecutor",
+    "LowRankUpdates",
     "Mamba2",
     "ModelSpec",
     "Norm",
@@ -107,7 +108,6 @@ __all__ = [
     "RemoteExecutor",
     "RemoteWorker",
     "Rope",
-    "LowRankUpdates",
     "Routing",
     "Runner",
     "SeparatePlugin",

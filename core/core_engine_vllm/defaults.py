@@ -18,7 +18,7 @@ _BY_DEFAULT: list[tuple[Any, str]] = [
         enable_lora_embedding_modules enable_mamba_cache_stochastic_rounding enable_mamba_shared_prefix_checkpoint
         enable_mfu_metrics enable_mixed_moe_lora_format enable_mm_embeds enable_mm_processor_stats
         enable_moe_shared_loras enable_nccl_comm_suspend enable_prefill_hold enable_prompt_embeds
-        enable_return_routed_experts enable_shm_tensor_arena enable_sleep_mode enable_tower_connector_lora
+        enable_return_routed_experts enable_shm_tensor_arena enable_tower_connector_lora
         enable_trace_replay fail_on_environ_validation fully_sharded_loras interleave_mm_strings jit_monitor_verbose
         kv_cache_metrics kv_sharing_fast_prefill long_prefill_token_threshold_adaptive
         mm_encoder_fp8_scale_save_every_wrap mm_encoder_only monokernel ray_workers_use_nsight
@@ -40,7 +40,7 @@ _BY_DEFAULT: list[tuple[Any, str]] = [
     ),
     (
         1,
-        """dcp_kv_cache_interleave_size decode_context_parallel_size max_loras nnodes offload_num_in_group
+        """dcp_kv_cache_interleave_size decode_context_parallel_size nnodes offload_num_in_group
         offload_prefetch_step prefill_context_parallel_size prefill_hold_max_wait prefill_hold_ttft_weight
         prefill_schedule_interval""",
     ),
@@ -65,7 +65,6 @@ DEFAULTS: Mapping[str, Any] = {name: default for default, names in _BY_DEFAULT f
     "jit_monitor_mode": "warn",
     "kv_cache_metrics_sample": 0.01,
     "kv_offloading_backend": "native",
-    "logprobs_mode": "raw_logprobs",
     "lora_split_k_reduction": "atomic",
     "mamba_backend": "triton",
     "mamba_prefill_backend": "triton",

@@ -44,3 +44,8 @@ def random_uuid() -> str:
 
 def nothing_to_destroy() -> None:
     """An engine's process groups are its own, and end with it."""
+
+
+def no_weight_transfer(*args: object, **kwargs: object) -> None:
+    """TRL imports the names of its server mode whichever mode it uses."""
+    raise ConfigError(f"{lacks('weight transfer over a network')}\n  fix: set vllm_mode='colocate'")

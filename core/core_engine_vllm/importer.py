@@ -20,12 +20,16 @@ _PROMPTS = dict.fromkeys(["TextPrompt", "TokensPrompt"], "builtins:dict")
 _LOGPROB = {"Logprob": "core_engine:Logprob"}
 _TOKENIZER = {"get_tokenizer": "core_engine_vllm.helpers:get_tokenizer"}
 _VERSION = {"__version__": "core_engine_vllm.helpers:VERSION"}
+_NO_TRANSFER = "core_engine_vllm.helpers:no_weight_transfer"
 _TEMPLATE = "core_engine_vllm.helpers:resolve_chat_template"
 
 MODULES: Mapping[str, Mapping[str, str]] = {
     "vllm": _LLM | _ASYNC | _ARGUMENTS | _SAMPLING | _OUTPUTS | _PROMPTS | _VERSION,
     "vllm.distributed.parallel_state": dict.fromkeys(
         ["destroy_model_parallel", "destroy_distributed_environment"], "core_engine_vllm.helpers:nothing_to_destroy"
+    ),
+    "vllm.distributed.weight_transfer.nccl_engine": dict.fromkeys(
+        ["NCCLTrainerSendWeightsArgs", "NCCLWeightTransferEngine"], _NO_TRANSFER
     ),
     "vllm.engine.arg_utils": _ARGUMENTS,
     "vllm.engine.async_llm_engine": _ASYNC | _ARGUMENTS,
@@ -43,6 +47,7 @@ MODULES: Mapping[str, Mapping[str, str]] = {
     "vllm.tokenizers": _TOKENIZER,
     "vllm.transformers_utils.tokenizer": _TOKENIZER,
     "vllm.utils": {"random_uuid": "core_engine_vllm.helpers:random_uuid"},
+    "vllm.utils.network_utils": dict.fromkeys(["get_ip", "get_open_port"], _NO_TRANSFER),
     "vllm.v1.engine.async_llm": _ASYNC | _ARGUMENTS,
     "vllm.version": _VERSION,
 }

@@ -65,7 +65,7 @@ def test_probes_find_a_version_that_lighteval_accepts_and_only_the_modules_that_
         ("from vllm import PoolingParams", "vllm.PoolingParams"),
         ("from vllm.utils import FlexibleArgumentParser", "vllm.utils.FlexibleArgumentParser"),
         ("import vllm; vllm.LLMEngine", "vllm.LLMEngine"),
-        ("from vllm.lora.request import LoRARequest; LoRARequest('name', 1, 'path')", "LoRARequest"),
+        ("from vllm.utils.network_utils import get_ip; get_ip()", "weight transfer over a network"),
     ],
 )
 def test_what_it_lacks_says_so(source, lacking):

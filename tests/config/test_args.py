@@ -34,8 +34,6 @@ def test_what_vllms_callers_pass_changes_nothing():
         "enable_prefix_caching": None,
         "tokenizer_mode": "auto",
         "tokenizer_revision": None,
-        "enable_lora": False,
-        "max_lora_rank": 16,
         "max_num_seqs": None,
     }
     assert engine_args(model="m", **passed) == engine_args(model="m")
@@ -50,7 +48,6 @@ def test_paths_and_torch_dtypes_are_taken():
     ("options", "message"),
     [
         ({"tensor_paralel_size": 2}, "did you mean 'tensor_parallel_size'"),
-        ({"enable_lora": True}, "LoRA"),
         ({"pipeline_parallel_size": 2}, "tensor_parallel_size"),
         ({"tokenizer_mode": "mistral"}, "tokenizer_mode='mistral'"),
         ({"dtype": "int8"}, "one of auto, bfloat16"),

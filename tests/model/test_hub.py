@@ -48,7 +48,7 @@ def start(**options):
     """Reads all that an engine reads, and returns the end-of-text ids and the template."""
     model = describe_model(EngineArgs(model=REPOSITORY, **options))
     tokenizer = load_tokenizer(model, options.get("tokenizer"))
-    with Checkpoint(FolderLoader(spec=model.loader_spec), show_progress=False):
+    with Checkpoint(FolderLoader(spec=model.loader_spec).tensors(), model.source, show_progress=False):
         return model.eos_token_ids, tokenizer.chat_template
 
 
@@ -152,7 +152,7 @@ def test_a_worker_asks_the_hub_nothing_about_a_cached_model(hub):
     model = pickle.loads(pickle.dumps(describe_model(EngineArgs(model=REPOSITORY))))
     hub.requests = []
     FolderLoader(spec=replace(model.loader_spec, trust_remote_code=True)).config()
-    with Checkpoint(FolderLoader(spec=model.loader_spec), show_progress=False):
+    with Checkpoint(FolderLoader(spec=model.loader_spec).tensors(), model.source, show_progress=False):
         assert not hub.requests
 
 

@@ -74,12 +74,9 @@ def test_longrope_limits_the_length_where_rope_differs_by_layer(tmp_path):
     assert describe(tmp_path).max_positions == 64
 
 
-@pytest.mark.parametrize("alone", [True, False])
-def test_an_adapter_is_refused_with_the_remedy(tmp_path, alone):
-    if not alone:
-        AutoConfig.for_model("llama").save_pretrained(tmp_path)
+def test_an_adapter_that_names_no_base_is_refused_with_the_remedy(tmp_path):
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    with pytest.raises(ConfigError, match=r"(?s)adapter_config\.json.*merge_and_unload"):
+    with pytest.raises(ConfigError, match=r"base_model_name_or_path in its adapter_config\.json"):
         describe(tmp_path)
 
 

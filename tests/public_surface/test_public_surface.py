@@ -70,7 +70,7 @@ def test_an_optional_addition_breaks_nobody(old, new):
 
 
 @pytest.mark.parametrize(
-    "key", ["core_engine.LLM(max_lora_rank)", "core-engine serve(--port)", "POST /v1/completions(prompt)"]
+    "key", ["core_engine.LLM(tokenizer_mode)", "core-engine serve(--port)", "POST /v1/completions(prompt)"]
 )
 def test_the_snapshot_covers_aliases_flags_and_routes(key):
     old = committed()

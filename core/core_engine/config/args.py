@@ -75,6 +75,12 @@ class EngineArgs:
     max_loras: int = option(4, "The most adapters in one step. Requests for others wait their turn.", minimum=1)
     max_lora_rank: int = option(64, "The highest rank of an adapter.", minimum=1)
     max_cpu_loras: int = option(32, "How many adapters are kept in the host's memory.", minimum=1)
+    enable_sleep_mode: bool = option(False, "Allow sleep(). A copy of the weights is kept in a temporary file.")
+    logprobs_mode: str = option(
+        "raw_logprobs",
+        "processed_logprobs reports generated tokens' logprobs after penalties, masks, temperature and filters.",
+        choices=("raw_logprobs", "processed_logprobs"),
+    )
     gpu_memory_utilization: float = option(0.9, "The share of the device's memory that the engine may fill.")
     kv_cache_memory_bytes: int | None = option(None, "The cache's size on each worker.", minimum=1)
     num_gpu_blocks_override: int | None = option(

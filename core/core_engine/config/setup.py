@@ -20,6 +20,7 @@ class ModelSetup:
     quantize_head: int | None = None
     byte_cache: str | None = None
     enforce_eager: bool = False
+    can_sleep: bool = False
     adapter_slots: int = 0
     max_adapter_rank: int = 0
 

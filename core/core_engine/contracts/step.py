@@ -32,6 +32,8 @@ class DrawSettings:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     num_logprobs: int | None = None
     """Report the chosen token's logprob and this many of the highest."""
+    processed_logprobs: bool = False
+    """They are those of the distribution that is drawn from. Beams report the model's own."""
     num_candidates: int = 0
     """For beams: draw nothing, adjust the logprobs instead of the logits, and report this many of the best."""
 

@@ -127,5 +127,8 @@ class Worker(ABC):
         """
         raise NotImplementedError
 
+    def release_memory(self) -> None:  # noqa: B027
+        """The model and its recordings were dropped: give what an allocator still holds of them to other users."""
+
     def close(self) -> None:  # noqa: B027
         """Release what the constructor took."""

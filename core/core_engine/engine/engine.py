@@ -6,9 +6,11 @@ import os
 import random
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from typing import Any
 
 from core_engine.config.args import EngineArgs
 from core_engine.config.lora import LoRARequest
@@ -29,6 +31,7 @@ from core_engine.engine.scheduling.scheduler import Scheduler
 from core_engine.engine.startup import start
 from core_engine.engine.structured.grammar import GrammarCompiler
 from core_engine.engine.structured.stops import StopCheck
+from core_engine.engine.weights import Weights
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +65,10 @@ class Engine:
 
         # Reentrant, because the garbage collector may close an engine on a thread that holds it.
         self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._is_paused = False
+        self._weights = Weights(started.setup, started.num_blocks, self._on_workers)
+        self._reports_processed_logprobs = args.logprobs_mode == "processed_logprobs"
         self._tickets: dict[Request, _Ticket] = {}
         self._by_id: dict[str, Request] = {}
         self._router = Router(len(started.executors))
@@ -128,6 +135,7 @@ class Engine:
             bad_words=BadWords(params.bad_words, encode, self.model.vocab_size) if params.bad_words else None,
             cache_salt=read.cache_salt,
             adapter=self.adapters.find(adapter),
+            processed_logprobs=self._reports_processed_logprobs,
             stream=stream,
         )
         if params.allowed_token_ids:
@@ -141,8 +149,10 @@ class Engine:
         if os.getpid() != self._pid:
             raise EngineError("an engine does not survive a fork; build it in the process that uses it")
         with self._lock:
-            if self.failure:
-                raise EngineError(f"the engine has stopped: {self.failure}")
+            self._changed.wait_for(lambda: not self._is_paused)
+            self._check_running()
+            if self.is_sleeping:
+                raise RequestError("the engine is asleep; call wake_up() first")
             for request in requests:
                 if request.id in self._by_id:
                     raise RequestError(f"request id {request.id!r} is in use; give each request its own")
@@ -163,6 +173,30 @@ class Engine:
             if self._by_id.get(request.id) is request:
                 self.abort(request.id)
 
+    @contextmanager
+    def paused(self) -> Iterator[Weights]:
+        """Waits for the requests that it has, and makes new ones wait, so that none sees two sets of weights."""
+        with self._lock:
+            self._changed.wait_for(lambda: not self._is_paused)
+            self._is_paused = True
+        try:
+            with self._lock:
+                self._changed.wait_for(lambda: not self._tickets)
+                self._check_running()
+            yield self._weights
+        finally:
+            with self._lock:
+                self._is_paused = False
+                self._changed.notify_all()
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._weights.are_asleep
+
+    def reset_prefix_cache(self) -> None:
+        for replica in self._replicas:
+            replica.reset_prefix_cache()
+
     def stats(self) -> EngineStats:
         each = [replica.stats() for replica in self._replicas]
         total = EngineStats(**{f.name: sum(getattr(stats, f.name) for stats in each) for f in fields(EngineStats)})
@@ -178,6 +212,15 @@ class Engine:
             replica.close()
         self._stop_check.close()
         self._deliver([(request, EngineError(f"the engine has stopped: {failure}")) for request in list(self._tickets)])
+
+    def _check_running(self) -> None:
+        if self.failure:
+            raise EngineError(f"the engine has stopped: {self.failure}")
+
+    def _on_workers(self, call: Callable[[Any], object]) -> None:
+        for wait in [replica.on_workers(call) for replica in self._replicas]:
+            wait()
+        self._check_running()
 
     def _check_beams_fit(self, request: Request) -> None:
         if request.width > self._max_sequences:
@@ -219,6 +262,8 @@ class Engine:
                     self._router.finished(request)
                     if self._by_id.get(request.id) is request:
                         del self._by_id[request.id]
+            if self._is_paused:
+                self._changed.notify_all()
         for sink, share in by_sink.items():
             sink(share)
 

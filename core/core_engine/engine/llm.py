@@ -121,6 +121,31 @@ class LLM(Frontend):
         ]
         return self.generate(prompts, sampling_params, use_tqdm, lora_request=lora_request, **vllm_names)
 
+    def load_weights(self, named_tensors: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        """Replace some or all tensors, named as in the checkpoint. Each call packs the whole model again."""
+        with self.engine.paused() as weights:
+            weights.replace(named_tensors)
+
+    def sleep(self, level: int = 1) -> None:
+        """Free the memory of the weights and the cache. At both of vLLM's levels the weights come back on waking."""
+        if level not in (1, 2):
+            raise RequestError(f"level must be 1 or 2, not {level!r}")
+        with self.engine.paused() as weights:
+            weights.sleep()
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """With `tags`, the engine wakes once both "weights" and "kv_cache" have been named."""
+        with self.engine.paused() as weights:
+            weights.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self.engine.is_sleeping
+
+    def reset_prefix_cache(self) -> bool:
+        """No later request uses what is cached now. It always succeeds, and says so as vLLM's does."""
+        self.engine.reset_prefix_cache()
+        return True
+
 
 def _batch_error(results: list[RequestOutput | None], errors: dict[int, EngineError]) -> EngineError:
     """A new one, because requests of several callers may have ended with the same error."""

@@ -4,11 +4,13 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from core_engine.config.sampling import StructuredOutputs
 from core_engine.contracts.errors import EngineError
@@ -60,6 +62,21 @@ class Replica:
 
     def abort(self, request: Request) -> None:
         self._inbox.put(partial(self._abort, request))
+
+    def reset_prefix_cache(self) -> None:
+        self._inbox.put(self._batcher.reset_prefix_cache)
+
+    def on_workers(self, call: Callable[[Any], object]) -> Callable[[], None]:
+        """Queue the call, while there is no request, and return what waits for it or for the replica's end."""
+        done: Future[None] = Future()
+        self._inbox.put(partial(self._on_workers, call, done))
+
+        def wait_for_it() -> None:
+            while not self._stopped.is_set():
+                with suppress(TimeoutError):
+                    return done.result(_HEALTH_CHECK_SECONDS)
+
+        return wait_for_it
 
     def close(self) -> None:
         self._stopping = True
@@ -123,6 +140,18 @@ class Replica:
                 self._executor.check_health()
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
+
+    def _on_workers(self, call: Callable[[Any], object], done: Future[None]) -> None:
+        while self._in_flight:  # one that ran ahead of its requests' end
+            self._deliver(self._batcher.apply(self._in_flight.popleft(), self._executor.collect()))
+        self._batcher.reset_prefix_cache()  # the call may drop whatever the workers hold
+        self._batcher.scheduler.adapters.clear()
+        try:
+            self._executor.broadcast(call=call)
+        except EngineError as error:
+            done.set_exception(error)
+        else:
+            done.set_result(None)
 
     def _add(self, requests: Sequence[Request]) -> None:
         # A batch compiles its grammar once, instead of taking every compiling thread. Key order counts in a schema.

@@ -31,6 +31,7 @@ class Request:
     bad_words: BadWords | None = None
     cache_salt: str = ""
     adapter: Adapter | None = None
+    processed_logprobs: bool = False
     stream: bool = False
     arrival_time: float = field(default_factory=time.monotonic)
 
@@ -72,6 +73,7 @@ class Request:
             repetition_penalty=params.repetition_penalty,
             logit_bias=params.logit_bias or {},
             num_logprobs=0 if params.logprobs is None and (self.ranked or params.best_of) else params.logprobs,
+            processed_logprobs=self.processed_logprobs,
             num_candidates=candidates,
         )
 

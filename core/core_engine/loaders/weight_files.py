@@ -74,8 +74,7 @@ class WeightFiles:
             self._latest = file
         if lora := next(filter(_LORA.search, sorted(self._homes)), None):
             raise ConfigError(
-                f"'{spec.source}' holds an adapter's tensors, such as {lora}, among its own\n"
-                f"  fix: {MERGE_THE_ADAPTER}"
+                f"'{spec.source}' holds an adapter's tensors, such as {lora}, among its own\n  fix: {MERGE_THE_ADAPTER}"
             )
 
     def tensors(self) -> StoredTensors:

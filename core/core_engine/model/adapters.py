@@ -44,6 +44,8 @@ class AdapterSites:
                 if part.module in adapter:
                     down, up = adapter[part.module]
                     ranks[number] = rank = len(down)
-                    updates.down[slot - 1, number, :rank] = torch.tensor(down[:, part.columns.start : part.columns.stop])
+                    updates.down[slot - 1, number, :rank] = torch.tensor(
+                        down[:, part.columns.start : part.columns.stop]
+                    )
                     ups[number][:rank] = torch.tensor(up[part.rows].T)
             updates.ranks[slot - 1] = torch.tensor(ranks)

@@ -7,13 +7,12 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from core_engine.contracts.errors import ConfigError
-from core_engine.contracts.loader import Loader
+from core_engine.contracts.loader import StoredTensors
 
 
 class Checkpoint:
-    def __init__(self, loader: Loader, *, show_progress: bool) -> None:
-        stored = loader.tensors()
-        self.source, self.cost = loader.spec.source, stored.cost
+    def __init__(self, stored: StoredTensors, source: str, *, show_progress: bool) -> None:
+        self.source, self.cost = source, stored.cost
         self._homes = dict(stored.readers)
         self._names = sorted(self._homes)
         self.accounted: set[str] = set()

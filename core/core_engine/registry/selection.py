@@ -96,6 +96,7 @@ def choose_backends(
         max_model_len=args.max_model_len or model.max_positions,
         world_size=args.tensor_parallel_size,
         quantize_head=args.quantize_head,
+        can_sleep=args.enable_sleep_mode,
         adapter_slots=args.max_loras if args.enable_lora else int(model.adapter is not None),
         max_adapter_rank=args.max_lora_rank,
         byte_cache={"auto": None, "fp8": "fp8_e4m3"}.get(args.kv_cache_dtype, args.kv_cache_dtype),

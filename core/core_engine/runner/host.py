@@ -16,6 +16,10 @@ from core_engine.contracts.step import Step, StepResult
 from core_engine.registry import Registry, discover
 
 if TYPE_CHECKING:
+    import numpy as np
+    import torch
+    from numpy.typing import NDArray
+
     from core_engine.runner.runner import ModelRunner
 
 _ON_A_WORKER = ("loader", "worker", "attention", "kernels", "quantization")
@@ -42,6 +46,26 @@ class Handshake:
 class DeviceReport:
     bytes_per_block: tuple[int, ...]
     asynchronous: bool
+
+
+@dataclass(frozen=True)
+class SentTensor:
+    """As numpy's bytes, which every executor can carry; numpy has no bfloat16."""
+
+    data: NDArray[np.uint8]
+    dtype: torch.dtype
+    shape: torch.Size
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> SentTensor:
+        import torch
+
+        return cls(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy(), tensor.dtype, tensor.shape)
+
+    def received(self) -> torch.Tensor:
+        import torch
+
+        return torch.tensor(self.data).view(self.dtype).view(self.shape)
 
 
 class WorkerHost:
@@ -89,6 +113,18 @@ class WorkerHost:
 
     def allocate(self, *, num_blocks: tuple[int, ...]) -> None:
         self._runner.allocate(num_blocks=num_blocks)
+
+    def unload(self) -> None:
+        self._runner.unload()
+
+    def stage_weight(self, *, name: str, tensor: SentTensor) -> None:
+        self._runner.weight_store.stage(name, tensor.received())
+
+    def check_staged_weights(self) -> None:
+        self._runner.weight_store.check_staged()
+
+    def settle_staged_weights(self, *, commit: bool) -> None:
+        self._runner.weight_store.settle(commit=commit)
 
     def launch(self, *, step: Step) -> None:
         self._runner.launch(step=step)

@@ -1,10 +1,11 @@
 """The core's object on a worker: it loads the model, owns the cache and runs steps."""
 
+import gc
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cached_property, wraps
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -37,6 +38,7 @@ from core_engine.runner.sampling.device import DeviceSampler
 from core_engine.runner.sampling.host import HostSampler
 from core_engine.runner.self_test import check_attention
 from core_engine.runner.transfers import Transfers
+from core_engine.runner.weight_store import WeightStore
 
 LOGIT_ROWS = 256
 """Logits exist for this many rows at a time, however long the prompt or large the batch."""
@@ -79,7 +81,7 @@ class ModelRunner:
         kernel_features: frozenset[str] = frozenset(),
     ) -> None:
         self._setup, self._worker, self._device = setup, worker, worker.device()
-        self._loader = loader
+        self._loader = loader(spec=setup.model.loader_spec)
         self._backend, self._kernels, self._quantization = attention, kernels, quantization
         self._kernel_features = kernel_features
         self._transfers = Transfers(self._device)
@@ -92,6 +94,16 @@ class ModelRunner:
     def _caches(self) -> Caches:
         return Caches(self._setup, self._backend, self._device)
 
+    @cached_property
+    def _config(self) -> Any:
+        return self._loader.config()
+
+    @cached_property
+    def weight_store(self) -> WeightStore:
+        spec = self._setup.model.spec
+        is_tied = spec.tied if isinstance(spec, ModelSpec) else getattr(self._config, "tie_word_embeddings", False)
+        return WeightStore(self._loader, keeps_all=self._setup.can_sleep, is_tied=is_tied)
+
     @_on_device
     def self_test(self, *, reference: type[AttentionBackend]) -> None:
         """Raise PluginError unless the attention backend agrees with `reference` on this model's shapes."""
@@ -103,8 +115,7 @@ class ModelRunner:
     def load(self, *, show_progress: bool) -> dict[Kind, str]:
         """What it costs that the loader or the kernels hold weights in a larger form, if they do."""
         setup, model = self._setup, self._setup.model
-        loader = self._loader(spec=model.loader_spec)
-        with Checkpoint(loader, show_progress=show_progress) as checkpoint:
+        with Checkpoint(self.weight_store.tensors(), model.source, show_progress=show_progress) as checkpoint:
             weights = Weights(
                 checkpoint=checkpoint,
                 method=self._quantization(spec=setup.quantization_spec()) if self._quantization else None,
@@ -134,7 +145,7 @@ class ModelRunner:
                         FallbackModel,  # transformers' modules are slow to import
                     )
 
-                    self._model = FallbackModel(spec, loader.config(), setup, operations, self._caches, inputs)
+                    self._model = FallbackModel(spec, self._config, setup, operations, self._caches, inputs)
                 weights.forget()
                 self._forward = Forward(self._model, self._caches, inputs, self._worker, setup)
                 self._logits = self._model.hidden.new_empty(min(LOGIT_ROWS, setup.max_tokens), model.vocab_size)
@@ -206,11 +217,21 @@ class ModelRunner:
             not_finite=not_finite() + [row for piece in drawn for row in piece.not_finite],
         )
 
+    @_on_device
+    def unload(self) -> None:
+        """Give back the memory of the weights and the cache. `load` and `allocate` may follow."""
+        self._drop_the_model()
+        gc.collect()  # transformers' modules refer to one another
+        self._worker.release_memory()
+
     def close(self) -> None:
-        """Let go of the weights and the cache, then close the worker."""
+        self._drop_the_model()
+        vars(self).pop("weight_store", None)
+        self._worker.close()
+
+    def _drop_the_model(self) -> None:
         for name in ("_forward", "_model", "_logits", "_sampler", "_caches"):
             vars(self).pop(name, None)
-        self._worker.close()
 
     def _score(self, step: Step, scoring: Scoring) -> list[Callable[[], list[Scores]]]:
         pieces, size = [], self._logits.shape[0]

@@ -72,7 +72,8 @@ class Experiment:
 
     def reads_tensors(self, path: Path | None = None) -> None:
         model = self._describe(path or self.sample.path)
-        with Checkpoint(self.subject.implementation(spec=model.loader_spec), show_progress=False) as checkpoint:
+        stored = self.subject.implementation(spec=model.loader_spec).tensors()
+        with Checkpoint(stored, model.source, show_progress=False) as checkpoint:
             weights = self._weights(model, checkpoint)
             for name, expected in self.sample.tensors.items():
                 wrong = difference(_read(weights, name, expected.shape), expected.float(), TOLERANCES["float32"])

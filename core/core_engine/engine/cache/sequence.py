@@ -30,7 +30,9 @@ class Sequence:
 
     def copy(self) -> "Sequence":
         """The same tokens, out of the cache."""
-        return Sequence(self.token_ids.copy(), self.salt, self.adapter, is_long=self.is_long, _digests=self._digests.copy())
+        return Sequence(
+            self.token_ids.copy(), self.salt, self.adapter, is_long=self.is_long, _digests=self._digests.copy()
+        )
 
     def set_long(self, is_long: bool) -> None:
         if is_long != self.is_long:

@@ -12,6 +12,9 @@ class AdapterSlots:
         self._slots: dict[str, int] = {}
         """By digest, least recently used first."""
 
+    def clear(self) -> None:
+        self._slots.clear()
+
     def can_hold(self, adapters: Iterable[Adapter | None]) -> bool:
         return len({adapter.digest for adapter in adapters if adapter}) <= self.count
 

@@ -29,10 +29,15 @@ class Batcher:
         self._detokenizer = detokenizer
         self._generations: dict[Request, Generation] = {}
         self._counters = EngineStats()
+        self._epoch = 0
+
+    def reset_prefix_cache(self) -> None:
+        """Later requests name their blocks anew, so they match none of these, which give way as space is needed."""
+        self._epoch += 1
 
     def add(self, request: Request, masks: MaskStream | None = None) -> None:
         generation = self._generations[request] = Generation(request, self._detokenizer, masks)
-        sequence = Sequence(request.prompt_token_ids.copy(), request.cache_salt, request.adapter)
+        sequence = Sequence(request.prompt_token_ids.copy(), f"{self._epoch}:{request.cache_salt}", request.adapter)
         if request.params.use_beam_search:
             self.scheduler.add(BeamJob(generation, self.scheduler, sequence))
         else:

@@ -47,7 +47,10 @@ class DeviceSampler:
 
         if reported:
             rows = slice(None) if len(reported) == len(draws) else self._upload(np.array(reported))
-            read_scores = self._scores(logits[rows], tokens[rows, None], [settings[r].num_logprobs for r in reported])
+            scored, theirs = logits[rows], [settings[row] for row in reported]
+            if theirs[0].processed_logprobs:  # an engine has one mode
+                scored = self._processed(adjusted[rows], tokens[rows, None], [draws[row] for row in reported])
+            read_scores = self._scores(scored, tokens[rows, None], [its.num_logprobs for its in theirs])
         if beams:
             best = self._best(adjusted[beam_rows], max(settings[row].num_candidates for row in beams))
             values = self._download(adjusted[beam_rows[:, None], best])
@@ -69,6 +72,23 @@ class DeviceSampler:
     def score(self, logits: Tensor, targets: IntArray, num_logprobs: int) -> Callable[[], list[Scores]]:
         read = self._scores(logits, self._upload(targets)[:, None], [num_logprobs] * len(targets))
         return lambda: [scores for (scores,) in read()]
+
+    def _processed(self, logits: Tensor, drawn: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """The logits of the distributions that were drawn from."""
+        if (settings := self._settings(draws, logits.shape[1])) is None:
+            return logits
+        temperature, min_p, top_k, top_p, _ = settings.T[:, :, None]
+        greedy = temperature == 0
+        scaled = (logits.float() - logits.amax(1, keepdim=True)) / temperature.masked_fill(greedy, 1)
+        if not any(its.min_p or its.top_k > 0 or its.top_p < 1 for its in (draw.settings for draw in draws)):
+            return scaled
+        weights, order = scaled.exp().sort(dim=1, descending=True, stable=True)
+        kept = (weights >= min_p) & (torch.arange(weights.shape[1], device=weights.device) < top_k)
+        running = weights.mul_(kept).cumsum(1)
+        kept &= (running - weights < top_p * running[:, -1:]) | (top_p >= 1)
+        # The kernels sum in another order, so at the cut they may have kept one more.
+        kept = kept.scatter(1, order, kept).scatter_(1, drawn.long(), True)
+        return scaled.masked_fill_(~(kept | greedy), -torch.inf)
 
     def _best(self, logits: Tensor, count: int) -> Tensor:
         best = logits.new_empty(len(logits), min(count, logits.shape[1]), dtype=torch.int32)

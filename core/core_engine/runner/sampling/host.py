@@ -40,8 +40,6 @@ class HostSampler:
 
 
 class _Distribution:
-    """The model's own, before any setting."""
-
     def __init__(self, logits: Row, num_logprobs: int) -> None:
         self._logits = logits
         self.logprobs = logits - logits.max()
@@ -65,11 +63,18 @@ def _draw(logits: Row, likeliest: int, draw: Draw) -> Outcome:
         return Outcome(best[0] if best else 0, candidates=candidates)
     adjusted = _edited(logits, draw)
     token = likeliest if adjusted is logits else int(adjusted.argmax())
+    reports_processed = settings.processed_logprobs and settings.num_logprobs is not None
     if settings.temperature and isfinite(peak := float(adjusted[token])):
-        token = _sample(adjusted, peak, settings, draw.uniform)
+        tokens, weights = _filtered(adjusted, peak, settings)
+        index = _pick(weights, draw.uniform)
+        token = index if tokens is None else int(tokens[index])
+        if reports_processed:
+            adjusted = np.full_like(logits, -np.inf)
+            with np.errstate(divide="ignore"):
+                adjusted[slice(None) if tokens is None else tokens] = np.log(weights)
     if settings.num_logprobs is None:
         return Outcome(token)
-    return Outcome(token, _Distribution(logits, settings.num_logprobs).scores(token))
+    return Outcome(token, _Distribution(adjusted if reports_processed else logits, settings.num_logprobs).scores(token))
 
 
 def _edited(row: Row, draw: Draw) -> Row:
@@ -84,8 +89,11 @@ def _edited(row: Row, draw: Draw) -> Row:
     return row
 
 
-def _sample(logits: Row, peak: float, settings: DrawSettings, uniform: float) -> int:
-    """Each filter keeps a prefix of the same order, so top-k may go first and spare the others most of the row."""
+def _filtered(logits: Row, peak: float, settings: DrawSettings) -> tuple[Ids | None, Row]:
+    """The tokens that top-k leaves, or None for all, and their weights.
+
+    Each filter keeps a prefix of the same order, so top-k may go first and spare the others most of the row.
+    """
     tokens = _highest(logits, settings.top_k) if 0 < settings.top_k < len(logits) else None
     if tokens is not None:
         logits = logits[tokens]
@@ -97,8 +105,7 @@ def _sample(logits: Row, peak: float, settings: DrawSettings, uniform: float) ->
         weights *= weights >= settings.min_p
     if settings.top_p < 1:
         _keep_nucleus(logits, weights, settings.top_p)
-    index = _pick(weights, uniform)
-    return index if tokens is None else int(tokens[index])
+    return tokens, weights
 
 
 def _keep_nucleus(logits: Row, weights: Row, top_p: float) -> None:

@@ -54,6 +54,9 @@ class CpuWorker(Worker):
     def capture(self, *, run: Callable[[], None]) -> Callable[[], None]:
         return record(run)
 
+    def release_memory(self) -> None:
+        return_free_memory()
+
     def close(self) -> None:
         if self.spec.world_size > 1:
             self._collectives.close()

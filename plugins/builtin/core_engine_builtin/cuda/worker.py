@@ -96,6 +96,9 @@ class CudaWorker(Worker):
         self._graphs.add(graph)
         return _Replay(graph, run)
 
+    def release_memory(self) -> None:
+        torch.cuda.empty_cache()
+
     def close(self) -> None:
         for graph in self._graphs:  # NCCL cannot end while a graph holds one of its operations
             graph.reset()

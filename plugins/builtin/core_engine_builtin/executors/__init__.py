@@ -16,4 +16,9 @@ def core_engine_executor() -> list[Descriptor]:
             priority=50,
             features=frozenset({features.TENSOR_PARALLEL, features.DATA_PARALLEL}),
         ),
+        Descriptor(
+            name="external_launcher",
+            implementation="core_engine_builtin.executors.external_launcher:ExternalLauncherExecutor",
+            contract="1.0",
+        ),
     ]

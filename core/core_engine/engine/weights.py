@@ -1,0 +1,71 @@
+"""Changes a running engine's weights, and takes them out of memory and back. Call it while no request runs."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from core_engine.config.setup import ModelSetup
+from core_engine.contracts.errors import ConfigError, RequestError
+from core_engine.runner.host import SentTensor, WorkerHost
+
+_TAGS = frozenset({"weights", "kv_cache"})
+
+
+class Weights:
+    def __init__(
+        self, setup: ModelSetup, num_blocks: tuple[int, ...], on_workers: Callable[[Callable[[WorkerHost], Any]], None]
+    ) -> None:
+        self._setup, self._num_blocks, self._on_workers = setup, num_blocks, on_workers
+        self._asleep: frozenset[str] = frozenset()
+        """What `wake_up` has yet to name. The model is built when nothing is left, so new weights are packed once."""
+
+    @property
+    def are_asleep(self) -> bool:
+        return bool(self._asleep)
+
+    def sleep(self) -> None:
+        if not self._setup.can_sleep:
+            raise ConfigError("sleep() needs an engine that was started with enable_sleep_mode=True")
+        self._unload()
+
+    def wake_up(self, tags: Iterable[str] | None) -> None:
+        named = _TAGS if tags is None else frozenset(tags)
+        if named - _TAGS:
+            raise RequestError(f"tags is a list of 'weights' and 'kv_cache', not {tags!r:.100}")
+        if self._asleep and not self._asleep - named:
+            self._on_workers(partial(_rebuild, num_blocks=self._num_blocks))
+        self._asleep -= named
+
+    def replace(self, named_tensors: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        model, was_asleep = self._setup.model, self.are_asleep
+        if model.quantization and not model.quantize_on_load:
+            raise ConfigError(
+                f"'{model.source}' is stored in {model.quantization}, so its tensors cannot be replaced by dense ones; "
+                "start from the dense checkpoint"
+            )
+        try:
+            for name, tensor in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
+                if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
+                    raise RequestError(f"load_weights takes (name, tensor) pairs, and got {type(tensor)} for {name!r}")
+                self._on_workers(partial(WorkerHost.stage_weight, name=name, tensor=SentTensor.of(tensor)))
+            self._on_workers(WorkerHost.check_staged_weights)
+        except BaseException:
+            self._on_workers(partial(WorkerHost.settle_staged_weights, commit=False))
+            raise
+        if not was_asleep:
+            self._unload()
+        self._on_workers(partial(WorkerHost.settle_staged_weights, commit=True))
+        if not was_asleep:
+            self.wake_up(None)
+
+    def _unload(self) -> None:
+        self._asleep = _TAGS
+        self._on_workers(WorkerHost.unload)
+
+
+def _rebuild(host: WorkerHost, *, num_blocks: tuple[int, ...]) -> None:
+    host.unload()  # whatever an attempt that failed has left
+    host.load(show_progress=False)
+    host.allocate(num_blocks=num_blocks)
