@@ -90,7 +90,8 @@ class Adapters:
 
     @property
     def _spec(self) -> ModelSpec:
-        assert isinstance(spec := self._setup.model.spec, ModelSpec)  # checked with the description
+        spec = self._setup.model.spec
+        assert isinstance(spec, ModelSpec)  # checked with the description
         return spec
 
     def _our_name(self, module: str) -> str:
