@@ -1,5 +1,6 @@
 """Every test ends, and behaves the same however pytest was started. The usual time limit is in pyproject.toml."""
 
+import os
 import signal
 
 import pytest
@@ -9,7 +10,8 @@ SECONDS_TO_LET_GO = 10
 LIMIT = pytest.StashKey()
 
 
-def pytest_configure():
+def pytest_configure(config):
+    os.environ.setdefault("CORE_ENGINE_CACHE", str(config.rootpath / ".pytest_cache"))  # not the user's own
     # A shell starts a background job with SIGINT ignored. Children inherit that, but not a handler.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)

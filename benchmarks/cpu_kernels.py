@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from core_engine.plugin import AttentionBatch, AttentionSpec, KernelSpec, PackedWeight
-from core_engine.testing.kernels.forms import FP8, K_QUANT, MXFP4, NVFP4, SIX_BITS, Form
-from core_engine.testing.kernels.forms import random_weight as random_packed_weight
+from core_engine.trials.kernels.forms import FP8, K_QUANT, MXFP4, NVFP4, SIX_BITS, Form
+from core_engine.trials.kernels.forms import random_weight as random_packed_weight
 from core_engine_builtin.cpu.attention import CpuAttention
 from core_engine_builtin.cpu.isa import LIMIT_VARIABLE, NAMES, choose_isa
 from core_engine_builtin.cpu.kernels import CpuKernels

@@ -4,6 +4,7 @@ from importlib.metadata import version
 
 from core_engine.config.sampling import SamplingParams, StructuredOutputs
 from core_engine.contracts.errors import ConfigError, EngineError, PluginError, RequestError
+from core_engine.contracts.logits import LogitsContext, LogitsProcessor, LogitsProcRequestState
 from core_engine.engine.async_llm import AsyncLLM
 from core_engine.engine.llm import LLM
 from core_engine.engine.outputs import CompletionOutput, Logprob, RequestOutput
@@ -16,6 +17,9 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "EngineError",
+    "LogitsContext",
+    "LogitsProcRequestState",
+    "LogitsProcessor",
     "Logprob",
     "PluginError",
     "RequestError",

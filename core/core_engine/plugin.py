@@ -27,7 +27,9 @@ from core_engine.contracts.model.feed_forward import MLP, CustomPart, Experts, L
 from core_engine.contracts.model.mixers import Attention, GatedDeltaNet, LatentAttention, Mamba2, Rope, ShortConvolution
 from core_engine.contracts.model.spec import Layer, ModelSpec, Sublayer, TransformersSpec
 from core_engine.contracts.model.tensors import Convolution, Linear, Norm
+from core_engine.contracts.options import Option
 from core_engine.contracts.packed import PackedWeight
+from core_engine.contracts.partial_kernels import PartialKernels
 from core_engine.contracts.quantization import (
     CustomLinear,
     QuantizationMethod,
@@ -95,8 +97,10 @@ __all__ = [
     "Mamba2",
     "ModelSpec",
     "Norm",
+    "Option",
     "PackedWeight",
     "PagedCache",
+    "PartialKernels",
     "Placement",
     "PluginError",
     "Projection",

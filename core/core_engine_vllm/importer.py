@@ -19,6 +19,7 @@ _OUTPUTS = {"RequestOutput": "core_engine:RequestOutput", "CompletionOutput": "c
 _PROMPTS = dict.fromkeys(["TextPrompt", "TokensPrompt"], "builtins:dict")
 _LOGPROB = {"Logprob": "core_engine:Logprob"}
 _TOKENIZER = {"get_tokenizer": "core_engine_vllm.helpers:get_tokenizer"}
+_PROCESSORS = {name: f"core_engine:{name}" for name in ("LogitsContext", "LogitsProcRequestState", "LogitsProcessor")}
 _VERSION = {"__version__": "core_engine_vllm.helpers:VERSION"}
 _TEMPLATE = "core_engine_vllm.helpers:resolve_chat_template"
 
@@ -33,6 +34,7 @@ MODULES: Mapping[str, Mapping[str, str]] = {
     "vllm.entrypoints.llm": _LLM,
     "vllm.entrypoints.openai.api_server": {},
     "vllm.inputs": _PROMPTS,
+    "vllm.logits_process": {"LogitsProcessor": "collections.abc:Callable"},
     "vllm.logprobs": _LOGPROB,
     "vllm.lora.request": {"LoRARequest": "core_engine_vllm.helpers:LoRARequest"},
     "vllm.outputs": _OUTPUTS,
@@ -43,6 +45,9 @@ MODULES: Mapping[str, Mapping[str, str]] = {
     "vllm.transformers_utils.tokenizer": _TOKENIZER,
     "vllm.utils": {"random_uuid": "core_engine_vllm.helpers:random_uuid"},
     "vllm.v1.engine.async_llm": _ASYNC | _ARGUMENTS,
+    "vllm.v1.worker.cpu.logits_processors": _PROCESSORS,
+    "vllm.v1.worker.gpu.sample.logits_processor": _PROCESSORS,
+    "vllm.v1.worker.gpu.sample.logits_processor.interface": _PROCESSORS,
     "vllm.version": _VERSION,
 }
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from core_engine.testing.kernels.forms import FP8, K_QUANT, MXFP4, NVFP4, SIX_BITS, Form, random_weight
+from core_engine.trials.kernels.forms import FP8, K_QUANT, MXFP4, NVFP4, SIX_BITS, Form, random_weight
 
 from tests.cpu.backends import kernels, output, relative_error, threads
 

@@ -60,7 +60,6 @@ class Driver:
             quantization=method,
             kernel_features=kernel_features,
         )
-        self.runner.self_test(reference=ReferenceAttention)
         self.cost = self.runner.load(show_progress=False)
         self.runner.allocate(num_blocks=[NUM_BLOCKS] * len(self.runner.bytes_per_block()))
 

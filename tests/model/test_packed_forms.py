@@ -7,7 +7,7 @@ import pytest
 import torch
 from core_engine.model.packed_checks import first_fault
 from core_engine.plugin import PackedWeight, features
-from core_engine.testing.kernels.forms import FP8, K_QUANT, MXFP4, NVFP4, SIX_BITS, Form, random_weight
+from core_engine.trials.kernels.forms import FP8, K_QUANT, MXFP4, NVFP4, SIX_BITS, Form, random_weight
 
 SHAPE = 6, 600
 FORMS = [K_QUANT, SIX_BITS, FP8, MXFP4, NVFP4, Form(bits=5, code_book=True), replace(K_QUANT, act_order=True)]

@@ -11,9 +11,9 @@ from textwrap import wrap
 from typing import Any
 
 from core_engine.cli.engine_flags import add_engine_arguments, engine_options
-from core_engine.config.aliases import engine_args
 from core_engine.contracts.errors import ConfigError, EngineError
 from core_engine.registry import Registry, diagnosis
+from core_engine.registry.arguments import engine_args
 from core_engine.registry.registry import core_version, disabled_names
 from core_engine.registry.report import DISABLE_VARIABLE, Finding, Origin, Report, explain, problems_in, status_of
 from core_engine.registry.source.archive import Archive

@@ -1,5 +1,6 @@
 """A flag for every engine argument, and for vLLM's that change nothing here."""
 
+import json
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
 from dataclasses import fields
 from typing import Any
@@ -49,10 +50,15 @@ def model_named(args: Namespace) -> str | None:
 def engine_options(args: Namespace) -> dict[str, Any]:
     """The keywords that were given, for `LLM`."""
     given = {name: getattr(args, name) for name in engine_flags() if getattr(args, name) is not None}
+    given |= {name: value for name in getattr(args, "plugin_flags", ()) if (value := getattr(args, name)) is not None}
     return given | {"model": model_named(args)}
 
 
 def taking(kind: type) -> dict[str, Any]:
     if kind is bool:
         return {"action": BooleanOptionalAction}
+    if kind is dict:
+        return {"type": json.loads, "metavar": "JSON"}
+    if kind is list:
+        return {"nargs": "+", "metavar": "NAME"}
     return {"type": kind, "metavar": "NAME" if kind is str else "N"}

@@ -13,8 +13,8 @@ from core_engine.cli.batch.result_file import ResultFile
 from core_engine.cli.batch.running import run_all
 from core_engine.cli.engine_flags import add_engine_arguments, engine_options
 from core_engine.cli.sampling_flags import add_sampling_arguments, sampling_options
-from core_engine.config.aliases import engine_args
 from core_engine.engine.progress import Progress
+from core_engine.registry.arguments import engine_args
 
 _DEFAULT_MAX_TOKENS = 128
 

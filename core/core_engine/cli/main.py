@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from core_engine import __version__
+from core_engine.cli.plugin_flags import add_plugin_flags
 from core_engine.contracts.errors import EngineError
 from core_engine.logs import show_logs
 from core_engine.spelling import nearest
@@ -69,5 +70,6 @@ def _parse(words: list[str]) -> argparse.Namespace:
         return build_parser().parse_args(words)
     # Only the command that is run gets imported.
     parser = _command_parser(words[0])
+    add_plugin_flags(parser, words)
     # Flags may stand between a command's prompts, but not be picked out of a program's own command line.
     return parser.parse_args(words[1:]) if words[0] == "as-vllm" else parser.parse_intermixed_args(words[1:])

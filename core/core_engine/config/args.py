@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from core_engine.contracts.errors import ConfigError
 
@@ -50,6 +50,9 @@ class EngineArgs:
         "auto takes sampling defaults from the checkpoint's generation_config.json, and vllm takes none.",
         choices=("auto", "vllm"),
     )
+    logits_processors: list[Any] | None = option(
+        None, "LogitsProcessor classes, or each as module:Class. They see every request."
+    )
     seed: int | None = option(None, "Seeds the requests that bring no seed of their own. Default, or -1: at random.")
     device: str = option("auto", "The worker plugin: cpu, cuda or another installed one.")
     attention_backend: str = option("auto", "The attention plugin.")
@@ -73,6 +76,9 @@ class EngineArgs:
     data_parallel_size: int = option(1, "How many replicas of the model serve requests.", minimum=1)
     distributed_executor_backend: str | None = option(None, "The executor plugin: uni, mp, ray or another.")
     worker_timeout: float = option(300.0, "Seconds after which a worker that owes a step counts as hung.", minimum=0.1)
+    plugin_options: dict[str, Any] | None = option(
+        None, "The plugins' own options, each of which is also a keyword and a flag."
+    )
 
     def __post_init__(self) -> None:
         for argument in fields(self):
@@ -86,21 +92,26 @@ class EngineArgs:
 
 def value_type(argument: Field[Any]) -> Any:
     """The argument's type, less None."""
-    return (get_args(argument.type) or [argument.type])[0]
+    kind = (get_args(argument.type) or [argument.type])[0]
+    return get_origin(kind) or kind
 
 
 def _checked(argument: Field[Any], value: Any) -> Any:
-    name, kind = argument.name, value_type(argument)
+    limits = argument.metadata.get("choices"), argument.metadata.get("minimum")
+    return checked_value(argument.name, value, value_type(argument), *limits)
+
+
+def checked_value(name: str, value: Any, kind: Any, choices: tuple[Any, ...] | None, minimum: float | None) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if name == "dtype":
         value = str(value).removeprefix("torch.")
         value = _DTYPE_SPELLINGS.get(value, value)
-    accepted = {int: Integral, float: Real}.get(kind, kind)
+    accepted = {int: Integral, float: Real, list: list | tuple}.get(kind, kind)
     if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
         raise ConfigError(f"{name} must be of type {kind.__name__}, not {value!r}")
-    if (choices := argument.metadata.get("choices")) and value not in choices:
+    if choices and value not in choices:
         raise ConfigError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
-    if (minimum := argument.metadata.get("minimum")) is not None and not minimum <= value < math.inf:
+    if minimum is not None and not minimum <= value < math.inf:
         raise ConfigError(f"{name} must be at least {minimum} and finite, not {value}")
     return kind(value)

@@ -65,6 +65,10 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] | None = None
+    logits_processors: Sequence[Callable[..., Any]] | None = None
+    """Each takes the output's token ids and a row of logits, or the prompt's ids before those, and returns logits."""
+    extra_args: Mapping[str, Any] | None = None
+    """For the engine's `LogitsProcessor` classes."""
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     use_beam_search: bool = False
@@ -158,6 +162,14 @@ def _check_collections(params: SamplingParams, vocab_size: int) -> None:
     params.stop = list(stops)
     if params.stop_token_ids is not None:
         params.stop_token_ids = token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
+
+    functions = params.logits_processors or []
+    if not isinstance(functions, Sequence) or not all(callable(one) and not isinstance(one, type) for one in functions):
+        raise RequestError("logits_processors must be a list of functions; a class or a name goes to LLM")
+    params.logits_processors = list(functions) or None
+    if not isinstance(params.extra_args or {}, Mapping):
+        raise RequestError(f"extra_args must be a dict, not {type(params.extra_args).__name__}")
+    params.extra_args = params.extra_args and dict(params.extra_args)
 
     bias: Mapping[Any, float] = params.logit_bias or {}
     if not isinstance(bias, Mapping):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from core_engine.contracts.model.spec import ModelSpec, TransformersSpec
+from core_engine.contracts.options import Configurable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +22,7 @@ class ArchitectureSpec:
         return self.config.get_text_config(decoder=True)
 
 
-class Architecture(ABC):
+class Architecture(Configurable, ABC):
     def __init__(self, *, spec: ArchitectureSpec) -> None:
         self.spec = spec
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from core_engine.contracts.features import FP8_CACHE, INT8_CACHE, SINKS, SLIDING_WINDOW, SOFT_CAP
+from core_engine.contracts.options import Configurable
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -75,7 +76,7 @@ class AttentionBatch:
     """
 
 
-class AttentionBackend(ABC):
+class AttentionBackend(Configurable, ABC):
     """One instance serves one group of layers. Instances that differ only in their window share caches."""
 
     def __init__(self, *, spec: AttentionSpec) -> None:

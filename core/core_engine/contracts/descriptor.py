@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from core_engine.contracts.libraries import Library
+from core_engine.contracts.options import Option
 
 CONTRACT_VERSION = "1.1"
 """The minor number grows with optional additions. A plugin fits a core of its major and no lower minor."""
@@ -24,6 +25,8 @@ class Descriptor:
     features: frozenset[str] = frozenset()
     """What it supports. A feature not named here counts as unsupported."""
     libraries: tuple[Library, ...] = ()
+    options: tuple[Option, ...] = ()
+    """Settings of its own, which the class finds in `options`."""
     model_types: tuple[str, ...] = ()
     """For an architecture: the `model_type`s that it describes, of text models and of checkpoints that wrap one."""
     side_files: tuple[str, ...] = ()

@@ -33,7 +33,11 @@ class PluginError(EngineError):
 
 
 class SelfTestError(PluginError):
-    """On its device, an attention backend raised or disagreed with the reference."""
+    """On its device, a backend raised or disagreed with the reference."""
+
+    def __init__(self, message: str, kind: str = "", backend: str = "") -> None:
+        super().__init__(message)
+        self.kind, self.backend = kind, backend
 
 
 class RequestError(EngineError, ValueError):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
 from core_engine.contracts.features import DATA_PARALLEL, TENSOR_PARALLEL
+from core_engine.contracts.options import Configurable
 from core_engine.contracts.step import Step, StepResult
 from core_engine.contracts.worker import DeviceSpec, Placement
 
@@ -55,7 +56,7 @@ class ExecutorSpec:
         return frozenset(feature for feature, size in sizes.items() if size > 1)
 
 
-class Executor(ABC):
+class Executor(Configurable, ABC):
     """Calls come one at a time, though not always from one thread.
 
     An EngineError raised on a worker is raised again as it is. Any other exception, a death or a hang becomes an
@@ -102,10 +103,10 @@ class Executor(ABC):
         """Whether `submit` returns before the step has run."""
         return False
 
-    def check_health(self) -> None:  # noqa: B027
+    def check_health(self) -> None:
         """Raise EngineError if a worker has died. Called about once a second while no step is in flight."""
 
-    def interrupt(self) -> None:  # noqa: B027
+    def interrupt(self) -> None:
         """Make a call that is waiting for workers raise EngineError. Only this may come while another call runs."""
 
     @abstractmethod

@@ -5,10 +5,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from core_engine.contracts import plain, plain_sampling
 from core_engine.contracts.features import PACKED_WEIGHTS
+from core_engine.contracts.options import Configurable
 from core_engine.contracts.packed import PackedWeight
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ class Routing:
     """Experts are chosen only from this many of the equal `groups`: those with the best two scores in sum."""
 
 
-class Kernels(ABC):
+class Kernels(Configurable, ABC):
     """`prepare_*` methods take host tensors once, at load, and return whatever their operation wants to be given.
 
     Every other tensor is on the device, in the activation dtype unless stated, with a contiguous last dimension and
@@ -310,8 +311,19 @@ class Kernels(ABC):
         plain_sampling.rank_tokens(logits, tokens, ranks, log_sums)
 
 
-UNRECORDED_BODIES = (
+_UNRECORDED_BODIES = (
     *(Kernels.scale_add, Kernels.gate, Kernels.soft_cap, Kernels.route, Kernels.mixture, Kernels.experts),
     *(Kernels.convolve, Kernels.gated_delta_rule, Kernels.selective_scan),
 )
-"""Kernels may inherit these and still claim a worker's capture, since no step that calls one is recorded."""
+
+
+def is_recordable(operation: object) -> bool:
+    """Kernels may inherit these bodies and still claim a worker's capture, since no step that calls one is recorded."""
+    return getattr(operation, "__func__", None) not in _UNRECORDED_BODIES
+
+
+def fuses_experts(kernels: Kernels, routing: Routing, activation: ExpertActivation) -> bool:
+    """Whether `experts` is called in place of `route` and `mixture`, where there are no biases or scales."""
+    is_plain = routing == Routing(top_k=routing.top_k, renormalize=routing.renormalize)
+    is_written = getattr(kernels.experts, "__func__", None) is not Kernels.experts
+    return is_written and is_plain and activation in get_args(Activation)

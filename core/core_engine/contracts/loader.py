@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from core_engine.contracts.descriptor import Descriptor
+from core_engine.contracts.options import Configurable
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -102,7 +103,7 @@ class LoaderSample:
     """By text, with any special tokens that the tokenizer adds."""
 
 
-class Loader(ABC):
+class Loader(Configurable, ABC):
     """The driver and each worker build their own, so the constructor reads nothing.
 
     Raise ConfigError, naming the file, for anything that is missing, damaged or cannot be honoured.

@@ -76,7 +76,7 @@ class PackedWeight:
         if self.floats is None:
             return self.code_book
         if self.floats == "e2m1":
-            return torch.tensor([*_E2M1, *(-level for level in _E2M1)], device=self.codes.device)
+            return torch.tensor([*_E2M1, *(-level for level in _E2M1)], dtype=torch.float32, device=self.codes.device)
         codes = torch.arange(256, dtype=torch.uint8, device=self.codes.device)
         dtype = torch.float8_e4m3fn if self.floats == "e4m3" else torch.float8_e5m2
         return codes.view(dtype).float().nan_to_num(0, 0, 0)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.features import QUANTIZE_ON_LOAD
+from core_engine.contracts.options import Configurable
 from core_engine.contracts.packed import PackedWeight
 
 if TYPE_CHECKING:
@@ -151,7 +152,7 @@ class WriteJob:
         return size
 
 
-class QuantizationMethod(ABC):
+class QuantizationMethod(Configurable, ABC):
     def __init__(self, *, spec: QuantizationSpec) -> None:
         self.spec = spec
 

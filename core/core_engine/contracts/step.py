@@ -92,6 +92,8 @@ class Step:
     """[sequences], for a model whose rope has a switch: 1 for those that are past it."""
     draws: Sequence[Draw] = ()
     scorings: Sequence[Scoring] = ()
+    returned_rows: Sequence[int] = ()
+    """The rows of draws whose logits go back to the driver, for its logits processors."""
 
 
 class TokenScore(NamedTuple):
@@ -128,3 +130,5 @@ class StepResult:
     """For each scoring, one for each target."""
     not_finite: Sequence[int] = ()
     """Rows that came to NaN or infinity. All that the step gave or stored for their sequences is void."""
+    logits: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)
+    """By row, for `returned_rows`."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from core_engine.contracts.features import TENSOR_PARALLEL
+from core_engine.contracts.options import Configurable
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -68,7 +70,7 @@ class IdleDevice:
     """The installation was made for it. Start-up then fails instead of taking a slower device unasked."""
 
 
-class Worker(ABC):
+class Worker(Configurable, ABC):
     def __init__(self, *, spec: DeviceSpec) -> None:
         self.spec = spec
 
@@ -95,6 +97,10 @@ class Worker(ABC):
     @abstractmethod
     def device(self) -> str:
         """As torch names it: "cpu", "cuda:1"."""
+
+    def fingerprint(self) -> str:
+        """Whatever, beside code and versions, decides how this device computes. A self-test holds for one value."""
+        return f"{self.device()} on {platform.node()}"
 
     @abstractmethod
     def cache_budget(self, *, worst_case: Callable[[], None]) -> int:
@@ -127,5 +133,5 @@ class Worker(ABC):
         """
         raise NotImplementedError
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Release what the constructor took."""

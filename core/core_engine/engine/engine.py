@@ -8,10 +8,12 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from types import SimpleNamespace
 
 from core_engine.config.args import EngineArgs
 from core_engine.config.sampling import NO_SEED, SamplingParams, checked
 from core_engine.contracts.errors import EngineError, RequestError
+from core_engine.contracts.logits import LogitsProcessor
 from core_engine.engine.cache.manager import CacheManager
 from core_engine.engine.output.text import Detokenizer
 from core_engine.engine.outputs import EngineStats, is_last
@@ -22,9 +24,10 @@ from core_engine.engine.router import Router
 from core_engine.engine.scheduling.batcher import Batcher, Delivery
 from core_engine.engine.scheduling.beam_search import worst_case_blocks
 from core_engine.engine.scheduling.scheduler import Scheduler
-from core_engine.engine.startup import start
+from core_engine.engine.startup import Started, start
 from core_engine.engine.structured.grammar import GrammarCompiler
 from core_engine.engine.structured.stops import StopCheck
+from core_engine.runner.sampling.processors import Processors, load_classes, validate
 
 logger = logging.getLogger(__name__)
 
@@ -38,9 +41,27 @@ class _Ticket:
     has_sent: bool = False
 
 
+def _processors_for_each_replica(classes: Sequence[type[LogitsProcessor]], started: Started) -> list[Processors]:
+    model, sequences, length = started.setup.model, started.setup.max_sequences, started.max_model_len
+    config = SimpleNamespace(  # what processors read of vLLM's
+        model_config=SimpleNamespace(model=model.source, max_model_len=length, get_vocab_size=lambda: model.vocab_size),
+        scheduler_config=SimpleNamespace(max_num_seqs=sequences),
+        speculative_config=None,
+    )
+    try:
+        sizes = {"sequences": sequences, "length": length, "vocab_size": model.vocab_size}
+        return [Processors(classes, config, **sizes) for _ in started.executors]
+    except BaseException:
+        for executor in started.executors:
+            executor.close()
+        raise
+
+
 class Engine:
     def __init__(self, args: EngineArgs) -> None:
+        self._processor_classes = load_classes(args.logits_processors or ())
         started = start(args)
+        processors = _processors_for_each_replica(self._processor_classes, started)
         self.model = started.setup.model
         self.tokenizer = started.tokenizer
         self.sampling_defaults = started.sampling_defaults
@@ -64,7 +85,7 @@ class Engine:
         grammars = GrammarCompiler(self.tokenizer, self.model.vocab_size, self._eos_token_ids)
         self._stop_check = StopCheck(grammars, self._deliver)
         self._replicas: list[Replica] = []
-        for executor in started.executors:
+        for executor, its_processors in zip(started.executors, processors, strict=True):
             scheduler = Scheduler(
                 CacheManager(started.layout, started.num_blocks, prefix_caching=args.enable_prefix_caching),
                 max_sequences=started.setup.max_sequences,
@@ -74,7 +95,7 @@ class Engine:
             self._replicas.append(
                 Replica(
                     executor,
-                    Batcher(scheduler, detokenizer, self.model.dtype),
+                    Batcher(scheduler, detokenizer, self.model.dtype, its_processors),
                     grammars,
                     run_ahead=started.asynchronous,
                     deliver=self._stop_check,
@@ -87,6 +108,9 @@ class Engine:
     ) -> Request:
         """Check and tokenize a request. One that passes fits the cache."""
         params = checked(params, self.model.vocab_size)
+        if params.extra_args and not self._processor_classes:
+            raise RequestError("nothing would read extra_args; start the engine with logits_processors")
+        validate(self._processor_classes, params)
         keep = params.truncate_prompt_tokens
         read = self.prompts.read(prompt, truncating=keep is not None)
         ids = read.token_ids

@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from core_engine.config.aliases import engine_args
 from core_engine.config.sampling import SamplingParams
 from core_engine.contracts.errors import RequestError
 from core_engine.logs import show_logs
@@ -22,6 +21,8 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class Frontend:
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
         """`model` is a Hugging Face name or a folder. `options` are the fields of `EngineArgs`."""
+        from core_engine.registry.arguments import engine_args
+
         args = engine_args(model=model, **options)
         show_logs()
         from core_engine.engine.engine import Engine  # heavy, and so not imported with the package

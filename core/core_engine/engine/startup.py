@@ -1,6 +1,7 @@
 """Brings the workers up. Everything that can be refused is refused before a weight is read."""
 
 import logging
+import os
 import socket
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ from core_engine.registry.description import describe_model
 from core_engine.registry.loaders import load_tokenizer, open_loader
 from core_engine.registry.placement import choose_for_workers
 from core_engine.runner.host import Handshake, HostSetup, WorkerHost
+from core_engine.runner.self_tests import SKIP_VARIABLE
 
 logger = logging.getLogger(__name__)
 
@@ -44,16 +46,16 @@ class Started:
 
 
 def start(args: EngineArgs) -> Started:
-    failed: dict[str, str] = {}
+    failed: dict[tuple[str, str], str] = {}
     while (started := _attempt(args, failed)) is None:
         pass
     return started
 
 
-def _attempt(args: EngineArgs, failed: dict[str, str]) -> Started | None:
-    """None if the attention backend failed its self-test and another may be tried. Its error is added to `failed`."""
+def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | None:
+    """None if a backend failed its self-test. Its error goes into `failed`, for selection to act on."""
     with importing_libraries():  # collections would take a seventh of the time that torch and transformers do
-        registry = discover()
+        registry = discover(args.plugin_options)
         model = describe_model(args, registry)
         stated = open_loader(registry, model.loader, model.loader_spec).generation_config()
         defaults = read_sampling_defaults(model, stated) if args.generation_config == "auto" else SamplingDefaults()
@@ -62,7 +64,15 @@ def _attempt(args: EngineArgs, failed: dict[str, str]) -> Started | None:
     choices = placed.choices
     setup = choices.setup
     layout, demand = _layout_of(setup), _demand(args, setup)
-    worker = WorkerSpec(device=choices.device, setup=HostSetup(model=setup, backends=choices.names, registry=registry))
+    host = HostSetup(
+        model=setup,
+        backends=choices.names,
+        kernels=choices.kernels,
+        plugin_options=args.plugin_options,
+        self_test=os.environ.get(SKIP_VARIABLE) != "1",
+        registry=registry,
+    )
+    worker = WorkerSpec(device=choices.device, setup=host)
 
     with ExitStack() as on_failure:
         executors: list[Executor] = []
@@ -77,9 +87,9 @@ def _attempt(args: EngineArgs, failed: dict[str, str]) -> Started | None:
         try:
             device = _on_every_worker(executors, WorkerHost.open_device)[0]
         except SelfTestError as error:
-            if args.attention_backend != "auto" or choices.executor.device_type == "cpu":
+            if (error.kind, error.backend) in failed:  # a plugin has raised it for another
                 raise
-            failed[choices.names["attention"]] = str(error)
+            failed[error.kind, error.backend] = str(error)
             return None
         requested = _requested_blocks(args, demand, layout, device.bytes_per_block)
         if requested is not None:
@@ -109,7 +119,7 @@ def _attempt(args: EngineArgs, failed: dict[str, str]) -> Started | None:
         "%s in %s | %s | cache: %s tokens (%s, %.2f GiB) | max_model_len: %d%s",
         model.model_type,
         setup.model.dtype,
-        ", ".join(f"{kind}: {name}" for kind, name in choices.names.items()),
+        ", ".join(f"{kind}: {name}" for kind, name in {**choices.names, "kernels": "+".join(choices.kernels)}.items()),
         f"{_tokens_held(layout, num_blocks, max_model_len):,}",
         _counted(layout, num_blocks),
         sizing.total_bytes(num_blocks, device.bytes_per_block) / 2**30,

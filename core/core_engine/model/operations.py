@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from typing import cast, get_args
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from torch import Tensor
 from core_engine.contracts import plain
 from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.kernels import (
-    UNRECORDED_BODIES,
     Activation,
     Expert,
     ExpertActivation,
@@ -20,6 +19,8 @@ from core_engine.contracts.kernels import (
     Kernels,
     Projection,
     Routing,
+    fuses_experts,
+    is_recordable,
 )
 from core_engine.contracts.model.tensors import Linear
 from core_engine.contracts.packed import PackedWeight
@@ -55,7 +56,7 @@ class Operations:
 
     def note_call(self, function: Callable[..., None]) -> None:
         """A PyTorch body that the kernels inherit may wait for the device, or be invisible to a recording."""
-        if getattr(function, "__func__", None) in UNRECORDED_BODIES:
+        if not is_recordable(function):
             self.recordable = False
 
     def linear(self, *parts: Matrix) -> Operation:
@@ -156,8 +157,7 @@ class Operations:
     ) -> Callable[..., None] | None:
         """As `Kernels.experts`, with only its tensors left to give, if the kernels have it and it can do the job."""
         kernels, whole = self.kernels, _as_projections(experts)
-        is_plain = routing == Routing(top_k=routing.top_k, renormalize=routing.renormalize)
-        if type(kernels).experts is Kernels.experts or not is_plain or activation not in get_args(Activation):
+        if not fuses_experts(kernels, routing, activation):
             return None
         weights = [
             ExpertWeights(gate=one.gate.weight, up=one.up.weight, down=one.down.weight)

@@ -32,6 +32,7 @@ _DENSE_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 class Weights:
     checkpoint: Checkpoint
     method: QuantizationMethod | None
+    method_name: str | None
     dtype: torch.dtype
     activation_dtype: torch.dtype
     lowering: Lowering
@@ -188,8 +189,8 @@ class Weights:
         _check_shape(name, weight.shape, shape)
         if fault := first_fault(weight, shape):
             raise ConfigError(
-                f"{name} was read into a PackedWeight that is not valid: {fault}\n"
-                "  fix: download the checkpoint again, or run `core-engine check` on the plugin that reads its format"
+                f"the quantization plugin '{self.method_name}' made of {name} a PackedWeight that is not valid: {fault}"
+                f"\n  fix: download the checkpoint again, or run `core-engine check quantization {self.method_name}`"
             )
         return self.lowering.fitted(weight, self.dtype, table=table)
 

@@ -24,7 +24,7 @@ Methods = list[Descriptor | SeparatePlugin]
 
 def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelDescription:
     """Read the model's configuration files, and refuse a model that cannot be run with `args`."""
-    registry = registry or discover()
+    registry = registry or discover(args.plugin_options)
     loader_name, loader_spec = choose_loader(
         registry, args.model, args.revision, trust_remote_code=args.trust_remote_code, load_format=args.load_format
     )

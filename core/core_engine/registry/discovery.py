@@ -13,9 +13,11 @@ from packaging.utils import canonicalize_name
 from core_engine.contracts import hooks
 from core_engine.contracts.descriptor import Descriptor
 from core_engine.contracts.libraries import Broken, Library
+from core_engine.registry.options import validated
 from core_engine.registry.plugin_code import PluginCode
 from core_engine.registry.remedies import do_without
 from core_engine.registry.report import BrokenEntry, Finding, Origin, Plugin
+from core_engine.registry.slips import feature_slips, unknown_hook
 
 
 def installed_origins() -> list[Origin]:
@@ -35,18 +37,28 @@ def run_hooks(origin: Origin) -> list[Plugin] | BrokenEntry:
     manager.add_hookspecs(hooks)
     with PluginCode() as attempt:
         manager.register(pkgutil.resolve_name(origin.target), name=origin.name)
-        manager.check_pending()
-        plugins = [
-            Plugin(kind=kind, descriptor=_validated(kind, descriptor), origin=origin)
+        hooked = [name for name, caller in vars(manager.hook).items() if _is_required(caller)]
+        strangers = [unknown_hook(name) for name in hooked if not getattr(manager.hook, name).has_spec()]
+        offered = [
+            (kind, _validated(kind, descriptor))
             for kind in hooks.CONTRACTS
             for result in getattr(manager.hook, f"{hooks.PROJECT}_{kind}")()
             for descriptor in ([result] if isinstance(result, Descriptor) else result)
         ]
     if attempt.error is not None:
         return broken_entry(origin, f"failed: {attempt.description}")
+    if strangers and not offered:
+        return broken_entry(origin, f"offers nothing: {'; '.join(strangers)}")
     if not any(caller.get_hookimpls() for caller in vars(manager.hook).values()):
         return broken_entry(origin, "has no function marked with @hookimpl")
-    return plugins
+    return [
+        Plugin(kind=kind, descriptor=descriptor, origin=origin, slips=(*strangers, *feature_slips(descriptor)))
+        for kind, descriptor in offered
+    ]
+
+
+def _is_required(caller: pluggy.HookCaller) -> bool:
+    return any(not implementation.optionalhook for implementation in caller.get_hookimpls())
 
 
 def broken_entry(origin: Origin, what_happened: str) -> BrokenEntry:
@@ -65,6 +77,7 @@ def _validated(kind: hooks.Kind, descriptor: Descriptor) -> Descriptor:
     if kind == "worker" and len(descriptor.devices) != 1:
         raise ValueError(f"worker {descriptor.name!r} must name exactly one device, not {descriptor.devices!r}")
     values["libraries"] = tuple(_validated_library(library) for library in descriptor.libraries)
+    values["options"] = tuple(validated(descriptor, option) for option in descriptor.options)
     return Descriptor(**values)
 
 

@@ -9,17 +9,23 @@ from dataclasses import dataclass
 from packaging.version import InvalidVersion, Version
 
 from core_engine.contracts.descriptor import CONTRACT_VERSION
+from core_engine.contracts.features import PACKED_EMBEDDINGS
 from core_engine.contracts.growth import FEATURE_ARGUMENTS, FEATURE_METHODS
 from core_engine.contracts.hooks import CONTRACTS
+from core_engine.contracts.partial_kernels import PREPARED_BY, PartialKernels, written_operations
+from core_engine.registry.options import configured
 from core_engine.registry.parameters import Parameters
 from core_engine.registry.plugin_code import PluginCode
 from core_engine.registry.remedies import INSTALL_DRIVER, do_without
 from core_engine.registry.report import Finding, Plugin
+from core_engine.registry.slips import method_slips
 from core_engine.registry.source.files import installed_path
 from core_engine.registry.source.names import Definition, Gap, Sources
 from core_engine.registry.source.signatures import parameters_of
+from core_engine.spelling import nearest
 
 _OUR_BASES = ("core_engine.contracts.", "core_engine.executors.")
+_PARTIAL = f"{PartialKernels.__module__}:{PartialKernels.__name__}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +40,7 @@ class _Method:
 
 def read_implementation(plugin: Plugin, sources: Sources) -> list[Finding]:
     findings = [_drift(plugin, message) for message in _version_problems(plugin.descriptor.contract)]
+    findings += [Finding("unverified", slip) for slip in plugin.slips]
     target, contract = plugin.descriptor.implementation, CONTRACTS[plugin.kind]
     cls = sources.find(target)
     if cls is Gap.MISSING:
@@ -44,7 +51,8 @@ def read_implementation(plugin: Plugin, sources: Sources) -> list[Finding]:
     if not any(isinstance(base, Gap) or base.path == contract_path for base in sources.lineage(cls)):
         findings.append(_drift(plugin, _not_derived(plugin)))
 
-    for method in _methods(plugin, contract):
+    is_partial = any(not isinstance(base, Gap) and base.path == _PARTIAL for base in sources.lineage(cls))
+    for method in _methods(plugin, PartialKernels if is_partial else contract):
         label = _label(plugin, method)
         found = cls if method.name == "__init__" else sources.attribute(cls, method.name)
         inherited = isinstance(found, Definition) and found.owner is not None and found.owner.path == contract_path
@@ -57,6 +65,8 @@ def read_implementation(plugin: Plugin, sources: Sources) -> list[Finding]:
         else:
             phrases = _manner_problems(found, method) or parameters.mismatches(0, method.keywords)
             findings += [Finding("unverified", f"{label} {doubt}") for doubt in parameters.doubts(method.keywords)]
+        if found is Gap.MISSING or inherited:
+            phrases = [f"{phrase}{_near_miss(cls, method.name, contract)}" for phrase in phrases]
         written_in = found if isinstance(found, Definition) and not inherited else cls
         findings += [_mismatch(plugin, method, phrase, written_in.module.name) for phrase in phrases]
     return findings
@@ -90,13 +100,29 @@ def import_implementation(plugin: Plugin) -> tuple[type | None, list[Finding]]:
             instance = int(inspect.isfunction(written) and not method.on_class)
             phrases = parameters.mismatches(instance, method.keywords) if parameters else []
         findings += [_mismatch(plugin, method, phrase, cls.__module__) for phrase in phrases]
-    return None if findings else cls, findings
+    findings += [_drift(plugin, f"{cls.__name__} {phrase}") for phrase in _half_written(cls, plugin)]
+    slips = [Finding("unverified", slip) for slip in method_slips(plugin.kind, cls)]
+    return None if findings else configured(cls, plugin.descriptor.options), findings + slips
+
+
+def _half_written(cls: type, plugin: Plugin) -> Iterator[str]:
+    """Partial kernels would hand the next plugin a weight in their own layout, or be handed one in its."""
+    if issubclass(cls, PartialKernels):
+        written, pairs = written_operations(cls), [*PREPARED_BY.items()]
+        pairs = [*pairs, *((prepare, operation) for operation, prepare in pairs)]
+        pairs += [(name, "embed") for name in ("prepare_tied", "prepare_packed_embedding")]
+        if PACKED_EMBEDDINGS in plugin.descriptor.features:
+            pairs.append(("embed", "prepare_packed_embedding"))
+        yield from (
+            f"writes {one}(), and so must write {other}()" for one, other in pairs if written & {one, other} == {one}
+        )
 
 
 def _methods(plugin: Plugin, contract: type) -> Iterator[_Method]:
     """An optional argument, or a method of a feature, binds only the plugins that claim it: see contracts/growth.py."""
     claimed = plugin.descriptor.features
     promised = {name for feature in claimed for name in FEATURE_METHODS.get((plugin.kind, feature), ())}
+    promised = set() if contract is PartialKernels else promised
     for name, function in inspect.getmembers(contract, lambda m: inspect.isfunction(m) or inspect.ismethod(m)):
         if name == "__init__" or not name.startswith("_"):
             arguments = [p for p in inspect.signature(function).parameters.values() if p.kind == p.KEYWORD_ONLY]
@@ -118,6 +144,12 @@ def _version_problems(declared: str) -> list[str]:
         return []
     behind = "core-engine" if theirs > ours else "the plugin"
     return [f"it was written for contract {declared}, and this core has {CONTRACT_VERSION}: {behind} is too old"]
+
+
+def _near_miss(cls: Definition, name: str, contract: type) -> str:
+    written = (node.name for node in getattr(cls.node, "body", ()) if isinstance(node, ast.FunctionDef))
+    meant = nearest(name, [other for other in written if not hasattr(contract, other)])
+    return f"; is {meant}() meant to be it?" if meant else ""
 
 
 def _manner_problems(found: Definition, method: _Method) -> list[str]:

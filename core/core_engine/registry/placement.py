@@ -14,7 +14,7 @@ from core_engine.contracts.features import REMOTE_DEVICES
 from core_engine.contracts.worker import DeviceSpec
 from core_engine.registry.registry import Registry, discover
 from core_engine.registry.report import status_of
-from core_engine.registry.selection import Choices, choose_backends, objections
+from core_engine.registry.selection import Choices, Failures, choose_backends, objections
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,9 +24,7 @@ class Placed:
     """What every worker must have installed."""
 
 
-def choose_for_workers(
-    registry: Registry, args: EngineArgs, model: ModelDescription, failed: Mapping[str, str]
-) -> Placed:
+def choose_for_workers(registry: Registry, args: EngineArgs, model: ModelDescription, failed: Failures) -> Placed:
     """As `choose_backends`, on another host if the best device is there."""
     advice: tuple[str, ...] = ()
     executor: Any = _reaching_other_hosts(registry, args.distributed_executor_backend)
@@ -34,7 +32,7 @@ def choose_for_workers(
         spec = ExecutorSpec(
             device_type=device_type, world_size=args.tensor_parallel_size, num_replicas=args.data_parallel_size
         )
-        call = partial(_choose_there, args, model, dict(failed))
+        call = partial(_choose_there, replace(args, logits_processors=None), model, dict(failed))
         there = executor.call_beside_device(spec=spec, call=call, required=args.device != "auto")
         if isinstance(there, EngineError):
             raise there
@@ -44,7 +42,10 @@ def choose_for_workers(
             return Placed(choices=there.choices, versions={**there.versions, **ours})
         advice += there.choices.advice if there else ()
     choices = choose_backends(registry, args, model, failed)
-    return Placed(choices=replace(choices, advice=advice + choices.advice), versions=registry.versions(choices.names))
+    return Placed(
+        choices=replace(choices, advice=advice + choices.advice),
+        versions=registry.versions(choices.names, choices.kernels),
+    )
 
 
 def _reaching_other_hosts(registry: Registry, name: str | None) -> type | None:
@@ -69,11 +70,13 @@ def _lacking_here(registry: Registry, args: EngineArgs, model: ModelDescription)
     return lacking
 
 
-def _choose_there(args: EngineArgs, model: ModelDescription, failed: Mapping[str, str]) -> Placed | EngineError:
-    registry, place = discover(), f"on host {socket.gethostname()}"
+def _choose_there(args: EngineArgs, model: ModelDescription, failed: Failures) -> Placed | EngineError:
+    registry, place = discover(args.plugin_options), f"on host {socket.gethostname()}"
     try:
         choices = choose_backends(registry, args, model, failed)
         advice = tuple(f"{place}: {advice}" for advice in choices.advice)
-        return Placed(choices=replace(choices, advice=advice), versions=registry.versions(choices.names))
+        return Placed(
+            choices=replace(choices, advice=advice), versions=registry.versions(choices.names, choices.kernels)
+        )
     except EngineError as error:
         return type(error)(f"{place}: {error}")

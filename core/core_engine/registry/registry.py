@@ -1,7 +1,7 @@
 """The installed plugins, and the one way to get at their implementations."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import metadata
 
 from packaging.utils import canonicalize_name
@@ -9,9 +9,12 @@ from packaging.utils import canonicalize_name
 from core_engine.contracts.descriptor import Descriptor
 from core_engine.contracts.errors import PluginError
 from core_engine.contracts.hooks import CONTRACTS, Kind
+from core_engine.contracts.kernels import Kernels
+from core_engine.contracts.partial_kernels import backed_by
 from core_engine.registry.catalogue import separate_plugins
 from core_engine.registry.checks import Checker
 from core_engine.registry.discovery import installed_origins, run_hooks
+from core_engine.registry.options import with_values
 from core_engine.registry.remedies import pip
 from core_engine.registry.report import (
     CORE_DISTRIBUTION,
@@ -26,9 +29,12 @@ from core_engine.registry.report import (
 from core_engine.spelling import nearest
 
 
-def discover() -> "Registry":
-    """Ask every entry point what it offers. No backend and no library is imported."""
-    return Registry(run_hooks(origin) for origin in enabled_origins())
+def discover(options: Mapping[str, object] | None = None) -> "Registry":
+    """Ask every entry point what it offers. No backend and no library is imported. `options` are the plugins' own."""
+    entries = map(run_hooks, enabled_origins())
+    return Registry(
+        [with_values(p, options or {}) for p in entry] if isinstance(entry, list) else entry for entry in entries
+    )
 
 
 def core_version() -> str:
@@ -90,11 +96,18 @@ class Registry:
             raise PluginError(refusal(plugin, problems_in(findings)))
         return implementation
 
-    def versions(self, names: Mapping[Kind, str]) -> dict[str, str]:
+    def load_kernels(self, chain: Sequence[str]) -> tuple[type[Kernels], frozenset[str]]:
+        """The first plugin with the others behind it, and the features that they share."""
+        first, features = self.load("kernels", chain[0]), self.descriptor("kernels", chain[0]).features
+        if len(chain) == 1:
+            return first, features
+        rest, its_features = self.load_kernels(chain[1:])
+        return backed_by(first, rest), features & its_features
+
+    def versions(self, names: Mapping[Kind, str], kernels: Sequence[str] = ()) -> dict[str, str]:
         """By distribution: the core, these plugins, and the libraries that they need to run a model."""
         versions = {CORE_DISTRIBUTION: core_version()}
-        for kind, name in names.items():
-            plugin = self.find(kind, name)
+        for plugin in [*map(self.find, names, names.values()), *(self.find("kernels", name) for name in kernels)]:
             versions[plugin.origin.distribution] = plugin.origin.version
             for report in self.checker.read(plugin).libraries:
                 if report.version is not None:

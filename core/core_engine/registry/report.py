@@ -69,6 +69,8 @@ class Plugin:
     kind: Kind
     descriptor: Descriptor
     origin: Origin
+    slips: tuple[str, ...] = ()
+    """What its entry point has named that the core does not know."""
 
     @property
     def name(self) -> str:

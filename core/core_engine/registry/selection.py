@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from types import MappingProxyType
@@ -14,12 +15,15 @@ from core_engine.contracts import features
 from core_engine.contracts.errors import PluginError
 from core_engine.contracts.executor import ExecutorSpec
 from core_engine.contracts.hooks import Kind
+from core_engine.contracts.partial_kernels import PartialKernels
 from core_engine.contracts.worker import DeviceSpec
 from core_engine.registry.devices import advice_on_idle_devices, usable_dtype
+from core_engine.registry.options import idle_options
 from core_engine.registry.plugin_code import PluginCode
 from core_engine.registry.registry import Registry, disabled_names, refusal
 from core_engine.registry.remedies import do_without
 from core_engine.registry.report import DISABLE_VARIABLE, Finding, Plugin, problems_in, status_of
+from core_engine.registry.slips import feature_slips, method_slips
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +37,9 @@ FLAGS: Mapping[Kind, str] = {
 }
 CPU_STEP_TOKENS = 512
 ACCELERATOR_STEP_TOKENS = 4096
+
+Failures = Mapping[tuple[str, str], str]
+"""By kind and name, the error of each backend that has failed its self-test."""
 
 Settle = Callable[[Any, Any], Any]
 """Given a candidate's class and a spec, the spec with what depends on that class filled in."""
@@ -49,22 +56,21 @@ class Rejection:
 class Choices:
     names: Mapping[Kind, str]
     """Without "quantization" for a dense model."""
+    kernels: tuple[str, ...]
+    """The chosen plugin, and those to which it leaves operations."""
     setup: ModelSetup
     device: DeviceSpec
     executor: ExecutorSpec
     """Of replica 0."""
     rejected: tuple[Rejection, ...]
     advice: tuple[str, ...]
-    """How to use each faster device that stands idle."""
+    """How to use each faster device that stands idle, and what else makes this choice a poor one."""
 
 
 def choose_backends(
-    registry: Registry, args: EngineArgs, model: ModelDescription, failed: Mapping[str, str] = MappingProxyType({})
+    registry: Registry, args: EngineArgs, model: ModelDescription, failed: Failures = MappingProxyType({})
 ) -> Choices:
-    """Only the chosen backends are imported, and those of higher priority that had to be asked.
-
-    `failed` has the error of each attention backend that has failed its self-test.
-    """
+    """Only the chosen backends are imported, and those of higher priority that had to be asked."""
     asked: dict[Kind, str | None] = {
         "worker": args.device,
         "attention": args.attention_backend,
@@ -111,17 +117,24 @@ def choose_backends(
     attention = selector.choose(
         "attention", setup.attention_specs(device_type), lambda cls, spec: replace(spec, block_size=block_size(cls))
     )
-    selector.choose("kernels", [setup.kernel_spec(device_type)])
+    kernels = selector.choose_kernels(setup.kernel_spec(device_type))
     if model.quantization is not None:
         selector.choose("quantization", [setup.quantization_spec()])
     selector.choose("executor", [executor])
 
     capture = worker.capture_plan()
-    recordable = selector.chosen["attention"].descriptor.features & selector.chosen["kernels"].descriptor.features
+    recordable = selector.chosen["attention"].descriptor.features.intersection(
+        *(k.descriptor.features for k in kernels)
+    )
     eager = args.enforce_eager or (capture is not None and capture.feature not in recordable)
     backends = {kind: plugin.name for kind, plugin in selector.chosen.items()}
+    names: dict[Kind, str] = {"loader": model.loader, "architecture": model.architecture, **backends}
+    used = [*kernels, *(registry.find(kind, name) for kind, name in names.items() if registry.has(kind, name))]
+    advice += tuple(f"the {kind} backend {name!r} failed its self-test" for kind, name in failed)
+    advice += tuple(idle_options(registry.plugins, used, args.plugin_options or ()))
     return Choices(
-        names={"loader": model.loader, "architecture": model.architecture, **backends},
+        names=names,
+        kernels=tuple(plugin.name for plugin in kernels),
         setup=replace(setup, block_size=block_size(attention), enforce_eager=eager),
         device=device,
         executor=executor,
@@ -138,11 +151,12 @@ def _as_it_is(cls: Any, spec: Any) -> Any:
 
 
 class _Selector:
-    def __init__(self, registry: Registry, asked: Mapping[Kind, str], failed: Mapping[str, str]) -> None:
+    def __init__(self, registry: Registry, asked: Mapping[Kind, str], failed: Failures) -> None:
         self._registry, self._failed = registry, failed
         self._asked = self._sound(asked)
         self.chosen: dict[Kind, Plugin] = {}
         self.rejected: list[Rejection] = []
+        self._taken: Sequence[Plugin] = ()
         for entry in registry.broken:
             logger.warning("%s", refusal(entry, [entry.problem]))
 
@@ -178,7 +192,24 @@ class _Selector:
             self.rejected.append(Rejection(kind=kind, name=plugin.name, reasons=tuple(p.message for p in problems)))
             if status_of(problems) == "incompatible":
                 logger.warning("%s\n  using %r instead", refusal(plugin, problems), self.chosen[kind].name)
-        return self._registry.checker.load(self.chosen[kind])[0]
+        winner = self.chosen[kind]
+        cls: Any = self._registry.checker.load(winner)[0]
+        for slip in (*winner.slips, *method_slips(kind, cls)):
+            logger.warning("%s: %s", winner, slip)
+        return cls
+
+    def choose_kernels(self, spec: Any) -> list[Plugin]:
+        """After a plugin that writes only some operations comes the best of the others, until one writes them all."""
+        cls, chain = self.choose("kernels", [spec]), [self.chosen["kernels"]]
+        while issubclass(cls, PartialKernels):
+            selector = copy(self)
+            selector.chosen, selector.rejected = {"worker": self.chosen["worker"]}, self.rejected.copy()
+            selector._asked, selector._taken = {}, chain
+            cls = selector.choose("kernels", [spec])
+            chain.append(selector.chosen["kernels"])
+        behind = {("kernels", plugin.name) for plugin in chain}
+        self.rejected = [loser for loser in self.rejected if (loser.kind, loser.name) not in behind]
+        return chain
 
     def tried_in_vain(self, kind: Kind) -> list[Plugin]:
         """Those that would have been taken before the chosen one, had they worked."""
@@ -187,7 +218,7 @@ class _Selector:
         return [plugin for plugin in ahead if plugin.descriptor.priority >= 0]
 
     def _candidates(self, kind: Kind) -> list[Plugin]:
-        candidates = self._registry.of_kind(kind)
+        candidates = [plugin for plugin in self._registry.of_kind(kind) if plugin not in self._taken]
         if kind == "worker":
             candidates.sort(key=lambda worker: bool(self._named_for_other_devices(worker)))
         return candidates
@@ -208,6 +239,9 @@ class _Selector:
     def _why_not(self, plugin: Plugin, specs: Sequence[Any], settle: Settle) -> list[Finding]:
         """The cheapest questions come first, so that a plugin is imported only if it can still win."""
         asked, checker = self._asked.get(plugin.kind), self._registry.checker
+        if (error := self._failed.get((plugin.kind, plugin.name))) is not None:
+            remedy = f"reinstall it or its library; `core-engine check {plugin.kind} {plugin.name}` looks for the cause"
+            return [Finding("incompatible", f"it failed its self-test: {error}", remedy)]
         problems = self._unfit(plugin, specs)
         if plugin is not asked:
             if asked is not None:
@@ -217,8 +251,9 @@ class _Selector:
                 return [*problems, _lost("it is used only when asked for by name")]
             if plugin.kind in self.chosen:
                 return problems or [self._outranked(plugin)]
-            if plugin.kind == "attention" and plugin.name in self._failed:
-                return [Finding("incompatible", self._failed[plugin.name])]
+            if plugin.kind == "worker" and self._would_leave_a_failed_device(plugin):
+                reason = "it takes the place of a faster device only when asked for by name"
+                return problems or [Finding("unavailable", reason, f"{FLAGS['worker']} {plugin.name}")]
             if (worker := self.chosen.get("worker")) and worker.descriptor.devices[0] in plugin.descriptor.slow_on:
                 return problems or [_too_slow(plugin, worker)]
             if problems := problems or problems_in(checker.read(plugin).findings):
@@ -236,9 +271,14 @@ class _Selector:
             problems.append(_lost(f"{message} ({'; '.join(why)})" if why else message))
         if lacking := {feature for spec in specs for feature in spec.features} - descriptor.features:
             message = f"it does not support {', '.join(sorted(lacking))}, which is needed here"
+            message += "".join(f"; {slip}" for slip in feature_slips(descriptor))
             remedy = "--kv-cache-dtype auto" if lacking <= {features.INT8_CACHE, features.FP8_CACHE} else ""
             problems.append(Finding("unavailable", message, remedy))
         return problems
+
+    def _would_leave_a_failed_device(self, worker: Plugin) -> bool:
+        failed = (self._registry.descriptor("worker", name) for kind, name in self._failed if kind == "worker")
+        return worker.descriptor.devices[0] == "cpu" and any(one.devices[0] != "cpu" for one in failed)
 
     def _named_for_other_devices(self, worker: Plugin) -> list[Plugin]:
         return [plugin for plugin in self._asked.values() if not _runs_on(plugin, worker)]

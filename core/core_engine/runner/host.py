@@ -14,17 +14,22 @@ from core_engine.contracts.executor import WorkerSpec
 from core_engine.contracts.hooks import Kind
 from core_engine.contracts.step import Step, StepResult
 from core_engine.registry import Registry, discover
+from core_engine.runner.self_tests import self_test
 
 if TYPE_CHECKING:
     from core_engine.runner.runner import ModelRunner
 
-_ON_A_WORKER = ("loader", "worker", "attention", "kernels", "quantization")
+_ON_A_WORKER = ("loader", "worker", "attention", "quantization")
 
 
 @dataclass(frozen=True, kw_only=True)
 class HostSetup:
     model: ModelSetup
     backends: Mapping[Kind, str]
+    kernels: tuple[str, ...]
+    """The chosen plugin, and those to which it leaves operations."""
+    plugin_options: Mapping[str, object] | None
+    self_test: bool
     registry: Registry | None = None
     """The driver's, which has made its checks. It is not pickled: a worker in another process checks for itself."""
 
@@ -52,11 +57,12 @@ class WorkerHost:
     def __init__(self, spec: WorkerSpec) -> None:
         self._spec = spec
         self._setup: HostSetup = spec.setup
-        self._registry = self._setup.registry or discover()
+        self._registry = self._setup.registry or discover(self._setup.plugin_options)
 
     def handshake(self) -> Handshake:
         with _naming_the_host():
-            return Handshake(host=socket.gethostname(), versions=self._registry.versions(self._setup.backends))
+            versions = self._registry.versions(self._setup.backends, self._setup.kernels)
+            return Handshake(host=socket.gethostname(), versions=versions)
 
     def open_device(self) -> DeviceReport:
         from core_engine.runner.runner import ModelRunner
@@ -64,18 +70,19 @@ class WorkerHost:
         names = self._setup.backends
         with _naming_the_host():
             classes = {kind: self._registry.load(kind, name) for kind, name in names.items() if kind in _ON_A_WORKER}
+            kernels, kernel_features = self._registry.load_kernels(self._setup.kernels)
         worker = classes["worker"](spec=self._spec.device)
         self._runner = ModelRunner(
             setup=self._setup.model,
             loader=classes["loader"],
             worker=worker,
             attention=classes["attention"],
-            kernels=classes["kernels"],
+            kernels=kernels,
             quantization=classes.get("quantization"),
-            kernel_features=self._registry.descriptor("kernels", names["kernels"]).features,
+            kernel_features=kernel_features,
         )
-        if names["attention"] != "reference" and self._registry.has("attention", "reference"):
-            self._runner.self_test(reference=self._registry.load("attention", "reference"))
+        if self._setup.self_test:
+            self_test(self._registry, names, self._setup.kernels, self._setup.model, worker)
         return DeviceReport(bytes_per_block=self._runner.bytes_per_block(), asynchronous=worker.asynchronous())
 
     def load(self, *, show_progress: bool) -> Mapping[Kind, str]:

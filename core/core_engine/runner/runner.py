@@ -32,10 +32,9 @@ from core_engine.model.weights import Weights
 from core_engine.runner.dummy_steps import largest_steps, warm_up_steps
 from core_engine.runner.finite import FiniteCheck
 from core_engine.runner.forward import Forward, Model
-from core_engine.runner.sampling import Drawn, Sampler
+from core_engine.runner.sampling import Drawn, Sampler, result_of
 from core_engine.runner.sampling.device import DeviceSampler
 from core_engine.runner.sampling.host import HostSampler
-from core_engine.runner.self_test import check_attention
 from core_engine.runner.transfers import Transfers
 
 LOGIT_ROWS = 256
@@ -62,10 +61,11 @@ class _InFlight(NamedTuple):
     drawn: Sequence[Drawn]
     scored: Sequence[Sequence[Callable[[], list[Scores]]]]
     not_finite: Callable[[], list[int]]
+    logits: dict[int, Tensor]
 
 
 class ModelRunner:
-    """Call `self_test`, `load`, `cache_budget` and `allocate` in that order; then `launch` and `finish` steps."""
+    """Call `load`, `cache_budget` and `allocate` in that order; then `launch` and `finish` steps."""
 
     def __init__(
         self,
@@ -93,13 +93,6 @@ class ModelRunner:
         return Caches(self._setup, self._backend, self._device)
 
     @_on_device
-    def self_test(self, *, reference: type[AttentionBackend]) -> None:
-        """Raise PluginError unless the attention backend agrees with `reference` on this model's shapes."""
-        if self._backend is not reference:
-            for spec in dict.fromkeys(self._setup.attention_specs(self._device)):
-                check_attention(self._backend, reference, spec)
-
-    @_on_device
     def load(self, *, show_progress: bool) -> dict[Kind, str]:
         """What it costs that the loader or the kernels hold weights in a larger form, if they do."""
         setup, model = self._setup, self._setup.model
@@ -108,6 +101,7 @@ class ModelRunner:
             weights = Weights(
                 checkpoint=checkpoint,
                 method=self._quantization(spec=setup.quantization_spec()) if self._quantization else None,
+                method_name=model.quantization,
                 dtype=getattr(torch, model.dtype),
                 activation_dtype=getattr(torch, setup.activation_dtype),
                 lowering=Lowering(self._kernel_features),
@@ -180,24 +174,25 @@ class ModelRunner:
             self._caches.copy_blocks(step.block_copies)
         if len(step.token_ids):
             self._forward.run(step, self._latest_tokens, self._finite)
-        drawn, size = [], self._logits.shape[0]
+        drawn, returned, size = [], {}, self._logits.shape[0]
         for start in range(0, len(step.draws), size):
             draws = step.draws[start : start + size]
-            drawn.append(self._sampler.draw(self._logits_of([draw.row for draw in draws]), draws))
+            logits = self._logits_of(rows := [draw.row for draw in draws])
+            for row in set(step.returned_rows).intersection(rows):
+                returned[row] = logits[rows.index(row)].to(torch.float32, copy=True)
+            drawn.append(self._sampler.draw(logits, draws))
         scored = [self._score(scoring) for scoring in step.scorings]
         self._latest_tokens = [piece.token_ids for piece in drawn]
-        self._in_flight.append(_InFlight(self._transfers.fence(), drawn, scored, self._finite.end_step()))
+        self._in_flight.append(_InFlight(self._transfers.fence(), drawn, scored, self._finite.end_step(), returned))
 
     def finish(self) -> StepResult:
-        wait, drawn, scored, not_finite = self._in_flight.popleft()
+        wait, drawn, scored, not_finite, logits = self._in_flight.popleft()
         wait()
-        outcomes = [outcome for piece in drawn for outcome in piece.read()]
-        return StepResult(
-            token_ids=[outcome.token_id for outcome in outcomes],
-            logprobs={i: outcome.scores for i, outcome in enumerate(outcomes) if outcome.scores is not None},
-            candidates={i: outcome.candidates for i, outcome in enumerate(outcomes) if outcome.candidates is not None},
+        return result_of(
+            [outcome for piece in drawn for outcome in piece.read()],
             scored=[[scores for read in pieces for scores in read()] for pieces in scored],
             not_finite=not_finite() + [row for piece in drawn for row in piece.not_finite],
+            logits={row: values.cpu().numpy() for row, values in logits.items()},
         )
 
     def close(self) -> None:

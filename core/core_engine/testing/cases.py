@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from core_engine.contracts.errors import PluginError
 from core_engine.testing.report import Result
+from core_engine.trials.failures import Failed
 
 
 @dataclass(frozen=True)
@@ -20,19 +21,6 @@ class Unavailable(Exception):
 
 class Skipped(Exception):
     """The plugin says that it cannot serve this case."""
-
-
-class Failed(Exception):
-    """The plugin broke its contract. `diagnose` runs further experiments to name the cause."""
-
-    def __init__(self, message: str, diagnose: Callable[[], str | None] = lambda: None) -> None:
-        super().__init__(message)
-        self.diagnose = diagnose
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise Failed(message)
 
 
 def skip_for(reasons: Sequence[str]) -> None:

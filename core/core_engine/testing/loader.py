@@ -24,9 +24,10 @@ from core_engine.model.lowering import Lowering
 from core_engine.model.weights import Weights
 from core_engine.registry.description import describe_model
 from core_engine.registry.loaders import choose_loader
-from core_engine.testing.cases import Case, Failed, Skipped, require
+from core_engine.testing.cases import Case, Skipped
 from core_engine.testing.subject import Subject
-from core_engine.testing.tensors import TOLERANCES, difference
+from core_engine.trials.failures import Failed, require
+from core_engine.trials.tensors import TOLERANCES, difference
 
 
 def cases(subject: Subject) -> Iterator[Case]:
@@ -129,6 +130,7 @@ class Experiment:
         return Weights(
             checkpoint=checkpoint,
             method=self.subject.registry.load("quantization", name)(spec=spec) if name else None,
+            method_name=name,
             dtype=torch.float32,
             activation_dtype=torch.float32,
             lowering=Lowering(frozenset()),

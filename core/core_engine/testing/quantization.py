@@ -15,17 +15,13 @@ from core_engine.contracts.quantization import (
     QuantizationMethod,
     QuantizationSpec,
     QuantizedSample,
-    StoredEmbedding,
-    StoredExpert,
     StoredLinear,
 )
-from core_engine.model.packed_checks import first_fault
-from core_engine.testing.cases import Case, Failed, Skipped, require, skip_for
+from core_engine.testing.cases import Case, Skipped, skip_for
 from core_engine.testing.subject import Subject
-from core_engine.testing.tensors import TOLERANCES, constant_factor, difference, torch_dtype
-
-ROUNDING_ERRORS = {2: 0.7, 3: 0.35, 4: 0.2, 5: 0.1, 6: 0.05, 8: 0.02}
-"""By bits, the most that quantizing may change normal weights, as a share of their norm: about twice plain rounding."""
+from core_engine.trials import quantization as trial
+from core_engine.trials.failures import Failed, require
+from core_engine.trials.tensors import constant_factor
 
 
 def cases(subject: Subject) -> Iterator[Case]:
@@ -120,21 +116,13 @@ class Experiment:
     def _read(self, layer: StoredLinear) -> PackedWeight | CustomLinear | None:
         spec = QuantizationSpec(settings=self.sample.settings)
         skip_for(self.method.unsupported(spec=spec))
-        method = self.method(spec=spec)
-        if isinstance(layer, StoredEmbedding):
-            return method.read_embedding(layer=layer)
-        return method.read_expert(layer=layer) if isinstance(layer, StoredExpert) else method.read(layer=layer)
+        return trial.read(self.method(spec=spec), layer)
 
     def _dense(self, weight: PackedWeight | CustomLinear | None, layer: StoredLinear | None = None) -> Tensor:
-        layer = layer or self.sample.layer
-        if isinstance(weight, CustomLinear):
-            return weight.forward(torch.eye(layer.in_features)).T
-        return _checked(weight, (layer.out_features, layer.in_features)).dequantize()
+        return trial.dense(weight, layer or self.sample.layer)
 
     def _difference(self, found: Tensor, expected: Tensor) -> str | None:
-        """As exact as the dtype of the sample's `expected` allows."""
-        dtype = str(self.sample.expected.dtype).removeprefix("torch.")
-        return difference(found, expected, TOLERANCES.get(dtype, TOLERANCES["float32"]) / 4)
+        return trial.difference(self.sample, found, expected)
 
     def _diagnose(self, found: Tensor, expected: Tensor) -> str | None:
         if found.shape != expected.shape:
@@ -156,25 +144,10 @@ def _quantizes(subject: Subject, shape: tuple[int, int], dtype: str) -> None:
         raise Skipped(f"{QUANTIZE_ON_LOAD} is not claimed")
     spec = QuantizationSpec(settings={}, on_load=True)
     skip_for(subject.implementation.unsupported(spec=spec))
-    dense = (0.02 * torch.randn(shape, generator=torch.Generator().manual_seed(0))).to(torch_dtype(dtype))
-    dense[2] = 0
-    given = dense.clone()
     try:
-        packed = _checked(subject.implementation(spec=spec).quantize(weight=given), shape)
+        trial.quantizes(subject.implementation(spec=spec), shape, dtype)
     except ConfigError as refusal:
         raise Skipped(str(refusal)) from refusal
-    require(given.equal(dense), "`quantize` changed the weight it was given")
-    error = float((packed.dequantize() - dense).norm() / dense.float().norm())
-    limit = ROUNDING_ERRORS[packed.bits]
-    require(error <= limit, f"the weight changed by {error:.1%}, and {packed.bits} bits explain at most {limit:.0%}")
-
-
-def _checked(weight: object, shape: tuple[int, int]) -> PackedWeight:
-    if not isinstance(weight, PackedWeight):
-        raise Failed(f"it returned {type(weight).__name__} for a quantized layer, not a PackedWeight")
-    if fault := first_fault(weight, shape):
-        raise Failed(fault)
-    return weight
 
 
 def _same_bytes(first: Tensor, second: Tensor) -> bool:

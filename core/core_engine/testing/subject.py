@@ -11,21 +11,9 @@ from core_engine.contracts.hooks import Kind
 from core_engine.contracts.worker import Capture, DeviceSpec, Worker
 from core_engine.registry import Registry
 from core_engine.testing.cases import Unavailable
+from core_engine.trials.device import Device
 
 DTYPES = ("float32", "bfloat16", "float16")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Device:
-    """An open worker and the types that it computes in."""
-
-    worker: Worker
-    dtype: str
-    activation_dtype: str
-
-    @property
-    def name(self) -> str:
-        return self.worker.device()
 
 
 @dataclass(frozen=True, kw_only=True)

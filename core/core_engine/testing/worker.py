@@ -11,14 +11,14 @@ import torch
 from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.executor import ExecutorSpec, WorkerSpec
 from core_engine.contracts.features import TENSOR_PARALLEL
-from core_engine.contracts.worker import DeviceSpec, Worker
+from core_engine.contracts.worker import DeviceSpec
 from core_engine.testing import kernels
-from core_engine.testing.cases import Case, Skipped, Unavailable, require, skip_for
+from core_engine.testing.cases import Case, Skipped, Unavailable, skip_for
 from core_engine.testing.subject import DTYPES, Subject
-from core_engine.testing.tensors import torch_dtype
+from core_engine.trials.failures import require
+from core_engine.trials.worker import collective_faults, computes
 
 RANKS = 2
-COLLECTIVE_SIZES = (1, 3 * 67, 300_000, 5)
 
 
 def cases(subject: Subject) -> Iterator[Case]:
@@ -46,8 +46,7 @@ def _computes(subject: Subject, dtype: str) -> None:
         require(
             device.activation_dtype in DTYPES, f"activation_dtype() is {device.activation_dtype!r}, not in {DTYPES}"
         )
-        ones = torch.ones(4, 4, dtype=torch_dtype(device.activation_dtype), device=device.name)
-        require((ones @ ones).eq(4).all(), f"a product of matrices on {device.name} is wrong")
+        computes(device)
 
 
 def _budgets(subject: Subject, dtype: str) -> None:
@@ -91,7 +90,7 @@ def _communicates(subject: Subject, dtype: str) -> None:
     with closing(launcher(spec=spec)) as executor:
         try:
             executor.start(worker=WorkerSpec(device=device, setup=subject.implementation), build=_build_worker)
-            faults = [fault for of_rank in executor.broadcast(call=_collective_faults) for fault in of_rank]
+            faults = [fault for of_rank in executor.broadcast(call=collective_faults) for fault in of_rank]
         except ConfigError as refusal:  # such as having one card
             raise Skipped(str(refusal)) from refusal
     require(not faults, "\n".join(faults[:RANKS]))
@@ -99,18 +98,3 @@ def _communicates(subject: Subject, dtype: str) -> None:
 
 def _build_worker(spec: WorkerSpec) -> Any:
     return spec.setup(spec=spec.device)
-
-
-def _collective_faults(worker: Worker) -> list[str]:
-    """Runs on every rank, to the end: one that stopped at a fault would leave the others waiting."""
-    rank, faults = worker.spec.placement.rank, []
-    dtype = torch_dtype(worker.activation_dtype(dtype=worker.spec.dtype))
-    for size in COLLECTIVE_SIZES:
-        parts = [((torch.arange(size)[None] + 3 * other + 1) % 32).to(worker.device(), dtype) for other in range(RANKS)]
-        gathered, total = worker.all_gather(tensor=parts[rank].clone()), parts[rank].clone()
-        worker.all_reduce(tensor=total)
-        if not total.equal(torch.stack(parts).sum(0)):
-            faults.append(f"on rank {rank}, all_reduce of {size} values does not leave their sum in the tensor")
-        if len(gathered) != RANKS or not all(map(torch.equal, gathered, parts)):
-            faults.append(f"on rank {rank}, all_gather of {size} values is not every rank's tensor in rank order")
-    return faults

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 import triton
 from core_engine.plugin import AttentionBatch, AttentionSpec, ClampedSwiGLU, Expert, KernelSpec, Projection, Routing
-from core_engine.testing.kernels.forms import FP8, K_QUANT, MXFP4, NVFP4, SIX_BITS, Form, random_weight
+from core_engine.trials.kernels.forms import FP8, K_QUANT, MXFP4, NVFP4, SIX_BITS, Form, random_weight
 from core_engine_builtin.triton import device
 from core_engine_builtin.triton.attention import TritonAttention
 from core_engine_builtin.triton.kernels import TritonKernels

@@ -35,7 +35,7 @@ class Identity(NamedTuple):
 
 
 def identify(records: Sequence[Record], args: EngineArgs, sampling: Mapping[str, Any]) -> Identity:
-    registry = discover()
+    registry = discover(args.plugin_options)
     model = describe_model(args, registry)
     usual = asdict(EngineArgs(model=args.model))
     # Only what differs from its default, so that an argument of a later release changes nothing.

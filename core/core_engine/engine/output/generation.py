@@ -16,6 +16,8 @@ from core_engine.engine.structured.masks import MaskStream
 class Generation:
     def __init__(self, request: Request, detokenizer: Detokenizer, masks: MaskStream | None) -> None:
         self.request = request
+        self.is_processed = False
+        """Whether a logits processor wants its rows."""
         self.jobs: set[Job] = set()
         self.completions = [Completion(request, detokenizer, masks)]
         """Every one that may yet be returned. Beam search keeps its best first."""

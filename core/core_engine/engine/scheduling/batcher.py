@@ -1,6 +1,7 @@
 """Turns one replica's requests into steps, and the steps' results into outputs. It has no threads and no model."""
 
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -18,13 +19,19 @@ from core_engine.engine.scheduling.job import Chunk, Plan
 from core_engine.engine.scheduling.sampling import SampleJob
 from core_engine.engine.scheduling.scheduler import Scheduler
 from core_engine.engine.structured.masks import MaskStream
+from core_engine.runner.sampling import result_of
+from core_engine.runner.sampling.host import draw_processed
+from core_engine.runner.sampling.processors import Processors
 
 Delivery = tuple[Request, RequestOutput | EngineError]
 
 
 class Batcher:
-    def __init__(self, scheduler: Scheduler, detokenizer: Detokenizer, dtype: str) -> None:
+    def __init__(
+        self, scheduler: Scheduler, detokenizer: Detokenizer, dtype: str, processors: Processors | None = None
+    ) -> None:
         self.scheduler = scheduler
+        self._processors = processors
         self._dtype = dtype
         self._detokenizer = detokenizer
         self._generations: dict[Request, Generation] = {}
@@ -32,6 +39,9 @@ class Batcher:
 
     def add(self, request: Request, masks: MaskStream | None = None) -> None:
         generation = self._generations[request] = Generation(request, self._detokenizer, masks)
+        generation.is_processed = bool(
+            self._processors and self._processors.want(request.params, request.prompt_token_ids)
+        )
         sequence = Sequence(request.prompt_token_ids.copy(), request.cache_salt)
         if request.params.use_beam_search:
             self.scheduler.add(BeamJob(generation, self.scheduler, sequence))
@@ -70,6 +80,8 @@ class Batcher:
                 first_draw = len(draws)
                 draws += job.draws(chunk)
                 chunk.draws = range(first_draw, len(draws))
+                if job.generation.is_processed:
+                    chunk.to_process = draws[first_draw:]
             if chunk.token_ids[0] >= 0 and (scoring := job.scoring(chunk)):
                 chunk.scoring = len(scorings)
                 scorings.append(scoring)
@@ -86,6 +98,7 @@ class Batcher:
             long_rope=np.array([one.is_long for one in sequences], np.int32) if layout.rope_switch else None,
             draws=draws,
             scorings=scorings,
+            returned_rows=[chunk.to_process[0].row for chunk in plan.chunks if chunk.to_process],
         )
 
     def apply(self, plan: Plan, result: StepResult) -> list[Delivery]:
@@ -103,7 +116,15 @@ class Batcher:
                 continue
             if not generation.completions[0].token_ids:
                 self._count_prompt(generation)
-            if job.request.max_tokens:
+            if job.request.max_tokens and chunk.to_process:
+                try:
+                    self._counters.generation_tokens += self._advance_processed(job, chunk, result)
+                except RequestError as error:
+                    self.abort(job.request)
+                    advanced.pop(generation, None)
+                    deliveries.append((job.request, error))
+                    continue
+            elif job.request.max_tokens:
                 self._counters.generation_tokens += job.advance(chunk, result)
             else:
                 self.scheduler.cache.commit(chunk.sequence, chunk.stop)
@@ -128,6 +149,23 @@ class Batcher:
             blocks_total=sum(pool.size for pool in pools),
             preemptions=scheduler.preemptions,
         )
+
+    def _advance_processed(self, job: DecodingJob, chunk: Chunk, result: StepResult) -> int:
+        """With draws of its own in place of the worker's."""
+        processors, request, completion = (
+            cast(Processors, self._processors),
+            job.request,
+            job.completion(chunk.sequence),
+        )
+        process = partial(
+            processors.process, completion, request.params, request.prompt_token_ids, completion.token_ids
+        )
+        outcomes = draw_processed(result.logits[chunk.to_process[0].row], chunk.to_process, process)
+        chunk.draws = range(len(outcomes))
+        generated = job.advance(chunk, result_of(outcomes))
+        if completion.finish_reason or len(outcomes) > 1:
+            processors.release(completion)
+        return generated
 
     def _drop_not_finite(self, chunks: list[Chunk], rows: set[int]) -> tuple[list[Chunk], list[Delivery]]:
         """The sound chunks, and errors for the others. Those are never committed, so no prompt finds their blocks."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
-from core_engine.contracts.step import BlockCopy
+from core_engine.contracts.step import BlockCopy, Draw
 from core_engine.engine.cache.sequence import Sequence
 
 
@@ -52,6 +52,8 @@ class Chunk:
     draws: range = range(0)
     """Its place among the rows and draws, once the step is built."""
     scoring: int | None = None
+    to_process: list[Draw] = field(default_factory=list)
+    """Its draws, if the driver makes them anew after logits processors."""
 
     @property
     def stop(self) -> int:

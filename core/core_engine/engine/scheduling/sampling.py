@@ -23,12 +23,15 @@ class SampleJob(DecodingJob):
         return self.scheduler.cache.layout.blocks_needed(len(self.sequences[0].token_ids))
 
     def drafts(self, limit: int) -> list[int]:
+        if self.generation.is_processed:
+            return []
         if not self.may_guess or len(self._samples) > 1 or self._completion.masks or not self._completion.token_ids:
             return []
         return prompt_lookup.guess(self.sequences[0].token_ids, min(limit, self._tokens_left() - 1))
 
     def can_run_ahead(self) -> bool:
-        return not (self.request.draw_settings.penalized or self._completion.masks) and self._tokens_left() > 1
+        needs_its_token = self.request.draw_settings.penalized or self._completion.masks or self.generation.is_processed
+        return not needs_its_token and self._tokens_left() > 1
 
     def draws(self, chunk: Chunk) -> list[Draw]:
         sequence, first_row = chunk.sequence, chunk.first_row

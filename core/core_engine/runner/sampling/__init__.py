@@ -1,17 +1,26 @@
 """From logits to tokens and logprobs. Tokens are ordered by logit, and those that tie by id."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from core_engine.contracts.step import Candidate, Draw, IntArray, Scores
+from core_engine.contracts.step import Candidate, Draw, IntArray, Scores, StepResult
 
 
 class Outcome(NamedTuple):
     token_id: int
     scores: Scores | None = None
     candidates: Sequence[Candidate] | None = None
+
+
+def result_of(outcomes: Sequence[Outcome], **more: Any) -> StepResult:
+    return StepResult(
+        token_ids=[outcome.token_id for outcome in outcomes],
+        logprobs={i: outcome.scores for i, outcome in enumerate(outcomes) if outcome.scores is not None},
+        candidates={i: outcome.candidates for i, outcome in enumerate(outcomes) if outcome.candidates is not None},
+        **more,
+    )
 
 
 class Drawn(NamedTuple):

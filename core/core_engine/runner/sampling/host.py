@@ -27,7 +27,7 @@ class HostSampler:
             row = rows[index]
             likeliest = int(row.argmax())  # or the first NaN, so the check needs no pass of its own
             if isfinite(row[likeliest]):
-                outcomes.append(_draw(row, likeliest, draw))
+                outcomes.append(_draw(row, likeliest, draw, _edited))
             else:
                 outcomes.append(Outcome(0))
                 not_finite.append(draw.row)
@@ -55,15 +55,22 @@ class _Distribution:
         return Scores(TokenScore(token, float(self.logprobs[token]), int(ahead) + 1), self._top)
 
 
-def _draw(logits: Row, likeliest: int, draw: Draw) -> Outcome:
+def draw_processed(logits: Row, draws: Sequence[Draw], process: Callable[[Row], Row]) -> list[Outcome]:
+    """Draws that differ only in their random number, with `process` between the edits and the choice."""
+    start = _Distribution(logits, 0).logprobs if draws[0].settings.num_candidates else logits
+    processed = process(_edited(start, draws[0]))
+    return [_draw(logits, 0, draw, lambda row, draw: processed) for draw in draws]
+
+
+def _draw(logits: Row, likeliest: int, draw: Draw, edited: Callable[[Row, Draw], Row]) -> Outcome:
     settings = draw.settings
     if settings.num_candidates:
         own = _Distribution(logits, settings.num_logprobs or 0)
-        adjusted = _edited(own.logprobs, draw)
+        adjusted = edited(own.logprobs, draw)
         best = [token for token in _in_order(adjusted, settings.num_candidates).tolist() if adjusted[token] > -np.inf]
         candidates = [Candidate(float(adjusted[token]), own.scores(token)) for token in best]
         return Outcome(best[0] if best else 0, candidates=candidates)
-    adjusted = _edited(logits, draw)
+    adjusted = edited(logits, draw)
     token = likeliest if adjusted is logits else int(adjusted.argmax())
     if settings.temperature and isfinite(peak := float(adjusted[token])):
         token = _sample(adjusted, peak, settings, draw.uniform)

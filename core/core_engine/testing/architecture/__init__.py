@@ -17,8 +17,9 @@ from core_engine.testing.architecture.checkpoints import write_checkpoint
 from core_engine.testing.architecture.comparison import compare, require_reference
 from core_engine.testing.architecture.diagnosis import likely_cause, stored_tensors
 from core_engine.testing.architecture.variants import Variant, variants
-from core_engine.testing.cases import Case, Failed, Skipped
+from core_engine.testing.cases import Case, Skipped
 from core_engine.testing.subject import Subject
+from core_engine.trials.failures import Failed
 
 
 def cases(subject: Subject) -> Iterator[Case]:

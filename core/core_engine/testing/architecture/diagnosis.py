@@ -21,7 +21,7 @@ from core_engine.testing.architecture.comparison import prompts
 from core_engine.testing.architecture.sizes import WINDOW
 from core_engine.testing.architecture.states import our_states, their_states
 from core_engine.testing.subject import Subject
-from core_engine.testing.tensors import TOLERANCES, constant_factor, wrong_elements
+from core_engine.trials.tensors import TOLERANCES, constant_factor, wrong_elements
 
 _TOLERANCE = 2 * TOLERANCES["float32"]
 _ALTERNATIVES: tuple[tuple[type, str, tuple[Any, ...]], ...] = (

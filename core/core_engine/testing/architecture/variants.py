@@ -8,7 +8,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from core_engine.testing.architecture.checkpoints import Settings, declared, generates_text, pattern, tiny_config
 from core_engine.testing.architecture.sizes import FACTOR, FEATURES, SHARED_EXPERTS, SWITCHES
-from core_engine.testing.cases import require
+from core_engine.trials.failures import require
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from core_engine.testing.attention.trial import Output
-from core_engine.testing.tensors import wrong_elements
+from core_engine.trials.attention.tokens import Output
+from core_engine.trials.tensors import wrong_elements
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,9 +19,10 @@ from core_engine.contracts.errors import ConfigError, EngineError
 from core_engine.contracts.executor import Executor, ExecutorSpec, WorkerSpec
 from core_engine.contracts.step import Step
 from core_engine.contracts.worker import DeviceSpec, Placement
-from core_engine.testing.cases import Case, Failed, Skipped, require, skip_for
+from core_engine.testing.cases import Case, Skipped, skip_for
 from core_engine.testing.executor.probe import REFUSAL, Fault, Moment, Orders, Probe, Sighting, commit_fault, wait_until
 from core_engine.testing.subject import Subject
+from core_engine.trials.failures import Failed, require
 
 CASE_SECONDS = 180.0
 HANG_SECONDS = 1.0

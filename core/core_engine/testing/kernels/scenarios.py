@@ -1,18 +1,18 @@
 """What kernels are put through, smallest first."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from math import nan
-from typing import Any, get_args
+from typing import get_args
 
-from core_engine.contracts.features import PACKED_EMBEDDINGS
 from core_engine.contracts.kernels import Activation, ClampedSwiGLU, GateFunction, Routing
-from core_engine.testing.kernels import operations as op
-from core_engine.testing.kernels import sampling
-from core_engine.testing.kernels.forms import DENSE, FP8, K_QUANT, MXFP4, NVFP4, SIX_BITS, Form
-from core_engine.testing.kernels.runs import PADDING, Calls, Run, count_tokens
+from core_engine.trials.kernels import operations as op
+from core_engine.trials.kernels import sampling
+from core_engine.trials.kernels.forms import DENSE, FP8, K_QUANT, MXFP4, NVFP4, SIX_BITS, Form
+from core_engine.trials.kernels.runs import PADDING, Run
+from core_engine.trials.kernels.scenario import Scenario, on_state, scenario
 
 TOP_2 = Routing(top_k=2, renormalize=True)
 GROUPED = Routing(top_k=3, renormalize=True, score="sigmoid", groups=4, top_groups=2)
@@ -23,105 +23,73 @@ ACT_ORDER = Form(bits=4, act_order=True)
 CODE_BOOK = Form(bits=4, code_book=True, group_size=64, scales="float32")
 
 
-@dataclass(frozen=True)
-class Scenario:
-    name: str
-    bind: partial[op.Call]
-    """Takes the kernels and the operands."""
-    tokens: tuple[int, ...]
-    slack: float
-    """Rounding errors multiply in a chain of operations."""
-
-    @property
-    def methods(self) -> tuple[str, ...]:
-        """Of `Kernels`: those that a call of it reaches first."""
-        name = self.bind.func.__name__
-        both = "embed", "linear"
-        several = {"mixture": ("route", "mixture"), "linear_by_head": ("linear_by_head", "scale_add")}
-        return {"tied": both, "packed_embedding": both, **several}.get(name, (name,))
-
-    @property
-    def features(self) -> frozenset[str]:
-        """What kernels must claim to be put through it."""
-        arguments = [*self.bind.keywords.values(), *self.bind.keywords.get("forms", ())]
-        needed = frozenset({PACKED_EMBEDDINGS} if self.bind.func is op.packed_embedding else ())
-        return needed.union(*(form.features for form in arguments if isinstance(form, Form)))
-
-
-def _scenario(
-    operation: Callable[..., op.Call], detail: str = "", tokens: tuple[int, ...] = (1, 3, 19), **arguments: Any
-) -> Scenario:
-    slack = 2.0 if operation in (op.gated_linear, op.experts, op.mixture) else 1.0
-    return Scenario(f"{operation.__name__} {detail}".strip(), partial(operation, **arguments), tokens, slack)
-
-
 def dense_scenarios() -> Iterator[Scenario]:
-    yield _scenario(op.linear, outputs=16, inputs=32)
-    yield _scenario(op.linear, "with a bias", outputs=16, inputs=32, bias=True)
-    yield _scenario(op.linear, "of odd sizes", outputs=67, inputs=45, bias=True)
-    yield _scenario(op.linear, "of a transposed weight", outputs=24, inputs=40, form=Form(transposed=True))
-    yield _scenario(op.linear, "of a shard", outputs=24, inputs=40, form=Form(shard=True))
-    yield _scenario(op.rms_norm, shape=(32,))
-    yield _scenario(op.rms_norm, "in place, of odd width", shape=(77,), in_place=True)
-    yield _scenario(op.rms_norm, "of each head, in place", shape=(3, 24), in_place=True)
-    yield _scenario(op.rms_norm, "of each head", shape=(2, 64))
-    yield _scenario(op.rms_norm, "of values as small as eps", shape=(32,), size=0.002)
-    yield _scenario(op.rms_norm, "of values whose squares overflow float16", shape=(32,), size=500.0)
-    yield _scenario(op.add_rms_norm, width=32)
-    yield _scenario(op.add_rms_norm, "in place, of values as small as eps", width=77, size=0.002, in_place=True)
+    yield scenario(op.linear, outputs=16, inputs=32)
+    yield scenario(op.linear, "with a bias", outputs=16, inputs=32, bias=True)
+    yield scenario(op.linear, "of odd sizes", outputs=67, inputs=45, bias=True)
+    yield scenario(op.linear, "of a transposed weight", outputs=24, inputs=40, form=Form(transposed=True))
+    yield scenario(op.linear, "of a shard", outputs=24, inputs=40, form=Form(shard=True))
+    yield scenario(op.rms_norm, shape=(32,))
+    yield scenario(op.rms_norm, "in place, of odd width", shape=(77,), in_place=True)
+    yield scenario(op.rms_norm, "of each head, in place", shape=(3, 24), in_place=True)
+    yield scenario(op.rms_norm, "of each head", shape=(2, 64))
+    yield scenario(op.rms_norm, "of values as small as eps", shape=(32,), size=0.002)
+    yield scenario(op.rms_norm, "of values whose squares overflow float16", shape=(32,), size=500.0)
+    yield scenario(op.add_rms_norm, width=32)
+    yield scenario(op.add_rms_norm, "in place, of values as small as eps", width=77, size=0.002, in_place=True)
     for heads, kv_heads, head_dim in (2, 2, 16), (9, 3, 64), (3, 1, 20), (4, 1, 128):
         detail = f"of {heads} and {kv_heads} heads of {head_dim}"
-        yield _scenario(op.rotary, detail, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
-    yield _scenario(op.rotary, "of the first part of each head", heads=4, kv_heads=2, head_dim=16, after=48)
-    yield _scenario(op.rotary, "of the last part of each head", heads=3, kv_heads=1, head_dim=12, before=32)
-    yield _scenario(op.rotary, "of more keys than queries", tokens=(3,), heads=1, kv_heads=3, head_dim=16)
+        yield scenario(op.rotary, detail, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
+    yield scenario(op.rotary, "of the first part of each head", heads=4, kv_heads=2, head_dim=16, after=48)
+    yield scenario(op.rotary, "of the last part of each head", heads=3, kv_heads=1, head_dim=12, before=32)
+    yield scenario(op.rotary, "of more keys than queries", tokens=(3,), heads=1, kv_heads=3, head_dim=16)
     for activation in get_args(Activation):
-        yield _scenario(op.gated_activation, activation, width=32, activation=activation)
+        yield scenario(op.gated_activation, activation, width=32, activation=activation)
         detail = f"{activation} in place, of values that overflow exp"
-        yield _scenario(op.gated_activation, detail, width=77, activation=activation, size=100.0, in_place=True)
-    yield _scenario(op.embed, vocabulary=70, width=45)
-    yield _scenario(op.tied, "embedding and head", vocabulary=131, width=45)
+        yield scenario(op.gated_activation, detail, width=77, activation=activation, size=100.0, in_place=True)
+    yield scenario(op.embed, vocabulary=70, width=45)
+    yield scenario(op.tied, "embedding and head", vocabulary=131, width=45)
     for activation in get_args(Activation):
-        yield _scenario(op.gated_linear, activation, outputs=75, inputs=40, activation=activation)
-    yield _scenario(op.experts, "top 2 of 4", forms=[DENSE] * 4, routing=TOP_2)
+        yield scenario(op.gated_linear, activation, outputs=75, inputs=40, activation=activation)
+    yield scenario(op.experts, "top 2 of 4", forms=[DENSE] * 4, routing=TOP_2)
     top_3 = Routing(top_k=3, renormalize=False)
     detail = "top 3 of 5, not renormalized"
-    yield _scenario(op.experts, detail, forms=[DENSE] * 5, routing=top_3, activation="gelu_tanh", width=40, inner=50)
-    yield _scenario(op.experts, "with NaN among the logits", tokens=(1, 7), forms=[DENSE] * 4, routing=TOP_2, nan=True)
+    yield scenario(op.experts, detail, forms=[DENSE] * 5, routing=top_3, activation="gelu_tanh", width=40, inner=50)
+    yield scenario(op.experts, "with NaN among the logits", tokens=(1, 7), forms=[DENSE] * 4, routing=TOP_2, nan=True)
     yield from _pointwise_scenarios()
-    yield _scenario(op.linear_by_head, heads=3, outputs=16, inputs=32)
-    yield _scenario(op.linear_by_head, "of odd sizes, with a rest", heads=2, outputs=21, inputs=13, rest=6)
+    yield scenario(op.linear_by_head, heads=3, outputs=16, inputs=32)
+    yield scenario(op.linear_by_head, "of odd sizes, with a rest", heads=2, outputs=21, inputs=13, rest=6)
     yield from _routing_scenarios()
     yield from _mixture_scenarios()
     yield from _state_scenarios()
     yield from _sampling_scenarios()
-    yield _scenario(op.rms_norm, "of wide rows", tokens=(2,), shape=(5000,))
-    yield _scenario(op.linear, "of many tokens", tokens=(8, 64, 150), outputs=200, inputs=576, bias=True)
-    yield _scenario(op.linear, "of many inputs", tokens=(1, 9), outputs=40, inputs=4200)
-    yield _scenario(op.gated_linear, "of many tokens", tokens=(150,), outputs=136, inputs=192)
-    yield _scenario(op.experts, "of many tokens", tokens=(150,), forms=[DENSE] * 3, routing=TOP_2)
+    yield scenario(op.rms_norm, "of wide rows", tokens=(2,), shape=(5000,))
+    yield scenario(op.linear, "of many tokens", tokens=(8, 64, 150), outputs=200, inputs=576, bias=True)
+    yield scenario(op.linear, "of many inputs", tokens=(1, 9), outputs=40, inputs=4200)
+    yield scenario(op.gated_linear, "of many tokens", tokens=(150,), outputs=136, inputs=192)
+    yield scenario(op.experts, "of many tokens", tokens=(150,), forms=[DENSE] * 3, routing=TOP_2)
 
 
 def _pointwise_scenarios() -> Iterator[Scenario]:
-    yield _scenario(op.scale_add, width=32)
-    yield _scenario(op.scale_add, "without an addend", width=77, adds=False)
-    yield _scenario(op.scale_add, "without an addend, in place", width=77, adds=False, out="x")
+    yield scenario(op.scale_add, width=32)
+    yield scenario(op.scale_add, "without an addend", width=77, adds=False)
+    yield scenario(op.scale_add, "without an addend, in place", width=77, adds=False, out="x")
     for out in "x", "addend":
-        yield _scenario(op.scale_add, f"into {out}", width=77, out=out)
+        yield scenario(op.scale_add, f"into {out}", width=77, out=out)
     for function in get_args(GateFunction):
-        yield _scenario(op.gate, function, width=32, function=function)
+        yield scenario(op.gate, function, width=32, function=function)
     for out in "gate", "up":
-        yield _scenario(op.gate, f"into {out}", width=77, function="sigmoid", out=out)
-    yield _scenario(op.gate, "of one tensor in all three places", width=77, function="relu", out="both")
-    yield _scenario(op.gate, "of one column, into up", width=77, function="sigmoid", one_column=True, out="up")
-    yield _scenario(op.gate, "of values that overflow exp", width=77, function="sigmoid", size=100.0)
-    yield _scenario(op.soft_cap, width=32)
-    yield _scenario(op.soft_cap, "of values that overflow exp", width=77, size=500.0)
-    yield _scenario(op.soft_cap, "of wide rows", tokens=(2,), width=9001)
+        yield scenario(op.gate, f"into {out}", width=77, function="sigmoid", out=out)
+    yield scenario(op.gate, "of one tensor in all three places", width=77, function="relu", out="both")
+    yield scenario(op.gate, "of one column, into up", width=77, function="sigmoid", one_column=True, out="up")
+    yield scenario(op.gate, "of values that overflow exp", width=77, function="sigmoid", size=100.0)
+    yield scenario(op.soft_cap, width=32)
+    yield scenario(op.soft_cap, "of values that overflow exp", width=77, size=500.0)
+    yield scenario(op.soft_cap, "of wide rows", tokens=(2,), width=9001)
 
 
 def _routing_scenarios() -> Iterator[Scenario]:
-    route = partial(_scenario, op.route)
+    route = partial(scenario, op.route)
     for score in "softmax", "sigmoid":
         plain = Routing(top_k=3, renormalize=False, score=score)
         yield route(f"by {score}", experts=7, routing=plain)
@@ -138,7 +106,7 @@ def _routing_scenarios() -> Iterator[Scenario]:
 
 
 def _mixture_scenarios() -> Iterator[Scenario]:
-    mixture = partial(_scenario, op.mixture, tokens=(1, 7), forms=[DENSE] * 3, routing=TOP_2)
+    mixture = partial(scenario, op.mixture, tokens=(1, 7), forms=[DENSE] * 3, routing=TOP_2)
     for activation in get_args(Activation):
         yield mixture(activation, activation=activation)
     yield mixture("relu2", activation="relu2")
@@ -160,9 +128,6 @@ def _mixture_scenarios() -> Iterator[Scenario]:
 
 
 def _state_scenarios() -> Iterator[Scenario]:
-    def scenario(operation: Callable[..., op.Call], detail: str, calls: Calls, **arguments: Any) -> Scenario:
-        return _scenario(operation, detail, (sum(map(count_tokens, calls)),), calls=calls, **arguments)
-
     mixed = [[Run(4, 0, 7), Run(1, 0, 1)], [Run(1, 1, 2), Run(3, 0, 2), Run(4, 7, 12)], [Run(3, 2, 3), Run(4, 12, 13)]]
     # Snapshots come before a convolution's state is full, in the middle, at the end, and of a lone token.
     snapshots = [
@@ -171,39 +136,39 @@ def _state_scenarios() -> Iterator[Scenario]:
         [Run(6, 7, 10), Run(1, 7, 9)],
     ]
     for operation in op.convolve, op.gated_delta_rule, op.selective_scan:
-        yield scenario(operation, "of one prompt", [[Run(1, 0, 6)]])
-        yield scenario(operation, "carried across calls", [[Run(1, *ends)] for ends in pairwise([0, 1, 2, 7, 8, 10])])
-        yield scenario(operation, "from a slot of zeros", [[Run(1, 5, 8)]])
-        yield scenario(operation, "in a slot that another sequence has left", [[Run(1, 0, 4)], [Run(1, 0, 3)]])
-        yield scenario(operation, "of prompts and decoding in one call", mixed)
-        yield scenario(operation, "in slots that hold NaN", mixed, filler=nan)
-        yield scenario(operation, "resumed from snapshots", snapshots, filler=nan)
-        yield scenario(operation, "with padding", [[Run(1, at, at + 1), *[PADDING] * 3] for at in range(3)], filler=nan)
+        yield on_state(operation, "of one prompt", [[Run(1, 0, 6)]])
+        yield on_state(operation, "carried across calls", [[Run(1, *ends)] for ends in pairwise([0, 1, 2, 7, 8, 10])])
+        yield on_state(operation, "from a slot of zeros", [[Run(1, 5, 8)]])
+        yield on_state(operation, "in a slot that another sequence has left", [[Run(1, 0, 4)], [Run(1, 0, 3)]])
+        yield on_state(operation, "of prompts and decoding in one call", mixed)
+        yield on_state(operation, "in slots that hold NaN", mixed, filler=nan)
+        yield on_state(operation, "resumed from snapshots", snapshots, filler=nan)
+        yield on_state(operation, "with padding", [[Run(1, at, at + 1), *[PADDING] * 3] for at in range(3)], filler=nan)
 
-    yield scenario(op.convolve, "without a bias or SiLU", mixed, bias=False, silu=False, size=3)
+    yield on_state(op.convolve, "without a bias or SiLU", mixed, bias=False, silu=False, size=3)
     for size in 1, 2, 7:
-        yield scenario(op.convolve, f"of size {size} and odd width", snapshots, size=size, channels=45)
-    yield scenario(op.convolve, "of many channels", snapshots, channels=1100)
+        yield on_state(op.convolve, f"of size {size} and odd width", snapshots, size=size, channels=45)
+    yield on_state(op.convolve, "of many channels", snapshots, channels=1100)
     for scan in op.gated_delta_rule, op.selective_scan:
-        yield scenario(scan, "of heads that share groups", mixed, heads=6)
-        yield scenario(scan, "of odd sizes", snapshots, heads=3, groups=1, key_dim=13, value_dim=21)
-        yield scenario(scan, "of large heads", snapshots, key_dim=128, value_dim=136)
-        yield scenario(scan, "of steps that overflow exp", mixed, dt_size=100.0, key_size=0.5)
-    yield scenario(op.gated_delta_rule, "of keys as small as eps", mixed, key_size=3e-4)
-    yield scenario(op.selective_scan, "with limits on dt", mixed, dt_limits=(0.4, 0.9))
+        yield on_state(scan, "of heads that share groups", mixed, heads=6)
+        yield on_state(scan, "of odd sizes", snapshots, heads=3, groups=1, key_dim=13, value_dim=21)
+        yield on_state(scan, "of large heads", snapshots, key_dim=128, value_dim=136)
+        yield on_state(scan, "of steps that overflow exp", mixed, dt_size=100.0, key_size=0.5)
+    yield on_state(op.gated_delta_rule, "of keys as small as eps", mixed, key_size=3e-4)
+    yield on_state(op.selective_scan, "with limits on dt", mixed, dt_limits=(0.4, 0.9))
     for operation in op.convolve, op.gated_delta_rule, op.selective_scan:
-        yield scenario(operation, "of many tokens", [[Run(1, 0, 135, {69: 3})], [Run(3, 70, 72), Run(1, 135, 137)]])
+        yield on_state(operation, "of many tokens", [[Run(1, 0, 135, {69: 3})], [Run(3, 70, 72), Run(1, 135, 137)]])
 
 
 def _sampling_scenarios() -> Iterator[Scenario]:
-    yield _scenario(sampling.sample, "greedily", tokens=(1, 5), vocabulary=301, greedy=True, ties=True)
+    yield scenario(sampling.sample, "greedily", tokens=(1, 5), vocabulary=301, greedy=True, ties=True)
     for kind, detail in {"ties": "tied", "masked": "masked", "bad": "NaN and infinite"}.items():
-        yield _scenario(sampling.sample, f"with {detail} logits", tokens=(19,), vocabulary=301, **{kind: True})
-    yield _scenario(sampling.sample, "from many tokens", tokens=(9,), vocabulary=17000)
+        yield scenario(sampling.sample, f"with {detail} logits", tokens=(19,), vocabulary=301, **{kind: True})
+    yield scenario(sampling.sample, "from many tokens", tokens=(9,), vocabulary=17000)
     for operation in sampling.best_tokens, sampling.rank_tokens:
-        yield _scenario(operation, "of tied logits", tokens=(1, 3), vocabulary=301, count=5, ties=True)
-        yield _scenario(operation, "of all, some masked", tokens=(2,), vocabulary=13, count=13, masked=True)
-        yield _scenario(operation, "of many tokens", tokens=(2,), vocabulary=17000, count=3)
+        yield scenario(operation, "of tied logits", tokens=(1, 3), vocabulary=301, count=5, ties=True)
+        yield scenario(operation, "of all, some masked", tokens=(2,), vocabulary=13, count=13, masked=True)
+        yield scenario(operation, "of many tokens", tokens=(2,), vocabulary=17000, count=3)
 
 
 def packed_scenarios() -> Iterator[Scenario]:
@@ -223,11 +188,11 @@ def packed_scenarios() -> Iterator[Scenario]:
         "a shard with a code book": Form(bits=4, code_book=True, group_size=64, shard=True),
     }
     for name, form in forms.items():
-        yield _scenario(op.linear, f"packed, {name}", outputs=24, inputs=256, form=form)
+        yield scenario(op.linear, f"packed, {name}", outputs=24, inputs=256, form=form)
     yield from _scenarios_of_features()
     for bits in 4, 8:
         detail = f"packed, {bits} bits, of odd sizes with a bias"
-        yield _scenario(op.linear, detail, outputs=67, inputs=45, form=Form(bits=bits), bias=True)
+        yield scenario(op.linear, detail, outputs=67, inputs=45, form=Form(bits=bits), bias=True)
     pairs = {
         "4 bits": (FOUR_BITS, FOUR_BITS),
         "two act-orders": (ACT_ORDER, ACT_ORDER),
@@ -236,19 +201,19 @@ def packed_scenarios() -> Iterator[Scenario]:
         "4 bits with dense": (FOUR_BITS, DENSE),
     }
     for name, (gate, up) in pairs.items():
-        yield _scenario(op.gated_linear, f"packed, {name}", outputs=75, inputs=128, gate=gate, up=up)
-    yield _scenario(op.experts, "packed, 4 bits", forms=[FOUR_BITS] * 4, routing=TOP_2)
-    yield _scenario(
+        yield scenario(op.gated_linear, f"packed, {name}", outputs=75, inputs=128, gate=gate, up=up)
+    yield scenario(op.experts, "packed, 4 bits", forms=[FOUR_BITS] * 4, routing=TOP_2)
+    yield scenario(
         op.experts, "packed, mixed formats", forms=[ACT_ORDER, DENSE, CODE_BOOK, Form(bits=8)], routing=TOP_2
     )
-    mixture = partial(_scenario, op.mixture, tokens=(1, 7), routing=TOP_2, inner=64)
+    mixture = partial(scenario, op.mixture, tokens=(1, 7), routing=TOP_2, inner=64)
     yield mixture("packed, 4 bits", forms=[FOUR_BITS] * 3)
     yield mixture("packed, mixed formats", forms=[ACT_ORDER, DENSE, CODE_BOOK, Form(bits=8)])
     yield mixture("packed, relu2", forms=[Form(bits=8)] * 3, activation="relu2")
     yield mixture("packed, clamped, with biases", forms=[CODE_BOOK] * 3, activation=CLAMPED, biased=ALL_BIASES)
     for name in "4 bits", "8 bits", "a code book":
         detail = f"packed, {name}, of many tokens"
-        yield _scenario(op.linear, detail, tokens=(8, 150), outputs=200, inputs=576, form=forms[name], bias=True)
+        yield scenario(op.linear, detail, tokens=(8, 150), outputs=200, inputs=576, form=forms[name], bias=True)
 
 
 def _scenarios_of_features() -> Iterator[Scenario]:
@@ -274,17 +239,17 @@ def _scenarios_of_features() -> Iterator[Scenario]:
         "Q4_K in act-order": replace(K_QUANT, act_order=True),
     }
     for name, form in forms.items():
-        yield _scenario(op.linear, f"packed, {name}", outputs=24, inputs=512, form=form)
+        yield scenario(op.linear, f"packed, {name}", outputs=24, inputs=512, form=form)
     for name in "Q4_K", "Q6_K", "FP8 in blocks", "MXFP4", "NVFP4":
         form, detail = forms[name], f"packed, {name}"
         shard = replace(form, shard=True)
-        yield _scenario(op.linear, f"{detail}, a shard of odd sizes", outputs=67, inputs=301, form=shard, bias=True)
-        yield _scenario(op.linear, f"{detail}, of many tokens", tokens=(150,), outputs=72, inputs=512, form=form)
-        yield _scenario(op.packed_embedding, name, tokens=(1, 7), vocabulary=131, width=256, form=form)
+        yield scenario(op.linear, f"{detail}, a shard of odd sizes", outputs=67, inputs=301, form=shard, bias=True)
+        yield scenario(op.linear, f"{detail}, of many tokens", tokens=(150,), outputs=72, inputs=512, form=form)
+        yield scenario(op.packed_embedding, name, tokens=(1, 7), vocabulary=131, width=256, form=form)
     for name, form in {"4 bits": FOUR_BITS, "act-order": ACT_ORDER}.items():
-        yield _scenario(op.packed_embedding, f"{name}, of odd width", tokens=(1, 7), vocabulary=70, width=77, form=form)
+        yield scenario(op.packed_embedding, f"{name}, of odd width", tokens=(1, 7), vocabulary=70, width=77, form=form)
     for name, up in {"Q4_K": K_QUANT, "Q4_K with Q6_K": SIX_BITS}.items():
-        yield _scenario(op.gated_linear, f"packed, {name}", outputs=75, inputs=256, gate=K_QUANT, up=up)
-    mixture = partial(_scenario, op.mixture, tokens=(1, 7), routing=TOP_2, inner=64)
+        yield scenario(op.gated_linear, f"packed, {name}", outputs=75, inputs=256, gate=K_QUANT, up=up)
+    mixture = partial(scenario, op.mixture, tokens=(1, 7), routing=TOP_2, inner=64)
     yield mixture("packed, Q4_K", forms=[K_QUANT] * 3)
     yield mixture("packed, MXFP4, clamped, with biases", forms=[MXFP4] * 3, activation=CLAMPED, biased=ALL_BIASES)

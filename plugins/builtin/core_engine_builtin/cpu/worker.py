@@ -9,6 +9,7 @@ from torch import Tensor
 
 from core_engine_builtin.cpu import RECORDING
 from core_engine_builtin.cpu.collectives import GlooCollectives
+from core_engine_builtin.cpu.isa import choose_isa
 from core_engine_builtin.cpu.memory import available_memory, return_free_memory
 from core_engine_builtin.cpu.recording import record, submit
 
@@ -33,6 +34,9 @@ class CpuWorker(Worker):
 
     def device(self) -> str:
         return "cpu"
+
+    def fingerprint(self) -> str:
+        return f"{choose_isa().name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
     def cache_budget(self, *, worst_case: Callable[[], None]) -> int:
         return_free_memory()

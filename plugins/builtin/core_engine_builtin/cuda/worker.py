@@ -62,6 +62,10 @@ class CudaWorker(Worker):
     def device(self) -> str:
         return f"cuda:{self.spec.placement.device_index}"
 
+    def fingerprint(self) -> str:
+        card = torch.cuda.get_device_properties(self.device())
+        return f"{card.name}, {card.major}.{card.minor}, {card.multi_processor_count} processors, {torch.version.cuda}"
+
     def asynchronous(self) -> bool:
         return True
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from core_engine.contracts.attention import AttentionBackend, AttentionSpec
-from core_engine.testing.attention.layout import Chunk, Layout, make_batch
-from core_engine.testing.tensors import torch_dtype
+from core_engine.trials.attention.layout import Chunk, Layout, make_batch
+from core_engine.trials.tensors import normal, torch_dtype
 
 
 @dataclass(frozen=True)
@@ -33,32 +33,26 @@ class Output:
     sinks: Tensor | None
     found: Tensor
 
-    def expected(self, reference: type[AttentionBackend]) -> Tensor:
-        length = self.chunk.stop
-        backend = reference(
-            spec=replace(
-                self.spec,
-                device="cpu",
-                dtype="float32",
-                activation_dtype="float32",
-                block_size=length,
-                max_tokens=length,
-            )
-        )
-        query, key, value = self.tokens.query[:length], self.tokens.key[:length], self.tokens.value[:length]
-        out = torch.empty_like(query)
+    def of_whole_sequence(self, reference: type[AttentionBackend]) -> Tensor:
+        """What `reference` gives for every position."""
+        query, key, value = self.tokens.query, self.tokens.key, self.tokens.value
+        length, out = len(query), torch.empty_like(query)
+        exact = replace(self.spec, device="cpu", dtype="float32", activation_dtype="float32")
+        backend = reference(spec=replace(exact, block_size=length, max_tokens=length))
         backend.plan(batch=make_batch([Chunk("", 0, length)], [[1]], length))
         cache, sinks = backend.allocate_cache(num_blocks=2), {} if self.sinks is None else {"sinks": self.sinks}
         backend.run(query=query, key=key, value=value, cache=cache, out=out, **sinks)
-        return out[self.chunk.start :]
+        return out
 
 
-def draw_tokens(layout: Layout, spec: AttentionSpec, generator: torch.Generator) -> dict[str, Tokens]:
-    heads = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
-    drawn = {
-        name: torch.randn(length, sum(heads), spec.head_dim, generator=generator).to(torch_dtype(spec.dtype)).float()
-        for name, length in layout.lengths.items()
-    }
+def draw_tokens(
+    layout: Layout, spec: AttentionSpec, query_size: float, generator: torch.Generator
+) -> dict[str, Tokens]:
+    heads, drawn = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], {}
+    for name, length in layout.lengths.items():
+        merged = normal(generator, length, sum(heads), spec.head_dim)
+        merged[:, : spec.num_heads] *= query_size
+        drawn[name] = merged.to(torch_dtype(spec.dtype)).float()
     for name, (parent, inherited) in layout.forks.items():
         drawn[name][:inherited] = drawn[parent][:inherited]
     return {name: Tokens(*merged.split(heads, dim=1)) for name, merged in drawn.items()}
@@ -68,7 +62,7 @@ def draw_sinks(spec: AttentionSpec, generator: torch.Generator) -> Tensor | None
     """About as heavy as all the keys of the longest sequence, so that they show there too."""
     if not spec.sinks:
         return None
-    return math.log(spec.sliding_window or spec.max_sequence_length) + torch.randn(spec.num_heads, generator=generator)
+    return math.log(spec.sliding_window or spec.max_sequence_length) + normal(generator, spec.num_heads)
 
 
 def gather(tokens: dict[str, Tokens], chunks: Sequence[Chunk]) -> Tokens:

@@ -1,12 +1,12 @@
 """The ways in which a weight can be stored, and random weights of each."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
 
 from core_engine.contracts.packed import FloatCode, PackedWeight
-from core_engine.testing.tensors import torch_dtype
+from core_engine.trials.tensors import normal, torch_dtype
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,17 +32,48 @@ class Form:
     empty_groups: bool = False
     transposed: bool = False
 
+    def __repr__(self) -> str:
+        stated = [f"{one.name}={value!r}" for one in fields(self) if (value := getattr(self, one.name)) != one.default]
+        return f"Form({', '.join(stated)})" if stated else "dense"
+
     @property
     def features(self) -> frozenset[str]:
         return frozenset() if self.bits is None else random_weight(1, 1, self, torch.Generator()).features
 
 
+ONE_SUPER_GROUP = 2**20
 DENSE = Form()
 K_QUANT = Form(bits=4, scales="uint8", offsets=True, super_group=8)
 SIX_BITS = Form(bits=6, group_size=16, scales="int8", symmetric=True, super_group=16)
 FP8 = Form(bits=8, floats="e4m3", group_size=128, scales="float32")
 MXFP4 = Form(bits=4, floats="e2m1", scales="float8_e8m0fnu")
-NVFP4 = Form(bits=4, floats="e2m1", group_size=16, scales="float8_e4m3fn", super_group=2**20, super_scales="float32")
+NVFP4 = Form(
+    bits=4, floats="e2m1", group_size=16, scales="float8_e4m3fn", super_group=ONE_SUPER_GROUP, super_scales="float32"
+)
+
+
+def form_of(weight: PackedWeight) -> Form:
+    def size(groups: Tensor) -> int:
+        return int(groups.bincount().max())
+
+    def name(part: Tensor) -> str:
+        return str(part.dtype).removeprefix("torch.")
+
+    zeros, supers = weight.zeros, weight.super_scales
+    form = Form(
+        bits=weight.bits,
+        group_size=None if weight.scales.shape[1] == 1 else size(weight.groups),
+        scales=name(weight.scales),
+        code_book=weight.code_book is not None,
+        floats=weight.floats,
+        symmetric=zeros is not None and bool((zeros == 2 ** (weight.bits - 1)).all()),
+        offsets=weight.offsets is not None,
+        act_order=bool((weight.groups.diff() < 0).any()),
+    )
+    if supers is None or weight.super_groups is None:
+        return form
+    count = ONE_SUPER_GROUP if supers.shape[1] == 1 else size(weight.super_groups)
+    return replace(form, super_group=count, super_scales=name(supers))
 
 
 def random_weight(outputs: int, inputs: int, form: Form, generator: torch.Generator) -> PackedWeight:
@@ -51,10 +82,10 @@ def random_weight(outputs: int, inputs: int, form: Form, generator: torch.Genera
     count = 2**bits
 
     def integers(*shape: int) -> Tensor:
-        return torch.randint(count, shape, generator=generator).byte()
+        return torch.randint(count, shape, generator=generator, dtype=torch.uint8)
 
     def about_one(*shape: int) -> Tensor:
-        return 0.5 + torch.rand(shape, generator=generator)
+        return 0.5 + torch.rand(shape, generator=generator, dtype=torch.float32)
 
     groups = torch.arange(inputs) // (form.group_size or inputs)
     if form.act_order:
@@ -66,7 +97,7 @@ def random_weight(outputs: int, inputs: int, form: Form, generator: torch.Genera
     if form.floats:
         weight = replace(weight, floats=form.floats)
     elif form.code_book:
-        weight = replace(weight, code_book=(torch.randn(count, generator=generator) / 2).tanh())
+        weight = replace(weight, code_book=(normal(generator, count) / 2).tanh())
     elif form.symmetric:
         weight = replace(weight, zeros=torch.tensor(count // 2, dtype=torch.uint8).expand(shape))
     elif not form.offsets:
@@ -81,7 +112,7 @@ def random_weight(outputs: int, inputs: int, form: Form, generator: torch.Genera
         if form.super_group is None:
             return (values * size).to(dtype), None
         if dtype == torch.int8:
-            values *= torch.randn(shape, generator=generator).sign()
+            values *= normal(generator, *shape).sign()
         factors = about_one(outputs, -(-shape[1] // form.super_group)) * size / 40
         return (values * 40).to(dtype), factors.to(torch_dtype(form.super_scales))
 

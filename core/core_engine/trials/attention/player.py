@@ -10,11 +10,11 @@ import torch
 
 from core_engine.contracts.attention import NULL_BLOCK, AttentionBackend, AttentionSpec
 from core_engine.contracts.worker import Worker
-from core_engine.testing.attention.layout import Chunk, Layout, make_batch
-from core_engine.testing.attention.scenarios import Scenario
-from core_engine.testing.attention.trial import Output, draw_sinks, draw_tokens, gather
-from core_engine.testing.cases import require
-from core_engine.testing.tensors import Buffers
+from core_engine.trials.attention.layout import Chunk, Layout, make_batch
+from core_engine.trials.attention.scenario import Scenario
+from core_engine.trials.attention.tokens import Output, draw_sinks, draw_tokens, gather
+from core_engine.trials.failures import require
+from core_engine.trials.tensors import Buffers
 
 PADDING = Chunk("padding", 0, 1)
 
@@ -41,7 +41,7 @@ class Player:
         hazards: Hazards,
         recorder: Worker | None,
     ) -> None:
-        self._spec, self._hazards, self._recorder = specs[0], hazards, recorder
+        self._spec, self._specs, self._hazards, self._recorder = specs[0], specs, hazards, recorder
         self._layout = Layout(scenario, self._spec.block_size)
         self._sizes = scenario.captured_sizes if hazards.captured else ()
         self._buffers = Buffers(self._spec.device, self._spec.activation_dtype, strided=hazards.strided)
@@ -56,7 +56,7 @@ class Player:
         self._caches = [self._backends[0].allocate_cache(num_blocks=self._num_blocks) for _ in range(scenario.layers)]
         self._layers = [(group, layer) for layer in range(scenario.layers) for group in range(len(specs))]
         generator = torch.Generator().manual_seed(0)
-        self._tokens = [draw_tokens(self._layout, self._spec, generator) for _ in self._layers]
+        self._tokens = [draw_tokens(self._layout, self._spec, scenario.query_size, generator) for _ in self._layers]
         self._sinks = [draw_sinks(specs[group], generator) for group, _ in self._layers]
 
     def play(self) -> list[Output]:
@@ -80,7 +80,7 @@ class Player:
             layers = zip(self._layers, operands, self._tokens, self._sinks, strict=True)
             for (group, _), tensors, tokens, sinks in layers:
                 found = tensors["out"][:rows].to("cpu", torch.float32, copy=True)
-                spec = self._backends[group].spec
+                spec = self._specs[group]
                 for chunk, part in zip(chunks, found.split([c.stop - c.start for c in chunks]), strict=True):
                     whole = tokens[chunk.sequence]
                     outputs.append(Output(step=number, spec=spec, chunk=chunk, tokens=whole, sinks=sinks, found=part))
@@ -114,8 +114,8 @@ class Player:
                 self._backends[0].copy_blocks(cache=cache, sources=sources, targets=targets)
 
     def _plan(self, chunks: Sequence[Chunk], *, padding: int, captured: bool) -> None:
-        for backend, ids in zip(self._backends, self._ids, strict=True):
-            window = backend.spec.sliding_window if self._hazards.released else None
+        for backend, spec, ids in zip(self._backends, self._specs, self._ids, strict=True):
+            window = spec.sliding_window if self._hazards.released else None
             tables = [self._layout.table(chunk, ids, window) for chunk in chunks] + [[NULL_BLOCK]] * padding
             batch = make_batch([*chunks, *[PADDING] * padding], tables, self._spec.block_size, captured=captured)
             backend.plan(batch=batch)

@@ -7,7 +7,7 @@ from itertools import count
 import numpy as np
 
 from core_engine.contracts.attention import NULL_BLOCK, AttentionBatch
-from core_engine.testing.attention.scenarios import Scenario
+from core_engine.trials.attention.scenario import Scenario
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from core_engine.contracts.kernels import KernelSpec
 from core_engine.contracts.packed import PackedWeight
-from core_engine.testing.kernels.forms import Form, random_weight
-from core_engine.testing.kernels.runs import SLOTS, UNUSED_SLOT, Run, rows_of
-from core_engine.testing.tensors import Buffers, torch_dtype
+from core_engine.trials.kernels.forms import Form, random_weight
+from core_engine.trials.kernels.runs import SLOTS, UNUSED_SLOT, Run, rows_of
+from core_engine.trials.tensors import Buffers, normal, torch_dtype
 
 
 class Operands:
@@ -56,12 +56,18 @@ class Operands:
         tensor = torch.empty(self.tokens, dtype=torch.int32, device=self._device)
         return self._track(name, tensor, lambda: self._integers(limit, self.tokens))
 
-    def router_logits(self, experts: int, *, ties: bool = False, nan: bool = False) -> Tensor:
-        """Exact in every dtype. With `nan`, every other token has one, each at another expert."""
+    def router_logits(
+        self, experts: int, *, ties: bool = False, nan: bool = False, change: Callable[[Tensor], Tensor] = torch.clone
+    ) -> Tensor:
+        """Equal or well apart, and too small for a sigmoid to make them equal.
+
+        With `nan`, every other token has one, each at another expert.
+        """
 
         def draw() -> Tensor:
             ranks = self._normal(self.tokens, experts).argsort()
-            logits = (ranks // 3 if ties else ranks) * (1 / 4 if experts <= 16 else 1 / 32)
+            logits = (ranks // 3 if ties else ranks).float() * (1 / 4 if experts <= 16 else min(1 / 32, 8 / experts))
+            logits = change(self._round(logits).float())
             for token in range(0, self.tokens if nan else 0, 2):
                 logits[token, token // 2 % experts] = torch.nan
             return logits
@@ -78,12 +84,11 @@ class Operands:
 
     def floats(self, name: str, *shape: int, mean: float = 0.0, size: float = 1.0) -> Tensor:
         """A small weight, which is float32 whatever the dtypes."""
-        values = mean + size * self._normal(*shape)
-        return self._track(name, torch.empty(shape, device=self._device), lambda: values)
+        return self.constant(name, mean + size * self._normal(*shape))
 
     def rates(self, heads: int) -> Tensor:
         """From a long memory to a short one."""
-        return self._track("rates", torch.empty(heads, device=self._device), lambda: torch.logspace(-2, 0, heads))
+        return self.constant("rates", torch.logspace(-2, 0, heads, dtype=torch.float32))
 
     def state(self, *shape: int, filler: float) -> Tensor:
         """Its layout is the kernels' own, so only a slot that no call names is compared."""
@@ -139,7 +144,7 @@ class Operands:
         return rounded.float() if self._exact else rounded
 
     def _normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator)
+        return normal(self._generator, *shape)
 
     def _integers(self, limit: int, *shape: int) -> Tensor:
         return torch.randint(limit, shape, generator=self._generator)

@@ -7,6 +7,7 @@ from typing import Any, Literal, cast
 import torch
 from torch import Tensor
 
+from core_engine.contracts import plain
 from core_engine.contracts.kernels import (
     Activation,
     Expert,
@@ -18,10 +19,11 @@ from core_engine.contracts.kernels import (
     Routing,
 )
 from core_engine.contracts.packed import PackedWeight
-from core_engine.testing.cases import require
-from core_engine.testing.kernels.forms import DENSE, Form
-from core_engine.testing.kernels.operands import Operands
-from core_engine.testing.kernels.runs import Calls, count_tokens
+from core_engine.trials.failures import require
+from core_engine.trials.kernels.forms import DENSE, Form
+from core_engine.trials.kernels.operands import Operands
+from core_engine.trials.kernels.runs import Calls, count_tokens
+from core_engine.trials.tensors import normal
 
 Call = Callable[[], None]
 
@@ -49,14 +51,22 @@ def add_rms_norm(kernels: Kernels, make: Operands, *, width: int, size: float = 
 
 
 def rotary(
-    kernels: Kernels, make: Operands, *, heads: int, kv_heads: int, head_dim: int, before: int = 0, after: int = 0
+    kernels: Kernels,
+    make: Operands,
+    *,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    before: int = 0,
+    after: int = 0,
+    length: int = 100,
 ) -> Call:
     """`before` and `after` count the elements of each head that do not turn."""
     query, key = (
         make.input(name, count, before + head_dim + after)[..., before : before + head_dim]
         for name, count in (("query", heads), ("key", kv_heads))
     )
-    positions, cos_sin = make.indices("positions", 100), make.cos_sin(100, head_dim)
+    positions, cos_sin = make.indices("positions", length), make.cos_sin(length, head_dim)
     return partial(kernels.rotary, query=query, key=key, positions=positions, cos_sin=cos_sin)
 
 
@@ -178,14 +188,26 @@ def route(
     scales: bool = False,
     ties: bool = False,
 ) -> Call:
+    shifts = make.floats("bias", experts, size=0.2) if bias else None
+    is_close = not ties and (bias or routing.groups > 1)
+    change = partial(_without_near_ties, routing, shifts) if is_close else torch.clone
     return partial(
         kernels.route,
-        router_logits=make.router_logits(experts, ties=ties),
+        router_logits=make.router_logits(experts, ties=ties, change=change),
         routing=routing,
-        bias=make.floats("bias", experts, size=0.2) if bias else None,
+        bias=shifts,
         scales=make.floats("scales", experts, mean=2.0, size=0.5) if scales else None,
         **make.choices(routing.top_k, compared=True),
     )
+
+
+def _without_near_ties(routing: Routing, bias: Tensor | None, logits: Tensor) -> Tensor:
+    """Rows whose choice a rounding error could change give way to one whose choice it cannot."""
+    exact = logits.new_zeros(logits.shape[1]) if bias is None else bias.cpu()
+    errors = 3e-6 * normal(torch.Generator().manual_seed(0), 2, len(exact))
+    chosen, *others = (plain.choose(logits, routing, exact + error)[0] for error in (0, *errors, *-errors))
+    is_clear = torch.stack([(other == chosen).all(1) for other in others]).all(0)
+    return logits.where(is_clear[:, None], logits[is_clear.int().argmax()])
 
 
 def mixture(
