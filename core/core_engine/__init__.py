@@ -6,6 +6,7 @@ from core_engine.config.beam_search import BeamSearchParams
 from core_engine.config.lora import LoRARequest
 from core_engine.config.sampling import SamplingParams, StructuredOutputs
 from core_engine.contracts.errors import ConfigError, EngineError, PluginError, RequestError
+from core_engine.contracts.logits import LogitsContext, LogitsProcessor, LogitsProcRequestState
 from core_engine.engine.async_llm import AsyncLLM
 from core_engine.engine.llm import LLM
 from core_engine.engine.outputs import CompletionOutput, Logprob, RequestOutput
@@ -20,6 +21,9 @@ __all__ = [
     "ConfigError",
     "EngineError",
     "LoRARequest",
+    "LogitsContext",
+    "LogitsProcRequestState",
+    "LogitsProcessor",
     "Logprob",
     "PluginError",
     "RequestError",

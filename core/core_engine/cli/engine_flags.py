@@ -64,6 +64,7 @@ def model_named(args: Namespace) -> str | None:
 def engine_options(args: Namespace) -> dict[str, Any]:
     """The keywords that were given, for `LLM`."""
     given = {name: getattr(args, name) for name in engine_flags() if getattr(args, name) is not None}
+    given |= {name: value for name in getattr(args, "plugin_flags", ()) if (value := getattr(args, name)) is not None}
     return given | {"model": model_named(args)}
 
 
@@ -72,6 +73,8 @@ def taking(kind: type) -> dict[str, Any]:
         return {"action": BooleanOptionalAction}
     if kind is dict:
         return {"type": json_object, "metavar": "JSON"}
+    if kind is list:
+        return {"nargs": "+", "metavar": "NAME"}
     return {"type": kind, "metavar": "NAME" if kind is str else "N"}
 
 

@@ -52,7 +52,6 @@ ALIASES: Mapping[str, Mapping[str, Alias]] = {
         "spaces_between_special_tokens": Alias("special tokens are decoded as the tokenizer decodes them"),
         "skip_clone": Alias(_NO_EFFECT),
         "flat_logprobs": Alias("logprobs are a list of dicts", only=(False,)),
-        "extra_args": Alias("the engine has no extensions to take them", only=({},)),
     },
     "StructuredOutputs": {
         "disable_any_whitespace": Alias("set x-guidance in the schema", only=(False,)),

@@ -109,6 +109,8 @@ class Step:
     """(slot, adapter) pairs, loaded before the step runs."""
     draws: Sequence[Draw] = ()
     scorings: Sequence[Scoring] = ()
+    returned_rows: Sequence[int] = ()
+    """The rows of draws whose logits go back to the driver, for its logits processors."""
 
 
 class TokenScore(NamedTuple):
@@ -145,3 +147,5 @@ class StepResult:
     """For each scoring, one for each target."""
     not_finite: Sequence[int] = ()
     """Rows that came to NaN or infinity. All that the step gave or stored for their sequences is void."""
+    logits: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)
+    """By row, for `returned_rows`."""

@@ -25,7 +25,7 @@ Methods = list[Descriptor | SeparatePlugin]
 
 def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelDescription:
     """Read the model's configuration files, and refuse a model that cannot be run with `args`."""
-    registry = registry or discover()
+    registry = registry or discover(args.plugin_options)
     loader_name, loader_spec = choose_model_loader(registry, args)
     loader = open_loader(registry, loader_name, loader_spec)
     files, config = loader_spec.files, loader.config()

@@ -7,6 +7,7 @@ from typing import Any, Literal, cast
 import torch
 from torch import Tensor
 
+from core_engine.contracts import plain
 from core_engine.contracts.kernels import (
     Activation,
     Expert,
@@ -14,14 +15,16 @@ from core_engine.contracts.kernels import (
     ExpertWeights,
     GateFunction,
     Kernels,
+    LowRankUpdates,
     Projection,
     Routing,
 )
 from core_engine.contracts.packed import PackedWeight
-from core_engine.testing.cases import require
-from core_engine.testing.kernels.forms import DENSE, Form
-from core_engine.testing.kernels.operands import Operands
-from core_engine.testing.kernels.runs import Calls, count_tokens
+from core_engine.trials.failures import require
+from core_engine.trials.kernels.forms import DENSE, Form
+from core_engine.trials.kernels.operands import Operands
+from core_engine.trials.kernels.runs import Calls, count_tokens
+from core_engine.trials.tensors import normal
 
 Call = Callable[[], None]
 
@@ -49,14 +52,22 @@ def add_rms_norm(kernels: Kernels, make: Operands, *, width: int, size: float = 
 
 
 def rotary(
-    kernels: Kernels, make: Operands, *, heads: int, kv_heads: int, head_dim: int, before: int = 0, after: int = 0
+    kernels: Kernels,
+    make: Operands,
+    *,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    before: int = 0,
+    after: int = 0,
+    length: int = 100,
 ) -> Call:
     """`before` and `after` count the elements of each head that do not turn."""
     query, key = (
         make.input(name, count, before + head_dim + after)[..., before : before + head_dim]
         for name, count in (("query", heads), ("key", kv_heads))
     )
-    positions, cos_sin = make.indices("positions", 100), make.cos_sin(100, head_dim)
+    positions, cos_sin = make.indices("positions", length), make.cos_sin(length, head_dim)
     return partial(kernels.rotary, query=query, key=key, positions=positions, cos_sin=cos_sin)
 
 
@@ -94,6 +105,26 @@ def gate(
 
 def soft_cap(kernels: Kernels, make: Operands, *, width: int, size: float = 5.0) -> Call:
     return partial(kernels.soft_cap, x=make.input("x", width, size=size), cap=3.0)
+
+
+def add_low_rank(
+    kernels: Kernels, make: Operands, *, inputs: int, widths: tuple[int, ...], rank: int, of_ids: bool = False
+) -> Call:
+    """Three adapters, whose parts have all of the rank, none of it or some. What lies past a rank is NaN."""
+    ranks = torch.tensor(
+        [[(rank, 1, 0, -(-rank // 2))[(slot + part) % 4] for part in range(len(widths))] for slot in range(3)]
+    )
+    unused = torch.arange(rank)[:, None] >= ranks[:, :, None, None]
+    down = make.dense(ranks.numel() * rank, inputs).view(*ranks.shape, rank, inputs)
+    ups = make.dense(3 * sum(widths), rank).view(3, -1, rank).mT.split(widths, 2)
+    updates = LowRankUpdates(
+        down=make.on_device(down.masked_fill(unused, torch.nan)),
+        up=make.on_device(torch.cat([up.masked_fill(unused[:, part], torch.nan) for part, up in enumerate(ups)], 2)),
+        ranks=make.on_device(ranks.int()),
+        widths=widths,
+    )
+    x, slots = make.indices("x", inputs) if of_ids else make.input("x", inputs), make.indices("slots", 4)
+    return partial(kernels.add_low_rank, x=x, slots=slots, updates=updates, out=make.input("out", sum(widths)))
 
 
 def embed(kernels: Kernels, make: Operands, *, vocabulary: int, width: int) -> Call:
@@ -178,14 +209,26 @@ def route(
     scales: bool = False,
     ties: bool = False,
 ) -> Call:
+    shifts = make.floats("bias", experts, size=0.2) if bias else None
+    is_close = not ties and (bias or routing.groups > 1)
+    change = partial(_without_near_ties, routing, shifts) if is_close else torch.clone
     return partial(
         kernels.route,
-        router_logits=make.router_logits(experts, ties=ties),
+        router_logits=make.router_logits(experts, ties=ties, change=change),
         routing=routing,
-        bias=make.floats("bias", experts, size=0.2) if bias else None,
+        bias=shifts,
         scales=make.floats("scales", experts, mean=2.0, size=0.5) if scales else None,
         **make.choices(routing.top_k, compared=True),
     )
+
+
+def _without_near_ties(routing: Routing, bias: Tensor | None, logits: Tensor) -> Tensor:
+    """Rows whose choice a rounding error could change give way to one whose choice it cannot."""
+    exact = logits.new_zeros(logits.shape[1]) if bias is None else bias.cpu()
+    errors = 3e-6 * normal(torch.Generator().manual_seed(0), 2, len(exact))
+    chosen, *others = (plain.choose(logits, routing, exact + error)[0] for error in (0, *errors, *-errors))
+    is_clear = torch.stack([(other == chosen).all(1) for other in others]).all(0)
+    return logits.where(is_clear[:, None], logits[is_clear.int().argmax()])
 
 
 def mixture(
