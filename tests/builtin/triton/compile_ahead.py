@@ -16,14 +16,23 @@ import tempfile
 import numpy as np
 import torch
 import triton
-from core_engine.plugin import AttentionBatch, AttentionSpec, ClampedSwiGLU, Expert, KernelSpec, Projection, Routing
+from core_engine.plugin import (
+    AttentionBatch,
+    AttentionSpec,
+    ClampedSwiGLU,
+    Expert,
+    KernelSpec,
+    LowRankUpdates,
+    Projection,
+    Routing,
+)
 from core_engine.trials.kernels.forms import FP8, K_QUANT, MXFP4, NVFP4, SIX_BITS, Form, random_weight
 from core_engine_builtin.triton import device
 from core_engine_builtin.triton.attention import TritonAttention
 from core_engine_builtin.triton.kernels import TritonKernels
 from core_engine_builtin.triton.programs import attention as paged
 from core_engine_builtin.triton.programs import pointwise as by_token
-from core_engine_builtin.triton.programs import products, recurrent, routing, sampling, unpacking
+from core_engine_builtin.triton.programs import low_rank, products, recurrent, routing, sampling, unpacking
 from triton.backends.compiler import GPUTarget
 
 SHARED_MEMORY = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
@@ -104,6 +113,16 @@ def states(rows):
         backend.selective_scan(dt=scalars, dt_limits=(0, float("inf")), skip=floats, **common)
 
 
+def adapters(rows):
+    backend, new = kernels()
+    ranks = torch.zeros(4, 3, dtype=torch.int32)
+    updates = LowRankUpdates(down=new(4, 3, 64, 1024), up=new(4, 64, 1536), ranks=ranks, widths=(1024, 256, 256))
+    for count in rows:
+        slots = torch.zeros(count, dtype=torch.int32)
+        for x in new(count, 1024), slots:
+            backend.add_low_rank(x=x, slots=slots, updates=updates, out=new(count, 1536))
+
+
 def tokens(rows, dtype=HALF):
     backend, new = kernels(dtype)
     for count in rows:
@@ -148,6 +167,8 @@ WORKLOADS = {
     "experts again": lambda: experts([3, 16, 65, 500], torch.zeros(1024, 1024)),
     "states": lambda: states([1]),
     "states again": lambda: states([2, 16, 33]),
+    "adapters": lambda: adapters([1]),
+    "adapters again": lambda: adapters([2, 16, 33]),
     "tokens": lambda: tokens([1]),
     "tokens again": lambda: tokens([2, 16, 33]),
 }
@@ -201,7 +222,7 @@ def compile_workloads(capability, names):
 
 def programs():
     """Those that the host launches: they have no caller among the others."""
-    modules = (paged, by_token, products, recurrent, routing, sampling, unpacking)
+    modules = (paged, by_token, low_rank, products, recurrent, routing, sampling, unpacking)
     found = {name: f for module in modules for name, f in vars(module).items() if isinstance(f, triton.JITFunction)}
     return {
         name
