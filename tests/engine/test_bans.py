@@ -5,6 +5,8 @@ import torch
 from core_engine import LLM, BeamSearchParams, RequestError, SamplingParams
 from transformers import AutoModelForCausalLM
 
+from tests.tiny import EOS
+
 PROMPT = "Once upon a time"
 
 
@@ -57,9 +59,12 @@ def test_bans_that_cannot_hold_are_refused(llm, params, words):
 
 def test_beam_search_gives_transformers_beams_with_their_prompt(llm, reference):
     [result] = llm.beam_search([{"prompt": PROMPT}], BeamSearchParams(beam_width=3, max_tokens=12))
-    assert [beam.tokens for beam in result.sequences] == reference(num_beams=3, num_return_sequences=3)
+    padded = [beam.tokens + [EOS] * (12 - len(beam.logprobs)) for beam in result.sequences]
+    assert padded == reference(num_beams=3, num_return_sequences=3)
     for beam in result.sequences:
-        chosen = [table[token].logprob for table, token in zip(beam.logprobs, beam.tokens[-12:], strict=True)]
+        chosen = [
+            table[token].logprob for table, token in zip(beam.logprobs, beam.tokens[-len(beam.logprobs) :], strict=True)
+        ]
         assert beam.text.startswith(PROMPT) and beam.cum_logprob == pytest.approx(sum(chosen))
     with pytest.raises(RequestError, match="beam_width"):
         llm.beam_search(PROMPT, BeamSearchParams(0, 4))

@@ -40,3 +40,16 @@ def model_says(monkeypatch):
         monkeypatch.setattr(Grammar, "ends_with", lambda *_: True, raising=False)  # a model may be stopped anywhere
 
     return dictate
+
+
+@pytest.fixture
+def prompts(llm, monkeypatch):
+    """The text of each prompt that reaches the engine."""
+    real, texts = AsyncLLM.prepare, []
+
+    def prepare(self, prompts, params, **options):
+        texts.extend(llm.get_tokenizer().decode(prompt["prompt_token_ids"]) for prompt in prompts)
+        return real(self, prompts, params, **options)
+
+    monkeypatch.setattr(AsyncLLM, "prepare", prepare)
+    return texts

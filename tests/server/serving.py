@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 SERVE = [sys.executable, "-c", "import sys; from core_engine.cli.main import main; sys.exit(main())", "serve"]
 PATIENCE = 300
-TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+TEXT, CHAT, RESPONSES, MESSAGES = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"
 INPUT = {TEXT: {"prompt": "Hello"}, CHAT: {"messages": [{"role": "user", "content": "Hello"}]}}
 
 
@@ -58,7 +58,7 @@ def server_process(log, *arguments):
 
     def announced():
         assert process.poll() is None, log.read_text()
-        return re.search(r"at (http://127\.0\.0\.1:\d+)", log.read_text())
+        return re.search(r"at (https?://127\.0\.0\.1:\d+)", log.read_text())
 
     with log.open("w") as sink:
         process = subprocess.Popen([*SERVE, *map(str, arguments), "--port", "0"], stderr=sink)

@@ -7,7 +7,7 @@ import string
 import openai
 import pytest
 from core_engine.chat import messages
-from core_engine.server import protocol
+from core_engine.server.apis import protocol
 from openai.types import chat, completion_create_params, shared_params
 
 from tests.server.serving import CHAT, INPUT, TEXT, error_of, post, sdk_for, server_thread, stream, streamed_texts
@@ -25,8 +25,6 @@ UNSUPPORTED = {
     "suffix": ("end", ""),
     "verbosity": ("low", "medium"),
     "web_search_options": ({}, None),
-    "allowed_token_ids": ([5], []),
-    "bad_words": (["a"], []),
     "chat_template": ("{{ 1 }}", ""),
     "documents": ([{"text": "a"}], []),
     "ec_transfer_params": ({"a": 1}, {}),
@@ -281,4 +279,4 @@ def test_enable_thinking_reaches_the_template(llm):
 
 
 def test_an_unknown_route_names_those_that_generate(client):
-    assert "/v1/chat/completions" in error_of(client.post("/v1/responses", json={}), 404)["message"]
+    assert "/v1/chat/completions" in error_of(client.post("/v1/assistants", json={}), 404)["message"]

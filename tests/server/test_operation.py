@@ -12,10 +12,14 @@ import pytest
 from core_engine import ConfigError
 from core_engine.cli import load_test, serve
 from core_engine.server.app import build_app
-from core_engine.server.settings import ServerSettings
+from core_engine.server.settings import MAX_BODY_BYTES, MAX_MESSAGES, ServerSettings
 
 from tests.server.serving import (
+    CHAT,
+    INPUT,
+    MESSAGES,
     PATIENCE,
+    RESPONSES,
     SERVE,
     client_for,
     events,
@@ -32,14 +36,23 @@ from tests.server.serving import (
 
 PATH = "/v1/completions"
 LONG = {"prompt": "Hello", "max_tokens": 8000, "ignore_eos": True}
+CONVERSATIONS = (CHAT, RESPONSES, MESSAGES)
+
+
+def reply_of(path, tokens, **fields):
+    """A request for a reply of that length."""
+    body = (
+        {"input": "Hello", "max_output_tokens": tokens} if path == RESPONSES else INPUT[CHAT] | {"max_tokens": tokens}
+    )
+    return body | {"ignore_eos": True} | fields
 
 
 @contextmanager
-def unread_request(client, **body):
+def unread_request(client, path=PATH, **body):
     """A running request whose client reads nothing, and hangs up at the end."""
     content = json.dumps(body)
     head = (
-        f"POST {PATH} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(content)}"
+        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(content)}"
     )
     wait_until_idle(client)
     with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
@@ -61,10 +74,16 @@ def server_log():
         logger.setLevel(logging.NOTSET)
 
 
-@pytest.mark.parametrize("body", [{"stream": True}, {"stream": False}, {"prompt": ["a", "b"], "n": 2, "stream": True}])
-def test_a_client_that_hangs_up_stops_its_work_and_returns_its_blocks(client, body):
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        *[(PATH, LONG | body) for body in ({"stream": True}, {}, {"prompt": ["a", "b"], "n": 2, "stream": True})],
+        *[(path, reply_of(path, 8000, stream=stream)) for path in CONVERSATIONS for stream in (True, False)],
+    ],
+)
+def test_a_client_that_hangs_up_stops_its_work_and_returns_its_blocks(client, path, body):
     before = metrics(client)["vllm:generation_tokens_total"]
-    with unread_request(client, **LONG | body):
+    with unread_request(client, path, **body):
         assert metrics(client)["vllm:kv_cache_usage_perc"] > 0
     wait_until_idle(client)
     assert metrics(client)["vllm:generation_tokens_total"] - before < LONG["max_tokens"]
@@ -108,6 +127,32 @@ def test_a_full_queue_answers_429_until_there_is_room(llm):
             assert response.json()["error"]["type"] == "rate_limit_error"
         wait_until_idle(client)
         post(client, PATH, prompt=["a", "b", "c"])
+
+
+@pytest.mark.parametrize("path", CONVERSATIONS)
+def test_every_api_has_the_same_limits_metrics_and_log(llm, path):
+    with server_log() as lines, server_thread(llm, max_pending_requests=1) as client:
+        with unread_request(client, **LONG):
+            full = client.post(path, json=reply_of(path, 1))
+            assert (full.status_code, full.headers["retry-after"]) == (429, "1")
+            assert full.json()["error"]["type"] == "rate_limit_error"
+        wait_until_idle(client)
+        assert client.post(path, content=b" " * (MAX_BODY_BYTES + 1)).status_code == 413
+        many = {"input" if path == RESPONSES else "messages": INPUT[CHAT]["messages"] * (MAX_MESSAGES + 1)}
+        assert str(MAX_MESSAGES) in client.post(path, json=reply_of(path, 1, **many)).json()["error"]["message"]
+        before = metrics(client)
+        for streams in (True, False):
+            assert client.post(path, json=reply_of(path, 5, stream=streams)).status_code == 200
+        wait_until_idle(client)
+        after = metrics(client)
+    expected = {
+        "generation_tokens_total": 10,
+        "time_to_first_token_seconds_count": 2,
+        "inter_token_latency_seconds_count": 8,
+        "e2e_request_latency_seconds_count": 2,
+    }
+    assert {name: after[f"vllm:{name}"] - before[f"vllm:{name}"] for name in expected} == expected
+    assert sum(f"POST {path} 200" in line and "completion_tokens=5" in line for line in lines) == 2
 
 
 def test_metrics_count_what_was_served(client):
@@ -182,6 +227,8 @@ def test_a_taken_port_is_reported_before_the_model_is_looked_at(tmp_path):
         ("--chat-template", "{% if %}"),
         ("--api-key", ""),
         ("--allowed-origins", "[*]"),
+        ("--ssl-certfile", "absent.pem"),
+        ("--ssl-keyfile", "key.pem"),
     ],
 )
 def test_a_bad_setting_is_reported_before_the_model_is_looked_at(tmp_path, flag, value):

@@ -1,4 +1,4 @@
-"""Serve a model over an OpenAI-compatible HTTP API."""
+"""Serve a model over OpenAI's and Anthropic's HTTP APIs."""
 
 import ipaddress
 import json
@@ -12,7 +12,8 @@ from dataclasses import replace
 from typing import Any
 
 from core_engine.cli.chat_flags import add_chat_arguments, chat_settings
-from core_engine.cli.engine_flags import add_engine_arguments, engine_options, spellings
+from core_engine.cli.engine_flags import add_engine_arguments, engine_options, size, spellings
+from core_engine.cli.tls_flags import add_tls_arguments, tls_context
 from core_engine.contracts.errors import ConfigError
 from core_engine.server.settings import ServerSettings
 
@@ -20,6 +21,7 @@ _KEY_VARIABLES = ("CORE_ENGINE_API_KEY", "VLLM_API_KEY")
 _IPV6_HOST = re.compile(r"\[[\da-fA-F:.]+\](:\d+)?")
 _ALWAYS_ON = (
     "enable-auto-tool-choice",
+    "disable-fastapi-docs",
     "enable-log-requests",
     "enable-prompt-tokens-details",
     "enable-tokenizer-info-endpoint",
@@ -47,6 +49,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
     )
     flag(
+        "response-store-bytes",
+        "Memory for the responses that previous_response_id continues. 0 keeps none. Default: 256M.",
+        type=size,
+        default=ServerSettings.response_store_bytes,
+        metavar="N",
+    )
+    flag("root-path", "The prefix under which a proxy offers the server, such as /llm.", default="", metavar="PATH")
+    flag(
         "shutdown-timeout",
         "How long requests have to finish after SIGTERM. Default: %(default)s.",
         type=_integer(0),
@@ -59,6 +69,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         flag(name, SUPPRESS, action="store_true")
     flag("disable-uvicorn-access-log", SUPPRESS, action="store_true")
     flag("uvicorn-log-level", SUPPRESS)
+    add_tls_arguments(parser)
     add_chat_arguments(parser)
     add_engine_arguments(parser)
 
@@ -73,6 +84,9 @@ def run(args: Namespace) -> int:
         allowed_hosts=_listed("--allowed-hosts", args.allowed_hosts),
         chat=chat_settings(args),
         max_pending_requests=args.max_pending_requests,
+        response_store_bytes=args.response_store_bytes,
+        root_path=f"/{args.root_path.strip('/')}".rstrip("/"),
+        tls=tls_context(args),
         shutdown_timeout=args.shutdown_timeout,
         log_requests=not args.disable_log_requests,
     )

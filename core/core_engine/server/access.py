@@ -28,11 +28,11 @@ class Access:
             # A page can point its own name at this machine, and then counts as the same site.
             message = f"this server does not answer to the host name {host[:200]!r}; list it with --allowed-hosts"
             raise ApiError(403, message, code="host_not_allowed")
-        authorization, wants_metrics = headers.get("authorization", ""), path.startswith("/metrics")
+        wants_metrics = path.startswith("/metrics")
         if wants_metrics and self._metrics_key:
-            return _key_number(authorization, [self._metrics_key.encode()])
+            return _key_number(headers, [self._metrics_key.encode()])
         if self._keys:
-            number = _key_number(authorization, self._keys)
+            number = _key_number(headers, self._keys)
             if wants_metrics and len(set(self._keys)) > 1:
                 # On a quiet server, the totals give the size and time of each of another key's requests.
                 message = "metrics cover the requests of every key; give their reader its own with --metrics-key"
@@ -53,13 +53,15 @@ class Access:
         return address.is_loopback or address.is_unspecified
 
 
-def _key_number(authorization: str, keys: list[bytes]) -> int:
-    scheme, _, given = authorization.partition(" ")
-    matches = [secrets.compare_digest(given.encode("latin-1"), key) for key in keys]
-    if scheme.lower() != "bearer" or not any(matches):
-        message = "the API key is missing or wrong; send the header 'Authorization: Bearer KEY'"
-        raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-    return matches.index(True)
+def _key_number(headers: Headers, keys: list[bytes]) -> int:
+    """Anthropic's clients may send both headers, one of them with a placeholder."""
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    for given in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+        matches = [secrets.compare_digest(given.encode("latin-1"), key) for key in keys]
+        if any(matches):
+            return matches.index(True)
+    message = "the API key is missing or wrong; send the header 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+    raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
 
 def _name_in(host: str) -> str:

@@ -11,33 +11,47 @@ from starlette.exceptions import HTTPException
 
 from core_engine import __version__
 from core_engine.engine.async_llm import AsyncLLM
-from core_engine.server.chat import ChatAnswer, chat_request
-from core_engine.server.completions import CompletionAnswer
+from core_engine.server.apis.chat_completions import ChatAnswer, chat_request
+from core_engine.server.apis.completions import CompletionAnswer
+from core_engine.server.apis.messages.answer import MessagesAnswer, messages_error
+from core_engine.server.apis.messages.request import CountTokensRequest, MessagesRequest
+from core_engine.server.apis.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from core_engine.server.apis.responses.answer import ResponsesAnswer
+from core_engine.server.apis.responses.request import ResponsesRequest
+from core_engine.server.apis.responses.store import ResponseStore
 from core_engine.server.errors import as_api_error
 from core_engine.server.gate import Gate, StrictJsonRoute
-from core_engine.server.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from core_engine.server.service import Service
 from core_engine.server.settings import ServerSettings
 
 
 def build_app(llm: AsyncLLM, settings: ServerSettings) -> FastAPI:
-    app = FastAPI(title="core-engine", version=__version__, docs_url=None, redoc_url=None)
+    servers = [{"url": settings.root_path}] if settings.root_path else None
+    app = FastAPI(title="core-engine", version=__version__, docs_url=None, redoc_url=None, servers=servers)
     app.router.route_class = StrictJsonRoute
     for kind in (HTTPException, RequestValidationError):  # the gate answers for every other error
-        app.add_exception_handler(kind, _error_response)
-    app.add_middleware(Gate, settings=settings)
+        app.add_exception_handler(kind, _handle_error)
+    app.add_middleware(Gate, settings=settings, error_response=_error_response)
     if settings.allowed_origins:
         app.add_middleware(CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods="*", allow_headers="*")
 
     service = Service(llm, settings)
     _add_openai_routes(app, service)
+    _add_responses_routes(app, service)
+    _add_messages_routes(app, service)
     _add_tokenizer_routes(app, service)
     _add_operator_routes(app, service)
     return app
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
-    return as_api_error(error).response()
+def _error_response(path: str, error: Exception) -> Response:
+    failure = as_api_error(error)
+    body = messages_error(failure) if path.startswith("/v1/messages") else failure.body()
+    return JSONResponse(body, failure.status, failure.headers)
+
+
+async def _handle_error(request: Request, error: Exception) -> Response:
+    return _error_response(request.scope["path"], error)
 
 
 def _add_openai_routes(app: FastAPI, service: Service) -> None:
@@ -61,6 +75,37 @@ def _add_openai_routes(app: FastAPI, service: Service) -> None:
     async def model(name: str) -> dict[str, Any]:
         service.check_model(name)
         return card(name or service.name)
+
+
+def _add_responses_routes(app: FastAPI, service: Service) -> None:
+    store = ResponseStore(service.settings.response_store_bytes, num_keys=len(set(service.settings.api_keys)) or 1)
+
+    @app.post("/v1/responses")
+    async def create_response(body: ResponsesRequest, request: Request) -> Response:
+        return await ResponsesAnswer(service, body, store).respond(request.scope["exchange"])
+
+    @app.get("/v1/responses/{id:path}")
+    def stored_response(id: str, request: Request, stream: bool = False) -> Response:
+        if stream:
+            raise HTTPException(400, "a stored response cannot be streamed again; leave out stream")
+        return Response(store.get(request.scope["exchange"].key, id).response, media_type="application/json")
+
+    @app.delete("/v1/responses/{id:path}")
+    def delete_response(id: str, request: Request) -> dict[str, Any]:
+        store.delete(request.scope["exchange"].key, id)
+        return {"id": id, "object": "response", "deleted": True}
+
+
+def _add_messages_routes(app: FastAPI, service: Service) -> None:
+    @app.post("/v1/messages")
+    async def create_message(body: MessagesRequest, request: Request) -> Response:
+        return await MessagesAnswer(service, body).respond(request.scope["exchange"])
+
+    @app.post("/v1/messages/count_tokens")
+    def count_tokens(body: CountTokensRequest) -> dict[str, int]:
+        service.check(body)
+        prompt = service.chat.render(body.chat_request())
+        return {"input_tokens": len(service.encode(prompt, add_special_tokens=False, must_fit=False))}
 
 
 def _add_tokenizer_routes(app: FastAPI, service: Service) -> None:

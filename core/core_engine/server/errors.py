@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from core_engine.contracts.errors import EngineError, NotFiniteError, RequestError
@@ -34,9 +33,6 @@ class ApiError(Exception):
         message = str(self)[:MAX_MESSAGE_CHARACTERS]
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, self.headers)
-
 
 def as_api_error(error: Exception) -> ApiError:
     match error:
@@ -51,9 +47,8 @@ def as_api_error(error: Exception) -> ApiError:
         case RequestValidationError():
             return _invalid_body(error)
         case HTTPException(status_code=404):
-            return ApiError(
-                404, "there is no such route; this server generates at /v1/chat/completions and /v1/completions"
-            )
+            routes = "/v1/chat/completions, /v1/completions, /v1/responses and /v1/messages"
+            return ApiError(404, f"there is no such route; this server generates at {routes}")
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers)
     logger.error("a request failed unexpectedly", exc_info=error)

@@ -31,8 +31,6 @@ UNSUPPORTED: Mapping[str, Unsupported] = {
     "verbosity": Unsupported("ask for the length in a message", ("medium",)),
     "web_search_options": Unsupported("this server fetches nothing", ()),
     # vLLM
-    "allowed_token_ids": Unsupported("use logit_bias or structured_outputs"),
-    "bad_words": Unsupported("use logit_bias"),
     "chat_template": Unsupported("a request cannot supply a template; start the server with --chat-template"),
     "detokenize": Unsupported("use return_token_ids", (True,)),
     "documents": Unsupported("put them in a message"),
@@ -84,7 +82,7 @@ UNSUPPORTED: Mapping[str, Unsupported] = {
     **dict.fromkeys(("extra_body", "generation_config", "options", "parameters", "sampling_params"), _BESIDE),
     **dict.fromkeys(("choice", "ebnf", "format", "regex", "schema"), _STRUCTURE),
     **dict.fromkeys(("instructions", "system", "system_prompt"), _SYSTEM),
-    "bad_words_ids": Unsupported("use logit_bias"),
+    "bad_words_ids": Unsupported("use bad_words"),
     "eos_token_id": Unsupported("use stop_token_ids"),
     "lora_path": _ADAPTER,
     "max_length": Unsupported("use max_tokens"),

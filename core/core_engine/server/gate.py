@@ -18,7 +18,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from core_engine.server.access import Access
-from core_engine.server.errors import ApiError, as_api_error
+from core_engine.server.errors import ApiError
 from core_engine.server.settings import MAX_BODY_BYTES, ServerSettings
 
 logger = logging.getLogger(__name__)
@@ -36,14 +36,20 @@ class Exchange:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+    def __init__(
+        self, app: ASGIApp, settings: ServerSettings, error_response: Callable[[str, Exception], Response]
+    ) -> None:
         self._app = app
         self._access = Access(settings)
+        self._error_response = error_response
+        self._root_path = settings.root_path
         self._log_requests = settings.log_requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = scope["exchange"] = Exchange()
         started = time.monotonic()
+        if scope["path"].startswith(f"{self._root_path}/"):  # here, so that access and routes go by the same path
+            scope["path"] = scope["path"].removeprefix(self._root_path)
 
         async def send_and_record(message: Message) -> None:
             exchange.status = message.get("status", exchange.status)
@@ -65,7 +71,7 @@ class Gate:
         except Exception as error:
             if exchange.status is not None:
                 raise
-            await as_api_error(error).response()(scope, receive, send_and_record)
+            await self._error_response(scope["path"], error)(scope, receive, send_and_record)
         finally:
             polled = scope["path"] in ("/health", "/metrics") and exchange.status == 200
             if self._log_requests and not polled:

@@ -29,6 +29,8 @@ class Server(uvicorn.Server):
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=settings.shutdown_timeout,
         )
+        config.load()
+        config.ssl = settings.tls
         super().__init__(config)
         self._engine = llm.engine
         self._name = settings.model_names[0]
@@ -37,7 +39,8 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for host, port, *_ in (listener.getsockname() for listener in sockets or ()):
-            logger.info("serving %s at http://%s:%d", self._name, f"[{host}]" if ":" in host else host, port)
+            scheme = "https" if self.config.ssl else "http"
+            logger.info("serving %s at %s://%s:%d", self._name, scheme, f"[{host}]" if ":" in host else host, port)
 
     async def on_tick(self, counter: int) -> bool:
         if self._engine.failure:

@@ -1,4 +1,4 @@
-"""The served model: what both kinds of completion need to get from a request to the engine."""
+"""The served model: what every API needs to get from a request to the engine."""
 
 import logging
 import time
@@ -9,13 +9,13 @@ from typing import Any
 
 from core_engine.chat.template import ChatPrompt
 from core_engine.chat.turn import Chat
-from core_engine.config.sampling import SamplingParams, StructuredOutputs
+from core_engine.config.sampling import SamplingParams
 from core_engine.contracts.errors import RequestError
 from core_engine.engine.async_llm import AsyncLLM
 from core_engine.engine.prompts import MAX_CHARACTERS_PER_TOKEN, text_of
 from core_engine.server.errors import ApiError
+from core_engine.server.fields import GenerationRequest, ModelRequest, SamplingFields
 from core_engine.server.metrics import Metrics
-from core_engine.server.protocol import GenerationRequest, ModelRequest, SamplingFields
 from core_engine.server.settings import LONG_TEXT_CHARACTERS, MAX_SEQUENCES, ServerSettings
 from core_engine.server.vocabulary import Vocabulary
 
@@ -112,19 +112,3 @@ class Service:
 
 def _context_of(tokens: int) -> str:
     return f"this model's maximum context length is {tokens} tokens, but the prompt has"
-
-
-def requested_structure(body: GenerationRequest) -> StructuredOutputs | None:
-    """The one constraint that a request states, in any of its spellings."""
-    forms = [(kind, getattr(body, f"guided_{kind}")) for kind in ("json", "regex", "choice", "grammar")]
-    forms += [("grammar", body.grammar or None), ("json", body.json_schema)]
-    if body.structured_outputs:
-        forms += body.structured_outputs.model_dump(by_alias=True, exclude_defaults=True).items()
-    if body.response_format:
-        forms += [("json", schema) for schema in body.response_format.schemas]
-        if body.response_format.type == "json_object" and all(kind != "json" or one is None for kind, one in forms):
-            forms.append(("json_object", True))
-    stated = [(kind, value) for kind, value in forms if value is not None]
-    if len(stated) > 1:
-        raise RequestError(f"give one kind of structured output, not {' and '.join(kind for kind, _ in stated)}")
-    return StructuredOutputs(**dict(stated)) if stated else None

@@ -1,5 +1,6 @@
 """What the operator chooses, and the limits that no request may pass."""
 
+import ssl
 from dataclasses import dataclass, field
 
 from core_engine.chat.request import ChatSettings
@@ -33,5 +34,9 @@ class ServerSettings:
     """The name that it listens on, unless other machines can reach that."""
     chat: ChatSettings = field(default_factory=ChatSettings)
     max_pending_requests: int = 4096
+    response_store_bytes: int = 256 * 2**20
+    root_path: str = ""
+    """A prefix, such as "/llm", that a request's path may have."""
+    tls: ssl.SSLContext | None = None
     shutdown_timeout: int = 120
     log_requests: bool = True

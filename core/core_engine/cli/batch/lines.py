@@ -14,8 +14,8 @@ from core_engine import AsyncLLM, ConfigError, EngineError, RequestError, Reques
 from core_engine.engine.prompts import PROMPT_KEYS
 from core_engine.engine.request import Request
 from core_engine.records import Record, decode, read_records
+from core_engine.server.apis.protocol import ChatRequest, CompletionRequest
 from core_engine.server.foreign_fields import OTHER_NAMES, UNSUPPORTED, is_thinking_switch
-from core_engine.server.protocol import ChatRequest, CompletionRequest
 from core_engine.spelling import misspelt
 
 _SOURCES = ("prompt", "prompt_token_ids", "messages")
@@ -131,8 +131,8 @@ class LineReader:
         return self._as_the_server_would({name: value for name, value in body.items() if value is not None})
 
     def _as_the_server_would(self, body: dict[str, Any]) -> Request:
-        from core_engine.server.chat import ChatAnswer
-        from core_engine.server.completions import CompletionAnswer
+        from core_engine.server.apis.chat_completions import ChatAnswer
+        from core_engine.server.apis.completions import CompletionAnswer
         from core_engine.server.errors import ApiError, invalid_fields
 
         if body.get("echo"):

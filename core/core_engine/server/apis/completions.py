@@ -6,10 +6,11 @@ from typing import cast
 
 from core_engine.config.sampling import SamplingParams
 from core_engine.contracts.errors import RequestError
-from core_engine.server.answer import Answer, Json, Piece
+from core_engine.server.answer import Json
+from core_engine.server.apis.choices import ChoicesAnswer, Piece
+from core_engine.server.apis.protocol import CompletionRequest, requested_structure
 from core_engine.server.offsets import Offsets, offsets_in_decoded, offsets_in_source
-from core_engine.server.protocol import CompletionRequest
-from core_engine.server.service import Service, requested_structure
+from core_engine.server.service import Service
 from core_engine.server.settings import MAX_REPEATED_LOGPROBS
 from core_engine.server.vocabulary import Position
 
@@ -39,8 +40,8 @@ class _Progress:
         )
 
 
-class CompletionAnswer(Answer):
-    id_prefix = "cmpl"
+class CompletionAnswer(ChoicesAnswer):
+    id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
     prompt_in_choices = True
 

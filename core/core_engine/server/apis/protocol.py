@@ -1,83 +1,37 @@
-"""Request bodies: OpenAI's fields and vLLM's additions. Ranges that the engine checks are not repeated here."""
+"""The bodies of the completion and tokenizer routes: OpenAI's fields and vLLM's. The engine checks most ranges."""
 
-from collections.abc import Callable, Collection
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     AliasChoices,
-    BaseModel,
     ConfigDict,
     Field,
     StrictInt,
-    field_validator,
     model_validator,
 )
 
 from core_engine.chat.messages import plain_role
+from core_engine.config import sampling
+from core_engine.contracts.errors import RequestError
 from core_engine.server import settings as limits
+from core_engine.server.fields import (
+    Body,
+    GenerationRequest,
+    Items,
+    JsonObject,
+    LogprobCount,
+    ModelRequest,
+    ToolName,
+    one_complaint,
+    refuse_near_misses,
+)
 from core_engine.server.foreign_fields import (
-    HARMLESS,
-    UNSUPPORTED,
     UNSUPPORTED_IN_FUNCTIONS,
     UNSUPPORTED_IN_TOOLS,
     is_thinking_switch,
     refuse_unsupported,
-    under_our_names,
 )
-from core_engine.spelling import misspelt
-
-T = TypeVar("T")
-Items = Annotated[list[T], Field(fail_fast=True)]
-Samples = Annotated[int, Field(ge=1, le=limits.MAX_SAMPLES)]
-LogprobCount = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS)]
-Stop = Annotated[str, Field(max_length=limits.MAX_STOP_CHARACTERS)]
-JsonObject = dict[str, Any]
-
-
-def _one_complaint(field: str, message: str) -> Any:
-    """For a field of several forms, in place of a complaint about each."""
-
-    def validate(value: Any, check: Callable[[Any], Any]) -> Any:
-        try:
-            return check(value)
-        except ValueError:
-            raise ValueError(message) from None
-
-    return field_validator(field, mode="wrap")(validate)
-
-
-def _refuse_near_misses(unknown: Collection[str], known: Collection[str]) -> None:
-    if len(unknown) > limits.MAX_UNKNOWN_FIELDS:
-        raise ValueError(f"there are {len(unknown)} unknown fields; the limit is {limits.MAX_UNKNOWN_FIELDS}")
-    for name in unknown:
-        if meant := misspelt(name, known):
-            raise ValueError(f"there is no field {name[:100]!r}; did you mean {meant!r}?")
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_absent(cls, data: Any) -> Any:
-        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
-
-
-class ModelRequest(Body):
-    model_config = ConfigDict(extra="allow")
-
-    model: str | None = None
-
-    @property
-    def unknown_fields(self) -> list[str]:
-        return [name for name in self.model_extra or () if name not in HARMLESS and name not in UNSUPPORTED]
-
-    @model_validator(mode="after")
-    def _refuse_what_would_change_the_answer(self) -> Self:
-        refuse_unsupported(self.model_extra or {}, UNSUPPORTED)
-        _refuse_near_misses(self.unknown_fields, type(self).model_fields)
-        return self
 
 
 class JsonSchema(Body):
@@ -128,56 +82,13 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class SamplingFields(Body):
-    """Passed to `SamplingParams` under the same names, if given."""
-
-    n: Samples = 1
-    best_of: Samples | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    min_tokens: int | None = None
-    stop: Stop | Annotated[Items[Stop], Field(max_length=limits.MAX_STOPS)] | None = None
-    stop_token_ids: Annotated[Items[int], Field(max_length=limits.MAX_STOPS)] | None = None
-    ignore_eos: bool | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[int, float], Field(max_length=limits.MAX_BIASES)] | None = None
-    prompt_logprobs: LogprobCount | None = None
-    use_beam_search: bool | None = None
-    length_penalty: float | None = None
-    early_stopping: bool | Literal["never"] | None = None
-    skip_special_tokens: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    truncate_prompt_tokens: int | None = None
-    thinking_token_budget: int | None = None
-
-    _explain_stop = _one_complaint(
-        "stop", f"give up to {limits.MAX_STOPS} strings of up to {limits.MAX_STOP_CHARACTERS} characters"
-    )
-
-    @field_validator("logit_bias", mode="before")
-    @classmethod
-    def _count_biases_first(cls, biases: Any) -> Any:
-        """pydantic 2.12 cannot stop at a dict's first bad entry, and would describe millions of them."""
-        if isinstance(biases, dict) and len(biases) > limits.MAX_BIASES:
-            raise ValueError(f"give up to {limits.MAX_BIASES} entries")
-        return biases
-
-
-class GenerationRequest(ModelRequest, SamplingFields):
+class ChoicesRequest(GenerationRequest):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     max_new_tokens: int | None = None
     max_output_tokens: int | None = None
     n_predict: int | None = None
     num_predict: int | None = None
-    do_sample: bool | None = None
-    repeat_last_n: int = -1
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     echo: bool = False
     response_format: ResponseFormat | None = None
@@ -188,11 +99,8 @@ class GenerationRequest(ModelRequest, SamplingFields):
     guided_grammar: str | None = None
     grammar: str | None = None
     json_schema: JsonObject | None = None
-    cache_salt: Annotated[str, Field(max_length=1024)] | None = None
-    request_id: Annotated[str, Field(pattern=r"^[!-~]{1,128}$")] | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    user: str | None = None
 
     @property
     def token_limit(self) -> int | None:
@@ -201,24 +109,13 @@ class GenerationRequest(ModelRequest, SamplingFields):
         stated += [limit for limit in (self.n_predict, self.num_predict) if limit != -1]
         return min((limit for limit in stated if limit is not None), default=None)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _read_other_names(cls, data: Any) -> Any:
-        return under_our_names(data) if isinstance(data, dict) else data
-
     @model_validator(mode="after")
     def _refuse_what_was_meant_as_a_field(self) -> Self:
-        extra = self.model_extra or {}
-        for name in self.unknown_fields:
-            for route, other in (("completions", CompletionRequest), ("chat/completions", ChatRequest)):
-                if (field := other.model_fields.get(name)) and extra[name] != field.default:
-                    raise ValueError(f"{name} is not supported on this route; it is a field of /v1/{route}")
-            if is_thinking_switch(name, extra[name]):
-                raise ValueError(f"{name} is not supported: use reasoning_effort or chat_template_kwargs")
+        refuse_misplaced(self)
         return self
 
 
-class CompletionRequest(GenerationRequest):
+class CompletionRequest(ChoicesRequest):
     prompt: (
         str
         | Items[StrictInt]
@@ -228,7 +125,7 @@ class CompletionRequest(GenerationRequest):
     logprobs: LogprobCount | None = None
     add_special_tokens: bool = True
 
-    _explain = _one_complaint("prompt", f"give text, token ids, or a list of up to {limits.MAX_PROMPTS} of either")
+    _explain = one_complaint("prompt", f"give text, token ids, or a list of up to {limits.MAX_PROMPTS} of either")
 
 
 class FunctionCall(Body):
@@ -255,7 +152,7 @@ class Message(Body):
     refusal: str = ""
     tool_calls: Items[ToolCall] | None = None
 
-    _explain = _one_complaint("content", "give a string or a list of text parts; this server reads only text")
+    _explain = one_complaint("content", "give a string or a list of text parts; this server reads only text")
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
@@ -267,7 +164,7 @@ class Message(Body):
 class Function(Body):
     model_config = ConfigDict(extra="allow")  # templates read keys such as return
 
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+    name: ToolName
     description: str = ""
     parameters: JsonObject = {}
     strict: bool = False
@@ -279,7 +176,7 @@ class Function(Body):
         """Under another name it would be dropped, and the function would take no arguments."""
         if isinstance(data, dict) and data.get("parameters") is None:
             refuse_unsupported(data, UNSUPPORTED_IN_FUNCTIONS)
-            _refuse_near_misses([name for name in data if name not in cls.model_fields], ["parameters"])
+            refuse_near_misses([name for name in data if name not in cls.model_fields], ["parameters"])
         return data
 
 
@@ -306,7 +203,7 @@ class Conversation(ModelRequest):
     enable_thinking: bool | None = None
 
 
-class ChatRequest(Conversation, GenerationRequest):
+class ChatRequest(Conversation, ChoicesRequest):
     logprobs: bool = False
     top_logprobs: LogprobCount = 0
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
@@ -314,7 +211,7 @@ class ChatRequest(Conversation, GenerationRequest):
     include_reasoning: bool = True
     add_special_tokens: bool = False
 
-    _explain = _one_complaint(
+    _explain = one_complaint(
         "tool_choice", "give none, auto, required, or one function; to allow some, send only those"
     )
 
@@ -334,3 +231,30 @@ class TokenizeRequest(Conversation):
 
 class DetokenizeRequest(ModelRequest):
     tokens: Items[StrictInt]
+
+
+def refuse_misplaced(body: ModelRequest) -> None:
+    """Fields of the two completion routes, and other libraries' ways to ask for reasoning."""
+    extra = body.model_extra or {}
+    for name in body.unknown_fields:
+        for route, other in (("completions", CompletionRequest), ("chat/completions", ChatRequest)):
+            if (field := other.model_fields.get(name)) and extra[name] != field.default:
+                raise ValueError(f"{name} is not supported on this route; it is a field of /v1/{route}")
+        if is_thinking_switch(name, extra[name]):
+            raise ValueError(f"{name} is not supported: use reasoning_effort or chat_template_kwargs")
+
+
+def requested_structure(body: ChoicesRequest) -> sampling.StructuredOutputs | None:
+    """The one constraint that a request states, in any of its spellings."""
+    forms = [(kind, getattr(body, f"guided_{kind}")) for kind in ("json", "regex", "choice", "grammar")]
+    forms += [("grammar", body.grammar or None), ("json", body.json_schema)]
+    if body.structured_outputs:
+        forms += body.structured_outputs.model_dump(by_alias=True, exclude_defaults=True).items()
+    if body.response_format:
+        forms += [("json", schema) for schema in body.response_format.schemas]
+        if body.response_format.type == "json_object" and all(kind != "json" or one is None for kind, one in forms):
+            forms.append(("json_object", True))
+    stated = [(kind, value) for kind, value in forms if value is not None]
+    if len(stated) > 1:
+        raise RequestError(f"give one kind of structured output, not {' and '.join(kind for kind, _ in stated)}")
+    return sampling.StructuredOutputs(**dict(stated)) if stated else None

@@ -8,9 +8,10 @@ from core_engine.chat.messages import plain_messages
 from core_engine.chat.parser import ReplyParser
 from core_engine.config.sampling import SamplingParams
 from core_engine.contracts.errors import RequestError
-from core_engine.server.answer import Answer, Json, Piece
-from core_engine.server.protocol import ChatRequest, Conversation, Tool
-from core_engine.server.service import Service, requested_structure
+from core_engine.server.answer import Json
+from core_engine.server.apis.choices import ChoicesAnswer, Piece
+from core_engine.server.apis.protocol import ChatRequest, Conversation, Tool, requested_structure
+from core_engine.server.service import Service
 
 
 def chat_request(body: Conversation) -> neutral.ChatRequest:
@@ -25,8 +26,8 @@ def chat_request(body: Conversation) -> neutral.ChatRequest:
     )
 
 
-class ChatAnswer(Answer):
-    id_prefix = "chatcmpl"
+class ChatAnswer(ChoicesAnswer):
+    id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     prompt_in_choices = False
