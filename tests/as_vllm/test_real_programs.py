@@ -1,4 +1,4 @@
-"""lm-eval, lighteval and FastChat, unchanged, on a host with no outside route.
+"""lm-eval, lighteval, FastChat and TRL, unchanged, on a host with no outside route.
 
 They are installed into a temporary environment that also sees this one. VLLM_CALLERS names such an environment to
 use instead.
@@ -22,7 +22,7 @@ from tests.distributed.hosts import kill_tree, wait_for
 
 pytestmark = pytest.mark.slow
 
-PROGRAMS = ["lm-eval==0.4.13", "lighteval==0.13.0", "fschat==0.2.36"]
+PROGRAMS = ["lm-eval==0.4.13", "lighteval==0.13.0", "fschat==0.2.36", "trl==1.21.0"]
 # lighteval fails by itself beside xxhash 4 and huggingface-hub 2, which the newest transformers requires.
 OLDER_LIBRARIES = ["huggingface-hub<2", "transformers==5.17.0", "xxhash<4"]
 AS_VLLM = [sys.executable, "-m", "core_engine", "as-vllm", "--"]
@@ -178,3 +178,10 @@ def test_fastchat_streams_a_beam_search_past_a_sliding_window(ray_host, python, 
     kill_tree(worker.pid)
     assert (messages[-1]["text"], messages[-1]["finish_reason"]) == (expected, "length")
     assert messages[-1]["usage"]["completion_tokens"] == 16
+
+
+def test_trl_trains_with_grpo_and_each_update_reaches_the_engine(ray_host, python, model, tmp_path):
+    script = Path(__file__).with_name("grpo.py")
+    steps = json.loads(ray_host.run(*AS_VLLM, python, script, model, tmp_path, timeout=PATIENCE).splitlines()[-1])
+    print(steps)
+    assert len(steps) == 3 and all(step["grad"] > 0 and step["gap"] < 0.1 for step in steps)

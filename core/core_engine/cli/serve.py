@@ -13,6 +13,7 @@ from typing import Any
 
 from core_engine.cli.chat_flags import add_chat_arguments, chat_settings
 from core_engine.cli.engine_flags import add_engine_arguments, engine_options, size, spellings
+from core_engine.cli.lora_flags import add_lora_arguments, lora_modules
 from core_engine.cli.tls_flags import add_tls_arguments, tls_context
 from core_engine.contracts.errors import ConfigError
 from core_engine.server.settings import ServerSettings
@@ -69,6 +70,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         flag(name, SUPPRESS, action="store_true")
     flag("disable-uvicorn-access-log", SUPPRESS, action="store_true")
     flag("uvicorn-log-level", SUPPRESS)
+    add_lora_arguments(parser)
     add_tls_arguments(parser)
     add_chat_arguments(parser)
     add_engine_arguments(parser)
@@ -76,8 +78,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     options = engine_options(args)
+    if args.lora_modules or args.lora_folder:
+        options.setdefault("enable_lora", True)
+    model_names = tuple(args.served_model_name or [options["model"]])
     settings = ServerSettings(
-        model_names=tuple(args.served_model_name or [options["model"]]),
+        model_names=model_names,
+        lora_modules=lora_modules(args, model_names),
+        lora_folder=args.lora_folder,
         api_keys=_api_keys(args.api_key),
         metrics_key=_metrics_key(args.metrics_key),
         allowed_origins=_listed("--allowed-origins", args.allowed_origins),

@@ -44,6 +44,7 @@ class Adapters:
         kept: int,
     ) -> None:
         self._setup, self._targets, self._loader, self._enabled = setup, targets, loader, enabled
+        self.most_kept = kept
         self._cached: Callable[[str, object], Adapter] = lru_cache(kept)(lambda path, _version: self.read(path))
         self._own = self._fit(own) if own else None
         """The one that was given as the model."""

@@ -51,7 +51,7 @@ def base_of(files: Files) -> tuple[str, str | None] | None:
     """The name and revision of an adapter's base. None if the base's weights lie beside it."""
     if set(files.names("*.safetensors", "*model*.bin")) - set(WEIGHTS):
         return None
-    config = _config(files)
+    config = read_config(files)
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
     if not name or not isinstance(name, str):
         raise ConfigError(f"the adapter '{files.source}' names no base; set base_model_name_or_path in its {CONFIG}")
@@ -61,7 +61,7 @@ def base_of(files: Files) -> tuple[str, str | None] | None:
 def read_adapter(files: Files) -> StoredAdapter:
     from core_engine.loaders.weight_files import read_all  # it imports torch
 
-    config = _config(files)
+    config = read_config(files)
     path = next(filter(None, map(files.path, WEIGHTS)), None)
     if path is None:
         raise ConfigError(f"the adapter '{files.source}' has no {WEIGHTS[0]}; copy or download it again")
@@ -90,7 +90,7 @@ def cannot_apply(source: str, reason: str) -> ConfigError:
     return ConfigError(f"the adapter '{source}' cannot be applied: {reason}\n  fix: {MERGE_THE_ADAPTER}")
 
 
-def _config(files: Files) -> Mapping[str, Any]:
+def read_config(files: Files) -> Mapping[str, Any]:
     config = files.json(CONFIG)
     if config is None:
         raise ConfigError(f"'{files.source}' has no {CONFIG}; give a folder that PEFT's save_pretrained wrote")

@@ -38,6 +38,8 @@ class Answer(ABC):
         self.id, self.key, self.created = "", 0, int(time.time())
         self.latest: dict[int, RequestOutput] = {}
         """By prompt. The engine's results are cumulative."""
+        self._adapter = service.check_model(body.model)
+        self.model = body.model if self._adapter else service.name
         self._request = body
         self._num_prompts = num_prompts
 
@@ -82,7 +84,7 @@ class Answer(ABC):
         token_ids, params = self.prepare()
         salt = f"{self.key}:{self._request.cache_salt or ''}"  # a hit would tell one key what another had sent
         prompts = [{"prompt_token_ids": ids, "cache_salt": salt} for ids in token_ids]
-        return self.service.llm.prepare(prompts, params, stream=self._request.stream)
+        return self.service.llm.prepare(prompts, params, stream=self._request.stream, adapters=self._adapter)
 
     def usage(self) -> Usage:
         results = self.latest.values()

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from core_engine import __version__
 from core_engine.engine.async_llm import AsyncLLM
+from core_engine.server.adapters import add_adapter_routes
 from core_engine.server.apis.chat_completions import ChatAnswer, chat_request
 from core_engine.server.apis.completions import CompletionAnswer
 from core_engine.server.apis.messages.answer import MessagesAnswer, messages_error
@@ -39,6 +40,7 @@ def build_app(llm: AsyncLLM, settings: ServerSettings) -> FastAPI:
     _add_openai_routes(app, service)
     _add_responses_routes(app, service)
     _add_messages_routes(app, service)
+    add_adapter_routes(app, service.adapters)
     _add_tokenizer_routes(app, service)
     _add_operator_routes(app, service)
     return app
@@ -57,6 +59,8 @@ async def _handle_error(request: Request, error: Exception) -> Response:
 def _add_openai_routes(app: FastAPI, service: Service) -> None:
     def card(name: str) -> dict[str, Any]:
         identity = {"id": name, "object": "model", "created": service.created, "owned_by": "core-engine"}
+        if name in service.adapters.by_name:
+            identity["parent"] = service.name
         return {**identity, "max_model_len": service.engine.max_model_len}
 
     @app.post("/v1/chat/completions")
@@ -69,7 +73,10 @@ def _add_openai_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card(name) for name in service.settings.model_names]}
+        return {
+            "object": "list",
+            "data": [card(name) for name in (*service.settings.model_names, *service.adapters.by_name)],
+        }
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ _SAMPLERS = ["penalties", "temperature", "min_p", "top_k", "top_p"]
 _BESIDE = Unsupported("send its fields beside the others")
 _STRUCTURE = Unsupported("use structured_outputs")
 _SYSTEM = Unsupported("put it in a system message")
-_ADAPTER = Unsupported("merge the adapter into the checkpoint")
+_ADAPTER = Unsupported("name an adapter of --lora-modules as the model")
 _BUDGET = Unsupported("use thinking_token_budget", (-1,))
 _NO_TRANSFER = Unsupported("this server exchanges no cache with others")
 

@@ -11,8 +11,10 @@ from core_engine.chat.template import ChatPrompt
 from core_engine.chat.turn import Chat
 from core_engine.config.sampling import SamplingParams
 from core_engine.contracts.errors import RequestError
+from core_engine.engine.adapters import Adapter
 from core_engine.engine.async_llm import AsyncLLM
 from core_engine.engine.prompts import MAX_CHARACTERS_PER_TOKEN, text_of
+from core_engine.server.adapters import ServedAdapters
 from core_engine.server.errors import ApiError
 from core_engine.server.fields import GenerationRequest, ModelRequest, SamplingFields
 from core_engine.server.metrics import Metrics
@@ -32,16 +34,20 @@ class Service:
         self.settings = settings
         self.chat = Chat(llm.engine.tokenizer, settings.chat)
         self.name = settings.model_names[0]
+        self.adapters = ServedAdapters(llm.engine.adapters, settings)
         self.created = int(time.time())
         self.metrics = Metrics(self.name, self.engine.stats)
         self.vocabulary = Vocabulary(self.engine.tokenizer)
         self._pending: dict[tuple[int, str], int] = {}
         self._unknown_fields: set[str] = set()
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.settings.model_names:
-            message = f"the model {name[:200]!r} does not exist; this server has {self.name!r}"
+    def check_model(self, name: str | None) -> Adapter | None:
+        """The adapter of that name, or None for the model itself."""
+        adapters = self.adapters.by_name
+        if name and name not in self.settings.model_names and name not in adapters:
+            message = f"the model {name[:200]!r} does not exist; this server has {', '.join(map(repr, [self.name, *adapters]))}"
             raise ApiError(404, message, param="model", code="model_not_found")
+        return adapters.get(name or "")
 
     def check(self, body: ModelRequest) -> None:
         self.check_model(body.model)

@@ -1,7 +1,9 @@
 """What the operator chooses, and the limits that no request may pass."""
 
 import ssl
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from core_engine.chat.request import ChatSettings
 
@@ -33,6 +35,10 @@ class ServerSettings:
     loopback_host: str | None = "127.0.0.1"
     """The name that it listens on, unless other machines can reach that."""
     chat: ChatSettings = field(default_factory=ChatSettings)
+    lora_modules: Mapping[str, str] = field(default_factory=dict)
+    """Adapters' paths, by the names that requests use."""
+    lora_folder: Path | None = None
+    """Where adapters may be loaded from while serving, with its links resolved."""
     max_pending_requests: int = 4096
     response_store_bytes: int = 256 * 2**20
     root_path: str = ""

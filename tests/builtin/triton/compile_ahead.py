@@ -31,8 +31,8 @@ from core_engine_builtin.triton import device
 from core_engine_builtin.triton.attention import TritonAttention
 from core_engine_builtin.triton.kernels import TritonKernels
 from core_engine_builtin.triton.programs import attention as paged
-from core_engine_builtin.triton.programs import pointwise as by_token
 from core_engine_builtin.triton.programs import low_rank, products, recurrent, routing, sampling, unpacking
+from core_engine_builtin.triton.programs import pointwise as by_token
 from triton.backends.compiler import GPUTarget
 
 SHARED_MEMORY = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}

@@ -88,7 +88,7 @@ class ChoicesAnswer(Answer):
 
     def _head(self) -> Json:
         kind = self.chunk_object if self._body.stream else self.whole_object
-        return {"id": self.id, "object": kind, "created": self.created, "model": self.service.name}
+        return {"id": self.id, "object": kind, "created": self.created, "model": self.model}
 
     def _new_choices(self, number: int) -> Iterator[Json]:
         result = self.latest[number]

@@ -48,7 +48,7 @@ class MessagesAnswer(TurnAnswer):
         )
 
     def built(self) -> Json:
-        head = {"id": self.id, "type": "message", "role": "assistant", "model": self.service.name}
+        head = {"id": self.id, "type": "message", "role": "assistant", "model": self.model}
         return {**head, "content": self._content, **self._ending, "usage": self._usage()}
 
     def begin(self) -> Iterator[Json]:

@@ -52,7 +52,7 @@ class ResponsesAnswer(TurnAnswer):
             "id": self.id,
             "object": "response",
             "created_at": self.created,
-            "model": self.service.name,
+            "model": self.model,
             "status": "in_progress",
             "output": self._output,
             **dict.fromkeys(("error", "incomplete_details", "usage", "instructions", "previous_response_id")),
