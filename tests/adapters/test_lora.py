@@ -7,7 +7,7 @@ from core_engine import LLM, ConfigError, LoRARequest, RequestError
 from safetensors.torch import load_file, save_file
 
 from tests.adapters.made import SMALL, adapter, answered, scored
-from tests.tiny import tiny_checkpoint
+from tests.tiny import tiny_checkpoint, tiny_tokenizer
 from tests.zoo.checkpoints import build
 
 ENDS = ["embed_tokens", "lm_head", "q_proj"]
@@ -78,6 +78,7 @@ FAMILIES = {
 @pytest.mark.parametrize(("case", "modules"), FAMILIES.items())
 def test_a_family_agrees_with_peft(tmp_path, case, modules):
     build(case, tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
     made = adapter(tmp_path / "base", tmp_path / "lora", target_modules=modules)
     with LLM(tmp_path / "base", enable_lora=True, **SMALL) as llm:
         assert_agrees(llm, [made])

@@ -40,8 +40,8 @@ def load(client, name, path, **more):
 
 def test_every_api_answers_with_the_adapter_that_is_named(llm, root, expected):
     with server_thread(llm, lora_modules={name: str(root / "open" / name) for name in "ab"}) as client:
-        base, *adapters = client.get("/v1/models").json()["data"]
-        assert [(card["id"], card["parent"]) for card in adapters] == [("a", base["id"]), ("b", base["id"])]
+        base, *_, a, b = client.get("/v1/models").json()["data"]
+        assert [(card["id"], card["parent"]) for card in (a, b)] == [("a", base["id"]), ("b", base["id"])]
         assert logprobs(client, "a") == expected["a"] != logprobs(client, base["id"])
         assert logprobs(client, "b") == expected["b"]
         chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 16}

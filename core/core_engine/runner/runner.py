@@ -4,6 +4,7 @@ import gc
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from copy import deepcopy
 from functools import cached_property, wraps
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -96,6 +97,7 @@ class ModelRunner:
 
     @cached_property
     def _config(self) -> Any:
+        """Read once, since the checkpoint may be gone when the model is built again."""
         return self._loader.config()
 
     @cached_property
@@ -139,7 +141,7 @@ class ModelRunner:
                         FallbackModel,  # transformers' modules are slow to import
                     )
 
-                    self._model = FallbackModel(spec, self._config, setup, operations, self._caches, inputs)
+                    self._model = FallbackModel(spec, deepcopy(self._config), setup, operations, self._caches, inputs)
                 weights.forget()
                 self._forward = Forward(self._model, self._caches, inputs, self._worker, setup)
                 self._logits = self._model.hidden.new_empty(min(LOGIT_ROWS, setup.max_tokens), model.vocab_size)

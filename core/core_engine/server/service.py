@@ -45,7 +45,8 @@ class Service:
         """The adapter of that name, or None for the model itself."""
         adapters = self.adapters.by_name
         if name and name not in self.settings.model_names and name not in adapters:
-            message = f"the model {name[:200]!r} does not exist; this server has {', '.join(map(repr, [self.name, *adapters]))}"
+            served = ", ".join(map(repr, [self.name, *adapters]))
+            message = f"the model {name[:200]!r} does not exist; this server has {served}"
             raise ApiError(404, message, param="model", code="model_not_found")
         return adapters.get(name or "")
 
