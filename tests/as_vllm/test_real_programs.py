@@ -181,7 +181,10 @@ def test_fastchat_streams_a_beam_search_past_a_sliding_window(ray_host, python, 
 
 
 def test_trl_trains_with_grpo_and_each_update_reaches_the_engine(ray_host, python, model, tmp_path):
-    script = Path(__file__).with_name("grpo.py")
+    script, model = Path(__file__).with_name("grpo.py"), shutil.copytree(model, tmp_path / "model")
+    # The engine takes the checkpoint's type, and bfloat16 would round most of the trainer's small steps away.
+    config = json.loads((model / "config.json").read_text()) | {"torch_dtype": "float32"}
+    (model / "config.json").write_text(json.dumps(config))
     steps = json.loads(ray_host.run(*AS_VLLM, python, script, model, tmp_path, timeout=PATIENCE).splitlines()[-1])
     print(steps)
-    assert len(steps) == 3 and all(step["grad"] > 0 and step["gap"] < 0.1 for step in steps)
+    assert len(steps) == 3 and all(step["grad"] > 0 and step["gap"] < 1e-3 for step in steps)

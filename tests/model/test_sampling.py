@@ -214,3 +214,14 @@ def test_the_device_sampler_never_reads_a_value_from_the_device():
     transfers.download = lambda tensor: tensor
     drawn = device_sampler(transfers).draw(torch.empty(40, VOCAB_SIZE, device="meta"), mixed_draws(40))
     assert drawn.token_ids.shape == (40,)
+
+
+def test_the_samplers_agree_on_processed_logprobs():
+    draws = [replace(draw, settings=replace(draw.settings, processed_logprobs=True)) for draw in mixed_draws(60)]
+    logits = random_logits(len(draws))
+    host, device = (one.draw(logits, draws).read() for one in (HostSampler(), device_sampler(Transfers("cpu"))))
+    pairs = [(ours.scores, theirs.scores) for ours, theirs in zip(host, device, strict=True) if ours.scores]
+    assert any(score.logprob == -np.inf for ours, _ in pairs for score in ours.top)
+    for ours, theirs in pairs:
+        found, expected = ([score.logprob for score in (one[0], *one.top)] for one in (ours, theirs))
+        assert found == pytest.approx(expected, abs=1e-4)

@@ -101,6 +101,8 @@ class EngineArgs:
     def __post_init__(self) -> None:
         if self.max_model_len in (-1, "auto"):
             object.__setattr__(self, "max_model_len", None)
+        if self.model_impl == "vllm":  # its word for an engine's own code
+            object.__setattr__(self, "model_impl", "auto")
         for argument in fields(self):
             if (value := getattr(self, argument.name)) is not None:
                 object.__setattr__(self, argument.name, _checked(argument, value))
