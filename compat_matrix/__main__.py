@@ -9,9 +9,10 @@ from typing import Any
 
 from core_engine.registry import discover
 
+from compat_matrix import ends
 from compat_matrix.index import Index
 from compat_matrix.survey import survey
-from compat_matrix.table import FOLDER, PAGE, RESULTS, read_runs, render
+from compat_matrix.table import ENDS, FOLDER, PAGE, RESULTS, RUNS, read_runs, render
 
 
 def check_releases(archives: Path) -> dict[str, Any]:
@@ -24,15 +25,33 @@ def check_releases(archives: Path) -> dict[str, Any]:
     return {"gpu_plugins": gpu_plugins, "libraries": libraries}
 
 
+def run_ends(distributions: list[str]) -> None:
+    ranges = json.loads(ENDS.read_text())
+    for distribution in distributions:
+        entry = ranges[distribution]
+        for version in dict.fromkeys([entry["lowest"], entry["newest"]]):
+            record = ends.run(distribution, version, entry["users"][0])
+            with RUNS.open("a") as runs:
+                runs.write(json.dumps(record) + "\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m compat_matrix", description=__doc__)
-    parser.add_argument("--offline", action="store_true", help="only rewrite the page from the files here")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--offline", action="store_true", help="only rewrite the page from the files here")
     parser.add_argument("--archives", type=Path, metavar="DIR", help="keep the downloads here, and reuse them")
+    mode.add_argument(
+        "--run", nargs="+", choices=ends.RECIPES, help="in place of reading source, run tests at both ends of these"
+    )
     args = parser.parse_args()
     if not args.offline:
         with TemporaryDirectory() as scratch:
-            RESULTS.write_text(json.dumps(check_releases(args.archives or Path(scratch)), indent=1) + "\n")
-    PAGE.write_text(render(json.loads(RESULTS.read_text()), read_runs()), "utf-8")
+            ENDS.write_text(json.dumps(ends.find_ends(discover(), Index(Path(scratch))), indent=1) + "\n")
+            if args.run:
+                run_ends(args.run)
+            else:
+                RESULTS.write_text(json.dumps(check_releases(args.archives or Path(scratch)), indent=1) + "\n")
+    PAGE.write_text(render(json.loads(RESULTS.read_text()), read_runs(), json.loads(ENDS.read_text())), "utf-8")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ Json = dict[str, Any]
 
 FOLDER = Path(__file__).parent
 RESULTS, RUNS, PAGE = FOLDER / "results.json", FOLDER / "runs.jsonl", FOLDER / "README.md"
+ENDS = FOLDER / "ends.json"
 
 INTRODUCTION = """\
 # Which library releases work with which plugin
@@ -34,8 +35,19 @@ Start-up refuses a release that is outside the supported range, whatever its res
 STAND_IN = """\
 CI runs `worker:cuda`, `attention:triton` and `kernels:triton` on a [stand-in for a card](../docs/stand-in.md): a CPU
 with Triton's interpreter, in float16 and float32. `attention:flashinfer` and `attention:flash_attn` run only against
-imitations of their libraries. Neither is a run on a GPU, and neither is ever recorded below.
+imitations of their libraries. Neither is a run on a GPU, and neither is ever recorded below. A run of
+`triton's interpreter` tries each program against `reference` in float16, and says nothing of the compiled code.
 """
+
+RANGES = """\
+## Both ends of each range
+
+`python -m compat_matrix --run LIBRARY` installs the lowest and the newest release in a temporary environment, runs the
+tests that [ends.toml](ends.toml) names, and records the result. torch takes about 3 GB of downloads for each end. The
+core's other dependencies are run at their lowest by `scripts/floors`.
+
+| library | used by | range | lowest | newest |
+|---|---|---|---|---|"""
 
 
 def read_runs() -> list[Json]:
@@ -46,8 +58,9 @@ def within(version: str, versions: str) -> bool:
     return SpecifierSet(versions).contains(version, prereleases=True)
 
 
-def render(results: Json, runs: list[Json]) -> str:
-    lines = [INTRODUCTION, *_runs(results["gpu_plugins"], runs)]
+def render(results: Json, runs: list[Json], ranges: Json) -> str:
+    lines = [INTRODUCTION, RANGES, *(_range(name, entry, runs) for name, entry in ranges.items()), ""]
+    lines += _runs(results["gpu_plugins"], runs)
     for distribution, library in results["libraries"].items():
         lines += [f"\n## {distribution}\n", f"`{library['plugin']}` supports `{library['supported']}`.\n"]
         lines += ["| release | in range | result |", "|---|---|---|"]
@@ -56,6 +69,17 @@ def render(results: Json, runs: list[Json]) -> str:
             in_range = "yes" if within(version, library["supported"]) else "no"
             lines.append(_row(version, in_range, "; ".join(_results(library, version, own))))
     return "\n".join(lines) + "\n"
+
+
+def _range(distribution: str, entry: Json, runs: list[Json]) -> str:
+    def outcome(version: str) -> str:
+        own = (run for run in runs if run["plugin"] in (*entry["users"], f"{distribution}'s interpreter"))
+        latest = {run["hardware"]: run["passed"] for run in own if _used(run, distribution, version)}
+        told = [f"{'passed' if passed else '**failed**'} on {hardware}" for hardware, passed in latest.items()]
+        return f"{version}: {'; '.join(told) or '**never run**'}"
+
+    users = ", ".join(f"`{user}`" for user in entry["users"])
+    return _row(distribution, users, f"`{entry['supported']}`", outcome(entry["lowest"]), outcome(entry["newest"]))
 
 
 def _used(run: Json, distribution: str, version: str) -> bool:

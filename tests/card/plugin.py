@@ -17,6 +17,11 @@ def pytest_terminal_summary(terminalreporter):
 
 
 @pytest.fixture
+def self_tested():
+    """Asks for the self-test, which other tests go without."""
+
+
+@pytest.fixture
 def without_arithmetic():
     with CARD.only_counting():
         yield

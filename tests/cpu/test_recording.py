@@ -212,8 +212,8 @@ def test_an_engine_is_right_with_a_plugin_that_claims_recording_and_computes_wit
     site.plugin("detour", source, kind="kernels", features={RECORDING})
 
     def generate(kernels):
-        outcomes.clear()
         with LLM(str(qwen3), kernel_backend=kernels, dtype="float32", kv_cache_memory_bytes=2**20) as llm:
+            outcomes.clear()  # of the self-test's
             params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=1)
             [result] = llm.generate([{"prompt_token_ids": TOKENS}], params, use_tqdm=False)
         return result.outputs[0].logprobs, set(outcomes)

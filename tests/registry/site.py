@@ -42,7 +42,18 @@ class Site:
         files = {f"demo_{name}/{file}": text for file, text in {"__init__.py": source, **dict(files)}.items()}
         self.distribution(f"demo-{name}", files, entry_points=f"[core_engine.plugins]\n{name} = demo_{name}\n")
 
-    def plugin(self, name="mine", source=SOUND, *, kind="attention", files=(), libraries=(), named=None, **described):
+    def plugin(
+        self,
+        name="mine",
+        source=SOUND,
+        *,
+        kind="attention",
+        files=(),
+        libraries=(),
+        options=(),
+        named=None,
+        **described,
+    ):
         """`source` is the implementation's module, in which `Base` is a working backend of that kind."""
         described = {
             "name": named or name,
@@ -55,7 +66,7 @@ class Site:
             from core_engine.plugin import *
             @hookimpl
             def core_engine_{kind}():
-                return [Descriptor(libraries=[{", ".join(libraries)}], **{described!r})]
+                return [Descriptor(libraries=[{", ".join(libraries)}], options=[{", ".join(options)}], **{described!r})]
         """
         backend = f"from core_engine.plugin import *\n{BASES[kind]}\n{dedent(source)}"
         self.entry_point(name, hook, {"backend.py": backend, **dict(files)})

@@ -7,10 +7,12 @@ from core_engine.registry import discover
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from compat_matrix.ends import declared_ranges
 from compat_matrix.survey import declaration, user_of
-from compat_matrix.table import PAGE, RESULTS, read_runs, render, within
+from compat_matrix.table import ENDS, PAGE, RESULTS, read_runs, render, within
 
 TABLE = json.loads(RESULTS.read_text())
+RANGES = json.loads(ENDS.read_text())
 LIBRARIES = TABLE["libraries"]
 
 
@@ -42,7 +44,35 @@ def test_the_oldest_supported_release_was_checked(library):
 
 
 def test_the_page_shows_the_results_and_the_recorded_runs():
-    assert PAGE.read_text("utf-8") == render(TABLE, read_runs()), "run: python -m compat_matrix --offline"
+    assert PAGE.read_text("utf-8") == render(TABLE, read_runs(), RANGES), "run: python -m compat_matrix --offline"
+
+
+def test_every_declared_range_has_its_ends_in_the_table():
+    declared = declared_ranges(discover())
+    assert {"torch", "transformers", "triton"} <= declared.keys()
+    for name, entry in declared.items():
+        assert entry["supported"] == RANGES[name]["supported"], "run: python -m compat_matrix"
+        assert within(RANGES[name]["lowest"], entry["supported"]) and within(RANGES[name]["newest"], entry["supported"])
+
+
+def test_no_end_of_a_range_has_failed_and_those_of_the_core_and_triton_have_run():
+    rows = {line.split()[1]: line for line in render(TABLE, read_runs(), RANGES).splitlines() if "| `>=" in line}
+    assert [name for name, row in rows.items() if "**failed**" in row] == []
+    assert [rows[name].count("passed") >= 2 for name in ("torch", "transformers", "triton")] == [True] * 3
+
+
+def test_an_end_says_whether_its_own_user_passed_failed_or_never_ran():
+    def row(*runs):
+        common = {"hardware": "X", "date": "", "command": ""}
+        lines = [{"plugin": user, "versions": {"a": at}, "passed": passed, **common} for user, at, passed in runs]
+        ranges = {"a": {"supported": ">=1", "users": ["core"], "lowest": "1", "newest": "2"}}
+        page = render({"gpu_plugins": [], "libraries": {}}, lines, ranges)
+        return next(line for line in page.splitlines() if line.startswith("| a |")).split(" | ", 3)[3]
+
+    assert row(("loader:other", "1", True), ("core", "1.5", True)) == "1: **never run** | 2: **never run** |"
+    assert row(("core", "1+cpu", True), ("core", "2", True), ("core", "2", False)) == (
+        "1: passed on X | 2: **failed** on X |"
+    )
 
 
 def test_a_gpu_backend_says_that_it_has_not_run_on_one_until_a_run_is_recorded():
@@ -68,7 +98,7 @@ def test_the_page_tells_matching_from_passing_from_broken():
         "date": "",
         "command": "",
     }
-    page = render({"gpu_plugins": ["attention:a", "attention:b"], "libraries": {"a": library}}, [run])
+    page = render({"gpu_plugins": ["attention:a", "attention:b"], "libraries": {"a": library}}, [run], {})
     assert "**Never run on a GPU:** `attention:b`." in page
     assert page.splitlines()[-4:] == [
         "| 1 | no | **known broken**, because `f() is gone` |",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from core_engine.contracts.features import PACKED_FORMS, PACKED_WEIGHTS
 from core_engine.contracts.kernels import Activation, Kernels, KernelSpec
 from core_engine.contracts.packed import PackedWeight
 
@@ -32,7 +33,7 @@ _FUSES: Mapping[str, tuple[str, ...]] = {
 
 
 class PartialKernels(Kernels):
-    """Write any of the operations of `Kernels`, each with its `prepare_*`. A feature counts if both plugins name it."""
+    """Write any of the operations of `Kernels`, each with its `prepare_*`."""
 
     rest: Kernels
     """The next best kernels. They can also take a call that yours would rather not."""
@@ -77,6 +78,13 @@ _OPERATIONS = frozenset(name for name in vars(Kernels) if not name.startswith("_
 
 def written_operations(cls: type[PartialKernels]) -> set[str]:
     return {name for name in _OPERATIONS if getattr(cls, name) is not getattr(PartialKernels, name)}
+
+
+def features_left_to_the_rest(cls: type) -> frozenset[str]:
+    """Kernels that never see a matrix serve every form of it that the next plugin does."""
+    if issubclass(cls, PartialKernels) and not any(name.startswith("prepare_") for name in written_operations(cls)):
+        return frozenset({PACKED_WEIGHTS, *PACKED_FORMS})
+    return frozenset()
 
 
 def backed_by(cls: type[Kernels], rest: type[Kernels]) -> type[Kernels]:

@@ -79,7 +79,8 @@ def diagnose(registry: Registry, *, timeout: float) -> list[Diagnosis]:
 def choose_in_isolation(registry: Registry, args: EngineArgs, *, timeout: float) -> Choices:
     def choose() -> Choices | EngineError:
         try:
-            return choose_backends(registry, args, describe_model(args, registry))
+            configured = registry.with_options(args.plugin_options)
+            return choose_backends(configured, args, describe_model(args, configured))
         except EngineError as error:
             return error
 

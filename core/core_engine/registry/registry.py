@@ -10,7 +10,7 @@ from core_engine.contracts.descriptor import Descriptor
 from core_engine.contracts.errors import PluginError
 from core_engine.contracts.hooks import CONTRACTS, Kind
 from core_engine.contracts.kernels import Kernels
-from core_engine.contracts.partial_kernels import backed_by
+from core_engine.contracts.partial_kernels import backed_by, features_left_to_the_rest
 from core_engine.registry.catalogue import separate_plugins
 from core_engine.registry.checks import Checker
 from core_engine.registry.discovery import installed_origins, run_hooks
@@ -31,10 +31,7 @@ from core_engine.spelling import nearest
 
 def discover(options: Mapping[str, object] | None = None) -> "Registry":
     """Ask every entry point what it offers. No backend and no library is imported. `options` are the plugins' own."""
-    entries = map(run_hooks, enabled_origins())
-    return Registry(
-        [with_values(p, options or {}) for p in entry] if isinstance(entry, list) else entry for entry in entries
-    )
+    return Registry(run_hooks(origin) for origin in enabled_origins()).with_options(options)
 
 
 def core_version() -> str:
@@ -96,9 +93,13 @@ class Registry:
             raise PluginError(refusal(plugin, problems_in(findings)))
         return implementation
 
+    def with_options(self, options: Mapping[str, object] | None) -> "Registry":
+        return Registry([[with_values(one, options) for one in self.plugins], *self.broken]) if options else self
+
     def load_kernels(self, chain: Sequence[str]) -> tuple[type[Kernels], frozenset[str]]:
         """The first plugin with the others behind it, and the features that they share."""
-        first, features = self.load("kernels", chain[0]), self.descriptor("kernels", chain[0]).features
+        first = self.load("kernels", chain[0])
+        features = self.descriptor("kernels", chain[0]).features | features_left_to_the_rest(first)
         if len(chain) == 1:
             return first, features
         rest, its_features = self.load_kernels(chain[1:])

@@ -15,7 +15,7 @@ from core_engine.contracts import features
 from core_engine.contracts.errors import PluginError
 from core_engine.contracts.executor import ExecutorSpec
 from core_engine.contracts.hooks import Kind
-from core_engine.contracts.partial_kernels import PartialKernels
+from core_engine.contracts.partial_kernels import PartialKernels, features_left_to_the_rest
 from core_engine.contracts.worker import DeviceSpec
 from core_engine.registry.devices import advice_on_idle_devices, usable_dtype
 from core_engine.registry.options import idle_options
@@ -214,7 +214,7 @@ class _Selector:
     def tried_in_vain(self, kind: Kind) -> list[Plugin]:
         """Those that would have been taken before the chosen one, had they worked."""
         candidates = [] if kind in self._asked else self._candidates(kind)
-        ahead = takewhile(lambda plugin: plugin is not self.chosen[kind], candidates)
+        ahead = takewhile(lambda plugin: plugin is not self.chosen.get(kind), candidates)
         return [plugin for plugin in ahead if plugin.descriptor.priority >= 0]
 
     def _candidates(self, kind: Kind) -> list[Plugin]:
@@ -262,19 +262,27 @@ class _Selector:
         return problems_in(findings + problems) or objections(plugin, cls, specs, settle)
 
     def _unfit(self, plugin: Plugin, specs: Sequence[Any]) -> list[Finding]:
-        """What the descriptor alone rules out."""
+        """What the descriptor rules out."""
         descriptor, problems = plugin.descriptor, []
         if (worker := self.chosen.get("worker")) and plugin.kind != "worker" and not _runs_on(plugin, worker):
             wanted = {other.name for other in self._registry.of_kind("worker") if _runs_on(plugin, other)}
             why = [reason for r in self.rejected if r.kind == "worker" and r.name in wanted for reason in r.reasons]
             message = f"it runs on {' or '.join(descriptor.devices)}, and the device is {worker.descriptor.devices[0]}"
             problems.append(_lost(f"{message} ({'; '.join(why)})" if why else message))
-        if lacking := {feature for spec in specs for feature in spec.features} - descriptor.features:
+        lacking = {feature for spec in specs for feature in spec.features} - descriptor.features
+        if lacking and not problems and plugin.kind == "kernels" and self._may_win(plugin):
+            lacking -= features_left_to_the_rest(self._registry.checker.load(plugin)[0] or object)
+        if lacking:
             message = f"it does not support {', '.join(sorted(lacking))}, which is needed here"
             message += "".join(f"; {slip}" for slip in feature_slips(descriptor))
             remedy = "--kv-cache-dtype auto" if lacking <= {features.INT8_CACHE, features.FP8_CACHE} else ""
             problems.append(Finding("unavailable", message, remedy))
         return problems
+
+    def _may_win(self, plugin: Plugin) -> bool:
+        if plugin.kind in self._asked:
+            return plugin is self._asked[plugin.kind]
+        return plugin.kind not in self.chosen and plugin.descriptor.priority >= 0
 
     def _would_leave_a_failed_device(self, worker: Plugin) -> bool:
         failed = (self._registry.descriptor("worker", name) for kind, name in self._failed if kind == "worker")

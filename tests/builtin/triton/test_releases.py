@@ -40,7 +40,7 @@ def test_the_kit_passes(release, cases):
 if __name__ == "__main__":
     import triton
 
-    for kind, match in (argument.split(":") for argument in sys.argv[1:]):
+    for kind, match in (argument.split(":") for argument in sys.argv[1:] or EVERY_PROGRAM):
         report = check(kind, "triton", device="cpu", dtype="float16", match=match)
         assert {result.status for result in report.results} == {"passed"}, f"{match}: {report}"
     print(triton.__version__)

@@ -6,6 +6,7 @@ from core_engine_builtin.triton.attention import TritonAttention
 
 from tests.gpu.test_generation import generate, prompts_of
 from tests.registry.conftest import site  # noqa: F401
+from tests.self_tests import faults
 from tests.tiny import tiny_checkpoint
 
 SMALL = {"max_model_len": 32, "max_num_seqs": 1, "max_num_batched_tokens": 4, "num_gpu_blocks_override": 4}
@@ -18,7 +19,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def wrong_backend(site, monkeypatch):  # noqa: F811
+def wrong_backend(site, monkeypatch, self_tested):  # noqa: F811
     site.plugin("wrong", WRONG, devices=("cuda",), priority=100)
     monkeypatch.setenv("CORE_ENGINE_DISABLE_PLUGINS", "flashinfer,flash_attn")
 
@@ -35,8 +36,23 @@ def test_it_never_gives_way_to_reference(wrong_backend, folder, monkeypatch):
         LLM(folder, **SMALL)
 
 
+def test_wrong_kernels_never_give_way_to_reference(site, self_tested, folder, monkeypatch):  # noqa: F811
+    site.plugin("wrong", faults.KERNELS["NaN"][1], kind="kernels", devices=("cuda",), priority=100)
+    monkeypatch.setenv("CORE_ENGINE_DISABLE_PLUGINS", "flashinfer,flash_attn,kernels:triton")
+    with pytest.raises(PluginError, match=r"(?s)no kernels backend.*failed its self-test.*or:  --device cpu"):
+        LLM(folder, attention_backend="reference", **SMALL)
+
+
+def test_a_logits_processor_gets_the_cards_logits(folder):
+    with LLM(folder, **SMALL) as llm:
+        [plain] = generate(llm, prompts_of(2), 3)
+        [same] = generate(llm, prompts_of(2), 3, logits_processors=[lambda output, logits: logits])
+        [other] = generate(llm, prompts_of(2), 3, logits_processors=[lambda output, logits: -logits])
+    assert plain.outputs[0].token_ids == same.outputs[0].token_ids != other.outputs[0].token_ids
+
+
 def test_one_that_was_asked_for_does_not_give_way(wrong_backend, folder):
-    with pytest.raises(PluginError, match=r"^the attention backend Backend failed its self-test"):
+    with pytest.raises(PluginError, match=r"(?s)^attention backend 'wrong'.*failed its self-test"):
         LLM(folder, attention_backend="wrong", **SMALL)
 
 
