@@ -30,10 +30,14 @@ void bind_attention(nb::module_& module) {
                  return std::make_shared<KvCache>(self.shape.layout, self.shape.kv_heads, self.shape.block_size,
                                                   blocks);
              })
-        .def("plan",
-             [](Attention& self, Indices query_starts, Indices lengths, MatrixOf<int32_t> tables, Indices slots) {
-                 self.plan(span_of(query_starts), span_of(lengths), grid_of(tables), span_of(slots));
-             });
+        .def(
+            "plan",
+            [](Attention& self, Indices query_starts, Indices lengths, MatrixOf<int32_t> tables, Indices slots,
+               std::optional<Indices> last_visible) {
+                self.plan(span_of(query_starts), span_of(lengths), grid_of(tables), span_of(slots),
+                          last_visible ? span_of(*last_visible) : std::span<const int32_t>());
+            },
+            "query_starts"_a, "lengths"_a, "tables"_a, "slots"_a, "last_visible"_a = nb::none());
 
     module.def(
         "attend",

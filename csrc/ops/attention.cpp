@@ -227,6 +227,8 @@ private:
         each_query(tile, [&](int row, Index token, Index) {
             const Index end = tile.first_position + token + 1 - pages.first_position;
             seen[row] = {shape.window ? int(std::max<Index>(end - shape.window, 0)) : 0, int(end)};
+            if (!plan.last_visible.empty())
+                seen[row].end = plan.last_visible[tile.first_token + token] + 1 - pages.first_position;
         });
         kernel.softmax(
             {scores, SPAN, rows, pages.count * STRIP, seen, shape.scale, shape.cap, weights, result.normalizers});

@@ -29,6 +29,7 @@ struct QueryTile {
 struct AttentionPlan {
     std::vector<QueryTile> tiles;
     std::vector<int32_t> blocks, slots;
+    std::vector<int32_t> last_visible;  // by row; empty where attention is causal
     Index highest_block = 0;
     std::vector<uint32_t> history;  // the Pieces of the cache that earlier steps wrote, in the order of the tiles
 };
@@ -39,7 +40,7 @@ public:
 
     // See AttentionBatch in the contracts. Operations made earlier follow the new plan too.
     void plan(std::span<const int32_t> query_starts, std::span<const int32_t> lengths, const Grid<int32_t>& tables,
-              std::span<const int32_t> slots);
+              std::span<const int32_t> slots, std::span<const int32_t> last_visible);
     std::shared_ptr<const AttentionPlan> planned() const;
 
     const Isa& isa;

@@ -37,17 +37,20 @@ Attention::Attention(const Isa& isa, const AttentionShape& shape)
 }
 
 void Attention::plan(std::span<const int32_t> query_starts, std::span<const int32_t> lengths,
-                     const Grid<int32_t>& tables, std::span<const int32_t> slots) {
+                     const Grid<int32_t>& tables, std::span<const int32_t> slots,
+                     std::span<const int32_t> last_visible) {
     const Index sequences = lengths.size(), group = shape.heads / shape.kv_heads;
     require(std::ssize(query_starts) == sequences + 1 && tables.rows == sequences,
             "each sequence needs a length, a block table and a start");
     require(
         query_starts.front() == 0 && query_starts.back() == std::ssize(slots) && std::ranges::is_sorted(query_starts),
         "query_starts must rise from 0 to the number of slots");
+    require(last_visible.empty() || last_visible.size() == slots.size(), "last_visible needs a position for each row");
 
     auto plan = std::make_shared<AttentionPlan>();
     const auto use = [&](Index block) { plan->highest_block = std::max(plan->highest_block, block); };
     plan->slots.assign(slots.begin(), slots.end());
+    plan->last_visible.assign(last_visible.begin(), last_visible.end());
     for (const int32_t slot : slots) {
         require(slot >= 0, "a slot cannot be negative");
         use(slot / shape.block_size);
@@ -58,6 +61,10 @@ void Attention::plan(std::span<const int32_t> query_starts, std::span<const int3
         require(tokens * group <= INT32_MAX, "a sequence has too many queries");
         require(tokens <= length, "a sequence cannot be shorter than its queries");
         require(blocks <= tables.columns, "a sequence is longer than its block table");
+        const auto reach = last_visible.empty() ? last_visible : last_visible.subspan(query_starts[i], tokens);
+        for (Index token = 0, least = 0; token < std::ssize(reach); least = reach[token++])
+            require(std::max(least, first_position + token) <= reach[token] && reach[token] < length,
+                    "last_visible must not fall, and must lie between a row's position and its sequence's end");
         for (Index column = 0; column < blocks; column++) {
             require(tables(i, column) >= 0, "a block cannot be negative");
             use(plan->blocks.emplace_back(tables(i, column)));
@@ -67,7 +74,8 @@ void Attention::plan(std::span<const int32_t> query_starts, std::span<const int3
             const Index rows = std::min(step, queries - first);
             const Index begin =
                 shape.window ? std::max<Index>(0, first_position + first / group + 1 - shape.window) : 0;
-            const Index end = first_position + (first + rows - 1) / group + 1;
+            const Index last = (first + rows - 1) / group;
+            const Index end = (reach.empty() ? first_position + last : reach[last]) + 1;
             const bool warm = follows && (end - begin) * 2 * shape.layout.bytes() / STRIP <= CACHED_BYTES;
             plan->tiles.push_back(
                 {query_starts[i], first_position, length, table, head, int(first), int(rows), begin, end, warm});

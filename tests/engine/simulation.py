@@ -28,7 +28,7 @@ class LetterTokenizer:
         return "".join(chr(ord("a") + id) for id in ids)
 
 
-def make_request(prompt, *, salt="", stream=False, **options):
+def make_request(prompt, *, salt="", spans=(), stream=False, **options):
     params = checked(SamplingParams(**options), VOCABULARY)
     return Request(
         id="",
@@ -39,6 +39,7 @@ def make_request(prompt, *, salt="", stream=False, **options):
         seed=params.seed or 0,
         eos_token_ids=frozenset(() if params.ignore_eos else [EOS]),
         cache_salt=salt,
+        spans=spans,
         stream=stream,
     )
 
@@ -130,12 +131,17 @@ class Simulation:
             variant = chunk.sequence.salt, bool(self.layout.rope_switch and step.long_rope[index])
             if self.layout.rope_switch:
                 assert variant[1] == (max(len(chunk.sequence.token_ids), chunk.stop) > self.layout.rope_switch)
+            for span in chunk.sequence.spans:
+                assert chunk.start not in span[1:] and chunk.stop not in span[1:], "a span is cut"
+                first = chunk.first_row + span.start - chunk.start
+                assert not chunk.start <= span.start < chunk.stop or (first, first + len(span)) in step.spans
             if self.layout.has_state:
                 self._advance_state(step, index, variant, tokens, chunk)
             for group, (window, pool) in enumerate(self.layout.groups):
                 for position in range(max(0, chunk.start - window + 1) if window else 0, chunk.stop):
                     slot = pool, int(step.block_tables[group][index, position // size]), position % size
-                    content = group, variant, tokens[: position + 1]
+                    begun = [span for span in chunk.sequence.spans if span.start <= position]
+                    content = group, variant, begun, tokens[: max([position + 1, *(span.stop for span in begun)])]
                     assert slot[1] != NULL_BLOCK
                     reads.append((slot, content))
                     if position >= chunk.start:

@@ -2,9 +2,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from core_engine.plugin import features
+from core_engine.plugin import AttentionSpec, features
 from core_engine.registry import discover
 from core_engine.testing import assert_conforms
+from core_engine.testing.attention.layout import Chunk, make_batch
 from core_engine_builtin.reference.attention import ReferenceAttention
 
 from tests.testing.authoring import first_failure, run_kit, template
@@ -174,6 +175,37 @@ def test_wrong_sinks_fail_their_smallest_case(bug, dtype):
     failure = next(result for result in report.results if result.status == "failed")
     assert failure.case.startswith(case)
     assert detail in failure.detail
+
+
+def test_a_backend_that_stays_causal_inside_a_span_is_told_so():
+    class Causal(ReferenceAttention):
+        def plan(self, *, batch):
+            super().plan(batch=replace(batch, last_visible=None))
+
+    report = run_kit("attention", discover().descriptor("attention", "reference"), Causal, match="span")
+    assert {result.status for result in report.results} - {"skipped"} == {"failed"}
+    assert "last_visible is ignored" in str(report)
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_spans_have_the_mask_that_transformers_gives_gemmas_images(window):
+    from transformers import masking_utils as masks
+
+    blocks = torch.tensor([[-1, -1, 0, 0, 0, 0, 0, -1, 1, 1, -1]])
+    size = blocks.shape[1]
+    mask = masks.or_masks(masks.causal_mask_function, masks.blockwise_overlay(blocks))
+    mask = masks.and_masks(mask, masks.sliding_window_overlay(window or size))
+    expected = mask(0, 0, torch.arange(size)[:, None], torch.arange(size)[None])
+
+    sizes = dict.fromkeys(["head_dim", "block_size", "max_sequences", "max_tokens", "max_sequence_length"], size)
+    kinds = {"device": "cpu", "dtype": "float32", "activation_dtype": "float32", "num_heads": 1, "num_kv_heads": 1}
+    backend = ReferenceAttention(
+        spec=AttentionSpec(**sizes, **kinds, scale=1, sliding_window=window, bidirectional=True)
+    )
+    backend.plan(batch=make_batch([Chunk("", 0, size, [range(2, 7), range(8, 10)])], [[1]], backend.spec))
+    zeros, out, cache = torch.zeros(size, 1, size), torch.empty(size, 1, size), backend.allocate_cache(num_blocks=2)
+    backend.run(query=zeros, key=zeros, value=torch.eye(size)[:, None], cache=cache, out=out)
+    assert torch.equal(out[:, 0] > 0, expected)
 
 
 def test_a_backend_without_sinks_is_never_given_them():

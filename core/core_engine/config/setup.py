@@ -39,6 +39,7 @@ class ModelSetup:
                 sliding_window=group.cache.window,
                 soft_cap=group.cache.soft_cap,
                 sinks=group.cache.sinks,
+                bidirectional=group.cache.bidirectional,
                 byte_cache=self.byte_cache,
             )
             for group in self.model.cache_groups

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from core_engine.contracts.features import FP8_CACHE, INT8_CACHE, SINKS, SLIDING_WINDOW, SOFT_CAP
+from core_engine.contracts.features import BIDIRECTIONAL, FP8_CACHE, INT8_CACHE, SINKS, SLIDING_WINDOW, SOFT_CAP
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,11 +36,13 @@ class AttentionSpec:
     max_tokens: int
     max_sequence_length: int
     sliding_window: int | None = None
-    """The query at position p sees the keys at p - sliding_window < position <= p."""
+    """The query at position p sees no key at or before p - sliding_window. It hides none after p."""
     soft_cap: float | None = None
     """Scaled scores become soft_cap * tanh(score / soft_cap)."""
     sinks: bool = False
     """`run` is given `sinks`."""
+    bidirectional: bool = False
+    """A query may see keys after its own: every batch has `last_visible`."""
     byte_cache: str | None = None
     """The cache holds "int8" or "fp8_e4m3". A token's key, and its value, have a float32 scale for each head: their
     largest magnitude over 127 or 448. They are divided by it and rounded to the nearest."""
@@ -51,6 +53,7 @@ class AttentionSpec:
             SLIDING_WINDOW: self.sliding_window,
             SOFT_CAP: self.soft_cap,
             SINKS: self.sinks or None,
+            BIDIRECTIONAL: self.bidirectional or None,
         }
         needs[INT8_CACHE if self.byte_cache == "int8" else FP8_CACHE] = self.byte_cache
         return frozenset(feature for feature, value in needs.items() if value is not None)
@@ -72,6 +75,11 @@ class AttentionBatch:
     """`run` is recorded once for this number of tokens and replayed after later plans, so `plan` works in place.
 
     Each padding row is a sequence of its own, of length 1, in the null block.
+    """
+    last_visible: IntArray | None = None
+    """[tokens], where the spec is `bidirectional`: the last position that each row sees.
+
+    That is its own, or the last of the span that it is in. A span lies whole in one step.
     """
 
 
@@ -111,7 +119,7 @@ class AttentionBackend(ABC):
 
     @abstractmethod
     def run(self, *, query: Tensor, key: Tensor, value: Tensor, cache: Any, out: Tensor) -> None:
-        """Store every row's key and value, then attend causally to the cache as stored.
+        """Store every row's key and value, then attend to the cache as stored: causally, or up to `last_visible`.
 
         `query` and `out` are [tokens, heads, head_dim]; `key` and `value` are [tokens, kv_heads, head_dim]. Rows may
         be strided. A slot that a query may not see must not affect its result. Past a sequence's end and in the null

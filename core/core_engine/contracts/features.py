@@ -7,6 +7,7 @@ SELECTOR = "selector"
 SLIDING_WINDOW = "sliding_window"
 SOFT_CAP = "soft_cap"
 SINKS = "sinks"
+BIDIRECTIONAL = "bidirectional"
 INT8_CACHE = "int8_kv_cache"
 FP8_CACHE = "fp8_kv_cache"
 

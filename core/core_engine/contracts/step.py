@@ -90,6 +90,8 @@ class Step:
     """(row, slot) pairs: the state after that row is also written to that slot."""
     long_rope: IntArray | None = None
     """[sequences], for a model whose rope has a switch: 1 for those that are past it."""
+    spans: tuple[tuple[int, int], ...] = ()
+    """(first row, row after the last) pairs. In `bidirectional` layers, the rows of a span all see each other."""
     draws: Sequence[Draw] = ()
     scorings: Sequence[Scoring] = ()
 

@@ -22,6 +22,8 @@ class Request:
     eos_token_ids: frozenset[int]
     """Empty with `ignore_eos`."""
     cache_salt: str = ""
+    spans: tuple[range, ...] = ()
+    """The runs of the prompt that attend both ways, in order. None is longer than the model's `longest_span`."""
     stream: bool = False
     arrival_time: float = field(default_factory=time.monotonic)
 

@@ -162,6 +162,7 @@ def _layout_of(setup: ModelSetup) -> CacheLayout:
         groups=tuple(Group(group.cache.window, group.pool) for group in model.cache_groups),
         has_state=model.has_state,
         rope_switch=model.spec.rope_switch,
+        longest_span=model.spec.longest_span,
     )
 
 

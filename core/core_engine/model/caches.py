@@ -98,13 +98,20 @@ class Caches:
         if len(lengths) != len(step.positions):
             owners = owners.repeat(starts[1:] - starts[:-1])
         columns, offsets = np.divmod(step.positions, self._block_size)
+        last_visible = step.positions.copy() if step.spans else step.positions
+        for first, stop in step.spans:
+            last_visible[first:stop] = last_visible[stop - 1]
         for backend, tables in zip(self._backends, step.block_tables, strict=True):
             slots = tables[owners, columns] * self._block_size + offsets
-            backend.plan(
-                batch=AttentionBatch(
-                    query_starts=starts, sequence_lengths=lengths, block_tables=tables, slots=slots, captured=captured
-                )
+            batch = AttentionBatch(
+                query_starts=starts,
+                sequence_lengths=lengths,
+                block_tables=tables,
+                slots=slots,
+                captured=captured,
+                last_visible=last_visible if backend.spec.bidirectional else None,
             )
+            backend.plan(batch=batch)
 
     def attend(self, *, place: int, **tensors: Tensor) -> None:
         """`tensors` are those of `AttentionBackend.run`."""

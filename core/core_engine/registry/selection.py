@@ -91,8 +91,7 @@ def choose_backends(
         activation_dtype=worker.activation_dtype(dtype=model.dtype),
         block_size=0,  # until an attention backend is there to say
         max_sequences=args.max_num_seqs,
-        max_tokens=args.max_num_batched_tokens
-        or (CPU_STEP_TOKENS if device_type == "cpu" else ACCELERATOR_STEP_TOKENS),
+        max_tokens=_step_tokens(args, model, device_type),
         max_model_len=args.max_model_len or model.max_positions,
         world_size=args.tensor_parallel_size,
         quantize_head=args.quantize_head,
@@ -131,6 +130,13 @@ def choose_backends(
         ),
         advice=advice,
     )
+
+
+def _step_tokens(args: EngineArgs, model: ModelDescription, device_type: str) -> int:
+    """A span is never cut, so a step holds the longest beside a token of every other sequence."""
+    wanted = args.max_num_batched_tokens or (CPU_STEP_TOKENS if device_type == "cpu" else ACCELERATOR_STEP_TOKENS)
+    span = min(model.spec.longest_span, args.max_model_len or model.max_positions)
+    return max(wanted, span + args.max_num_seqs - 1) if span else wanted
 
 
 def _as_it_is(cls: Any, spec: Any) -> Any:

@@ -123,6 +123,7 @@ def _padded(step: Step, size: int) -> Step:
         ),
         state_slots=None if step.state_slots is None else np.concatenate([step.state_slots, zeros]),
         snapshots=step.snapshots,
+        spans=step.spans,
         long_rope=None if step.long_rope is None else np.concatenate([step.long_rope, zeros]),
     )
 

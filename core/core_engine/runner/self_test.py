@@ -39,6 +39,7 @@ def _prompt_then_decode(kind: type[AttentionBackend], spec: AttentionSpec) -> Te
             sequence_lengths=np.array([stop], dtype=np.int32),
             block_tables=table[None],
             slots=table[positions // spec.block_size] * spec.block_size + positions % spec.block_size,
+            last_visible=positions.clip(min=(stop - 1) // 2) if spec.bidirectional else None,
         )
         inputs = torch.randn(stop - start, sum(heads), spec.head_dim, generator=generator, dtype=torch.float32)
         query, key, value = inputs.to(spec.device, getattr(torch, spec.activation_dtype)).split(heads, dim=1)

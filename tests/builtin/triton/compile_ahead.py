@@ -56,6 +56,7 @@ def attention(steps, dtype=HALF, head_dim=128, **settings):
             sequence_lengths=np.array(queries, np.int32),
             block_tables=np.zeros((len(queries), 256), np.int32),
             slots=np.zeros(tokens, np.int32),
+            last_visible=np.zeros(tokens, np.int32) if spec.bidirectional else None,
         )
         backend.plan(batch=batch)
         query, key, value = torch.empty(tokens, 9, head_dim, dtype=cache.dtype).split([7, 1, 1], dim=1)
@@ -138,7 +139,9 @@ CLAMPED = ClampedSwiGLU(limit=7.0, alpha=1.702)
 WORKLOADS = {
     "attention": lambda: attention([[1, 9], [1] * 9]),
     "attention again": lambda: attention([[1], [1] * 16, [16], [1, 1, 1, 200, 3]]),
-    "attention with everything": lambda: attention([[1]], "float16", 80, sliding_window=512, soft_cap=50.0, sinks=True),
+    "attention with everything": lambda: attention(
+        [[1]], "float16", 80, sliding_window=512, soft_cap=50.0, sinks=True, bidirectional=True
+    ),
     "pointwise": lambda: pointwise([1]),
     "pointwise again": lambda: pointwise([2, 16, 33]),
     "4 bits": lambda: linear([1, 2, 17, 65, 513], packed(GPTQ)),

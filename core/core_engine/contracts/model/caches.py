@@ -14,6 +14,7 @@ class PagedCache:
     window: int | None = None
     soft_cap: float | None = None
     sinks: bool = False
+    bidirectional: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,6 +50,8 @@ class Attention:
     """A tensor with a score for each head, which joins the softmax and has no value."""
     keys_from: int | None = None
     """An earlier layer, whose keys and values are used. `key` and `value` are then not read."""
+    bidirectional: bool = False
+    """Within a span, such as an image or an encoder's input, a token also sees all that follow it."""
 
     @property
     def paged(self) -> PagedCache:
@@ -61,6 +63,7 @@ class Attention:
             window=self.window,
             soft_cap=self.soft_cap,
             sinks=self.sinks is not None,
+            bidirectional=self.bidirectional,
         )
 
     @property

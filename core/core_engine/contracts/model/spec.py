@@ -55,6 +55,8 @@ class ModelSpec:
     """What may come before the tensors' names. The first under which the final norm is stored counts."""
     unused: tuple[str, ...] = ()
     """Modules that checkpoints hold and the model does not use. Any other tensor in a layer must be read."""
+    longest_span: int = 0
+    """The most tokens that attend both ways together. A step and the cache always have room for so many."""
 
     def mixers(self) -> Iterator[tuple[int, Mixer]]:
         """Each with the number of its layer."""
@@ -81,3 +83,4 @@ class TransformersSpec:
     caches: tuple[PagedCache, ...]
     """One for each call that a forward pass makes to transformers' attention interface."""
     rope_switch: None = None
+    longest_span: int = 0

@@ -22,6 +22,7 @@ class CacheLayout:
     has_state: bool = False
     """There is one more pool, the last, whose blocks are states."""
     rope_switch: int | None = None
+    longest_span: int = 0
 
     @cached_property
     def groups_by_pool(self) -> tuple[int, ...]:
@@ -44,13 +45,14 @@ class CacheLayout:
     def blocks_needed(self, length: int, *, branches: int = 1, shared: int = 0) -> tuple[int, ...]:
         """With so many in each pool, `branches` sequences that have `shared` tokens in common always reach `length`.
 
-        A window counts for one query only, since the scheduler shortens a chunk to fit.
+        A window counts for one query or one span only, since the scheduler shortens a chunk to fit.
         """
         common = shared // self.block_size
         whole = common + branches * (self.blocks(length) - common)
         needed = [0] * len(self.groups_by_pool) + [branches] * self.has_state
+        ahead = max(0, self.longest_span - 1)
         for window, pool in self.groups:
-            needed[pool] += whole if window is None else min(whole, branches * (self.blocks(window - 1) + 1))
+            needed[pool] += whole if window is None else min(whole, branches * (self.blocks(window - 1 + ahead) + 1))
         return tuple(needed)
 
     def longest_sequence(self, num_blocks: Sequence[int], limit: int) -> int:

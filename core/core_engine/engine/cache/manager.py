@@ -28,7 +28,7 @@ class CacheManager:
         sequence.set_long(self.is_past_switch(len(sequence.token_ids)))
         blocks = limit // self.layout.block_size if self._prefix_caching else 0
         hits = [[0, *kind.hits(sequence, blocks)] for kind in self._kinds]
-        length = max(set(hits[0]).intersection(*hits[1:]))
+        length = max(hit for hit in set(hits[0]).intersection(*hits[1:]) if sequence.last_cut(hit) == hit)
 
         free = [pool.free for pool in self.pools]
         for table, (_, pool) in zip(self._paged.tables_of_hit(sequence, length), self.layout.groups, strict=True):
@@ -59,6 +59,8 @@ class CacheManager:
         """Make room for up to `count` tokens from position `start`, and say for how many there was."""
         for kind in self._kinds:
             count = kind.room(sequence, start, count)
+        if sequence.spans:
+            count = sequence.last_cut(start + count) - start
         for kind in self._kinds if count else ():
             kind.grow(sequence, start, count, copies)
         return count

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 class Sequence:
     token_ids: list[int]
     salt: str = ""
+    spans: tuple[range, ...] = ()
+    """Runs of tokens that attend both ways. Each is computed whole, in one step."""
     is_cached: bool = False
     """Whether it holds blocks. What follows is valid only then."""
     computed: int = 0
@@ -27,7 +29,16 @@ class Sequence:
 
     def copy(self) -> "Sequence":
         """The same tokens, out of the cache."""
-        return Sequence(self.token_ids.copy(), self.salt, is_long=self.is_long, _digests=self._digests.copy())
+        return Sequence(
+            self.token_ids.copy(), self.salt, spans=self.spans, is_long=self.is_long, _digests=self._digests.copy()
+        )
+
+    def last_cut(self, limit: int) -> int:
+        """The greatest length, up to `limit`, that does not end inside a span."""
+        for span in self.spans:
+            if span.start < limit < span.stop:
+                return span.start
+        return limit
 
     def set_long(self, is_long: bool) -> None:
         if is_long != self.is_long:
@@ -39,5 +50,9 @@ class Sequence:
         while len(digests) <= index:
             before = digests[-1] if digests else hashlib.sha256(ascii((self.salt, self.is_long)).encode()).digest()
             tokens = array("i", self.token_ids[len(digests) * block_size : (len(digests) + 1) * block_size])
+            for span in self.spans:
+                if span.start // block_size == len(digests):  # its first token already depends on its last
+                    whole = array("i", [span.start, *self.token_ids[span.start : span.stop]])
+                    before = hashlib.sha256(b"span" + before + whole.tobytes()).digest()
             digests.append(hashlib.sha256(b"block" + before + tokens.tobytes()).digest())
         return digests[index]

@@ -32,7 +32,7 @@ class Batcher:
 
     def add(self, request: Request, masks: MaskStream | None = None) -> None:
         generation = self._generations[request] = Generation(request, self._detokenizer, masks)
-        sequence = Sequence(request.prompt_token_ids.copy(), request.cache_salt)
+        sequence = Sequence(request.prompt_token_ids.copy(), request.cache_salt, spans=request.spans)
         if request.params.use_beam_search:
             self.scheduler.add(BeamJob(generation, self.scheduler, sequence))
         else:
@@ -84,6 +84,7 @@ class Batcher:
             state_slots=np.array([one.state for one in sequences], np.int32) if layout.has_state else None,
             snapshots=_snapshots(plan) if layout.has_state else (),
             long_rope=np.array([one.is_long for one in sequences], np.int32) if layout.rope_switch else None,
+            spans=_spans(plan),
             draws=draws,
             scorings=scorings,
         )
@@ -175,6 +176,15 @@ def _snapshots(plan: Plan) -> tuple[tuple[int, int], ...]:
         for chunk in plan.chunks
         for length, slot in chunk.sequence.snapshots.items()
         if length > chunk.start
+    )
+
+
+def _spans(plan: Plan) -> tuple[tuple[int, int], ...]:
+    return tuple(
+        (chunk.first_row + span.start - chunk.start, chunk.first_row + span.stop - chunk.start)
+        for chunk in plan.chunks
+        for span in chunk.sequence.spans
+        if chunk.start <= span.start < chunk.stop
     )
 
 

@@ -113,6 +113,8 @@ class Scheduler:
             wanted = wanted[: self._max_tokens - plan.tokens]
             if not wanted or not job.ready(sequence):
                 continue
+            if sequence.spans and sequence.last_cut(sequence.computed + len(wanted)) == sequence.computed:
+                return False  # what is left of this step cannot hold the span
             while not (count := self.cache.grow(sequence, sequence.computed, len(wanted), plan.copies)):
                 if self.running[-1] is job and len(plan.chunks) > planned:
                     return False

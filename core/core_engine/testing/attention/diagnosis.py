@@ -22,6 +22,7 @@ class Reading:
     lookahead: int = 0
     """How many positions past its own a query sees."""
     interleaved_heads: bool = False
+    obeys_spans: bool = True
 
 
 def likely_mistake(output: Output, expected: Tensor, tolerance: float) -> str | None:
@@ -45,7 +46,9 @@ def attend(output: Output, reading: Reading) -> Tensor:
     if reading.soft_cap is not None:
         scores = reading.soft_cap * torch.tanh(scores / reading.soft_cap)
     distance = torch.arange(chunk.start, chunk.stop)[:, None] - torch.arange(chunk.stop)
-    hidden = (distance < -reading.lookahead) | (distance >= (chunk.stop if reading.window is None else reading.window))
+    last = torch.tensor((chunk if reading.obeys_spans else replace(chunk, spans=())).last_visible())
+    hidden = torch.arange(chunk.stop) > last[:, None] + reading.lookahead
+    hidden |= distance >= (chunk.stop if reading.window is None else reading.window)
     scores = scores.masked_fill(hidden, -torch.inf)
     if reading.sinks is not None:
         scores = torch.cat([scores, reading.sinks[:, None, None].expand(-1, len(distance), 1)], dim=-1)
@@ -55,6 +58,8 @@ def attend(output: Output, reading: Reading) -> Tensor:
 def _mistakes(output: Output) -> Iterator[tuple[str, Reading]]:
     spec, chunk = output.spec, output.chunk
     right = Reading(scale=spec.scale, window=spec.sliding_window, soft_cap=spec.soft_cap, sinks=output.sinks)
+    if chunk.spans:
+        yield "last_visible is ignored: the mask is causal inside a span", replace(right, obeys_spans=False)
     yield "there is no causal mask: queries see later tokens", replace(right, lookahead=chunk.stop)
     yield "the mask is off by one: a query sees the token after it", replace(right, lookahead=1)
     yield "the mask is off by one: a query does not see its own token", replace(right, lookahead=-1)

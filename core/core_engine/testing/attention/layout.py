@@ -6,7 +6,7 @@ from itertools import count
 
 import numpy as np
 
-from core_engine.contracts.attention import NULL_BLOCK, AttentionBatch
+from core_engine.contracts.attention import NULL_BLOCK, AttentionBatch, AttentionSpec
 from core_engine.testing.attention.scenarios import Scenario
 
 
@@ -17,13 +17,19 @@ class Chunk:
     sequence: str
     start: int
     stop: int
+    spans: Sequence[range] = ()
+    """Of the whole sequence."""
+
+    def last_visible(self) -> list[int]:
+        ends = {position: span[-1] for span in self.spans for position in span}
+        return [ends.get(position, position) for position in range(self.start, self.stop)]
 
 
 class Layout:
     """Blocks are numbered from 0 here. A cache group brings its own ids for them."""
 
     def __init__(self, scenario: Scenario, block_size: int) -> None:
-        self.block_size, self.forks = block_size, scenario.forks
+        self.block_size, self.forks, self._spans = block_size, scenario.forks, scenario.spans
         self.lengths: dict[str, int] = {}
         self.steps = [[self._extend(*entry) for entry in step.items()] for step in scenario.steps]
         self._tables: dict[str, list[int]] = {}
@@ -54,25 +60,27 @@ class Layout:
     def _extend(self, name: str, tokens: int) -> Chunk:
         start = self.lengths.get(name, self.forks.get(name, (name, 0))[1])
         self.lengths[name] = start + tokens
-        return Chunk(name, start, start + tokens)
+        return Chunk(name, start, start + tokens, self._spans.get(name, ()))
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
 
 def make_batch(
-    chunks: Sequence[Chunk], tables: Sequence[Sequence[int]], block_size: int, *, captured: bool = False
+    chunks: Sequence[Chunk], tables: Sequence[Sequence[int]], spec: AttentionSpec, *, captured: bool = False
 ) -> AttentionBatch:
-    width = max(map(len, tables))
+    width, block_size = max(map(len, tables)), spec.block_size
     slots = [
         table[position // block_size] * block_size + position % block_size
         for chunk, table in zip(chunks, tables, strict=True)
         for position in range(chunk.start, chunk.stop)
     ]
+    last_visible = [position for chunk in chunks for position in chunk.last_visible()]
     return AttentionBatch(
         query_starts=np.cumsum([0, *(chunk.stop - chunk.start for chunk in chunks)], dtype=np.int32),
         sequence_lengths=np.array([chunk.stop for chunk in chunks], np.int32),
         block_tables=np.array([[*table, *[NULL_BLOCK] * (width - len(table))] for table in tables], np.int32),
         slots=np.array(slots, np.int32),
         captured=captured,
+        last_visible=np.array(last_visible, np.int32) if spec.bidirectional else None,
     )

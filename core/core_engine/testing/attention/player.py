@@ -94,7 +94,7 @@ class Player:
         for first in range(0, self._num_blocks, at_once):
             tables = [[block] for block in range(first, min(first + at_once, self._num_blocks))]
             tensors = self._operands(len(tables) * spec.block_size, self._sinks[0], filler)
-            backend.plan(batch=make_batch([Chunk("", 0, spec.block_size)] * len(tables), tables, spec.block_size))
+            backend.plan(batch=make_batch([Chunk("", 0, spec.block_size)] * len(tables), tables, spec))
             for cache in self._caches:
                 backend.run(cache=cache, **tensors)
 
@@ -117,7 +117,7 @@ class Player:
         for backend, ids in zip(self._backends, self._ids, strict=True):
             window = backend.spec.sliding_window if self._hazards.released else None
             tables = [self._layout.table(chunk, ids, window) for chunk in chunks] + [[NULL_BLOCK]] * padding
-            batch = make_batch([*chunks, *[PADDING] * padding], tables, self._spec.block_size, captured=captured)
+            batch = make_batch([*chunks, *[PADDING] * padding], tables, self._spec, captured=captured)
             backend.plan(batch=batch)
 
     def _run_layers(self, backends: Sequence[AttentionBackend], operands: Sequence[dict[str, torch.Tensor]]) -> None:

@@ -14,6 +14,8 @@ class Scenario:
     """What differs from the kit's plain AttentionSpec."""
     forks: Mapping[str, tuple[str, int]] = field(default_factory=dict)
     """Sequences that begin as so many tokens of another. Full blocks are shared and a partial one is copied."""
+    spans: Mapping[str, Sequence[range]] = field(default_factory=dict)
+    """By sequence, the positions that attend both ways."""
     windows: tuple[int | None, ...] = (None,)
     """One backend instance for each, all on the same caches."""
     layers: int = 1
@@ -37,6 +39,9 @@ def scenarios(block: int) -> list[Scenario]:
         (" under a window", past_window, {"windows": (5,)}),
         (" with copied blocks", [{"a": block + 3}, {"b": 1, "a": 1}], {"forks": {"b": ("a", block + 3)}}),
     ]
+    both_ways = {"bidirectional": True}
+    with_spans = [{"a": 2 * block + 6, "b": 2}, {"b": 9, "a": 1}, {"a": 1, "b": 1}]
+    spans = {"a": [range(2, block + 3), range(block + 3, 2 * block + 4)], "b": [range(2, 11)]}
     return [
         Scenario("one prompt", [{"a": 4}]),
         Scenario("a prompt in chunks", [{"a": 3}, {"a": 4}, {"a": block}]),
@@ -86,6 +91,13 @@ def scenarios(block: int) -> list[Scenario]:
             Scenario(f"a cache of {kind}{detail}", steps, {"byte_cache": kind}, **more)
             for kind in ("int8", "fp8_e4m3")
             for detail, steps, more in byte_caches
+        ),
+        Scenario("inputs that are one span", [{"a": 5, "b": 3}], both_ways, spans={"a": [range(5)], "b": [range(3)]}),
+        Scenario("spans among causal tokens", with_spans, both_ways | {"num_heads": 6}, spans=spans),
+        Scenario("spans longer than the window", with_spans, both_ways, spans=spans, windows=(None, 5)),
+        Scenario("spans before replayed steps", with_spans, both_ways, spans=spans, captured_sizes=(4, 16)),
+        Scenario(
+            "a long span", [{"a": 30}, {"a": 290}], both_ways | {"num_kv_heads": 1}, spans={"a": [range(35, 310)]}
         ),
         Scenario("many sequences", [{f"s{i}": 1 + i % 3 for i in range(35)}, {f"s{i}": 1 for i in range(35)}]),
         Scenario("a long window", [{"a": 200}, {"a": 70}, {"a": 1}], windows=(100,)),

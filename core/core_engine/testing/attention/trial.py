@@ -47,7 +47,7 @@ class Output:
         )
         query, key, value = self.tokens.query[:length], self.tokens.key[:length], self.tokens.value[:length]
         out = torch.empty_like(query)
-        backend.plan(batch=make_batch([Chunk("", 0, length)], [[1]], length))
+        backend.plan(batch=make_batch([replace(self.chunk, start=0)], [[1]], backend.spec))
         cache, sinks = backend.allocate_cache(num_blocks=2), {} if self.sinks is None else {"sinks": self.sinks}
         backend.run(query=query, key=key, value=value, cache=cache, out=out, **sinks)
         return out[self.chunk.start :]

@@ -20,6 +20,7 @@ def core_engine_attention() -> list[Descriptor]:
                     features.SLIDING_WINDOW,
                     features.SOFT_CAP,
                     features.SINKS,
+                    features.BIDIRECTIONAL,
                     features.INT8_CACHE,
                     features.FP8_CACHE,
                     RECORDING,

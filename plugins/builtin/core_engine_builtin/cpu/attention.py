@@ -48,7 +48,8 @@ class CpuAttention(AttentionBackend):
 
     def plan(self, *, batch: AttentionBatch) -> None:
         starts, lengths, slots = map(np.ascontiguousarray, (batch.query_starts, batch.sequence_lengths, batch.slots))
-        self._attention.plan(starts, lengths, batch.block_tables, slots)
+        last_visible = None if batch.last_visible is None else np.ascontiguousarray(batch.last_visible)
+        self._attention.plan(starts, lengths, batch.block_tables, slots, last_visible)
 
     def run(
         self,

@@ -12,7 +12,14 @@ def core_engine_attention() -> list[Descriptor]:
             contract="1.1",
             slow_on=("cuda",),
             features=frozenset(
-                {features.SLIDING_WINDOW, features.SOFT_CAP, features.SINKS, features.INT8_CACHE, features.FP8_CACHE}
+                {
+                    features.SLIDING_WINDOW,
+                    features.SOFT_CAP,
+                    features.SINKS,
+                    features.BIDIRECTIONAL,
+                    features.INT8_CACHE,
+                    features.FP8_CACHE,
+                }
             ),
         )
     ]

@@ -28,7 +28,8 @@ class ReferenceAttention(AttentionBackend):
         for i, length in enumerate(batch.sequence_lengths.tolist()):
             rows = slice(batch.query_starts[i], batch.query_starts[i + 1])
             table = torch.tensor(batch.block_tables[i], device=cache.device)
-            out[rows] = self._attend(query[rows].float(), by_slot, table, length, sinks)
+            last = None if batch.last_visible is None else torch.tensor(batch.last_visible[rows], device=cache.device)
+            out[rows] = self._attend(query[rows].float(), by_slot, table, length, last, sinks)
 
     def _stored(self, heads: Tensor) -> Tensor:
         """In a cache of bytes, each head is followed by the bytes of its scale."""
@@ -45,7 +46,15 @@ class ReferenceAttention(AttentionBackend):
         codes, scales = stored[..., :-4], stored[..., -4:].clone(memory_format=torch.contiguous_format)
         return codes.view(_BYTES[self.spec.byte_cache][0]).float() * scales.view(torch.float32)
 
-    def _attend(self, query: Tensor, by_slot: Tensor, table: Tensor, length: int, sinks: Tensor | None) -> Tensor:
+    def _attend(
+        self,
+        query: Tensor,
+        by_slot: Tensor,
+        table: Tensor,
+        length: int,
+        last_visible: Tensor | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
         spec = self.spec
         window = spec.sliding_window or length
         first_query = length - len(query)
@@ -56,8 +65,9 @@ class ReferenceAttention(AttentionBackend):
         scores = torch.einsum("qhd,khd->hqk", query, keys) * spec.scale
         if spec.soft_cap is not None:
             scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
-        distance = positions[-len(query) :, None] - positions
-        scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf)
+        own = positions[-len(query) :, None]
+        last = own if last_visible is None else last_visible[:, None]
+        scores.masked_fill_((positions > last) | (positions <= own - window), -torch.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], dim=-1)
         return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(values)], values)

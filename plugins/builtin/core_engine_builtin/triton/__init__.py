@@ -23,7 +23,9 @@ def _describe(implementation: str, *supported: str) -> Descriptor:
 @hookimpl
 def core_engine_attention() -> list[Descriptor]:
     implementation = "core_engine_builtin.triton.attention:TritonAttention"
-    return [_describe(implementation, features.SLIDING_WINDOW, features.SOFT_CAP, features.SINKS)]
+    return [
+        _describe(implementation, features.SLIDING_WINDOW, features.SOFT_CAP, features.SINKS, features.BIDIRECTIONAL)
+    ]
 
 
 @hookimpl

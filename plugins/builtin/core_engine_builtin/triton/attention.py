@@ -49,6 +49,7 @@ class TritonAttention(AttentionBackend):
         most_blocks = spec.max_sequences * cdiv(spec.max_sequence_length, spec.block_size)
         plan_size = spec.max_tokens + most_blocks + most_tiles * TILE_FIELDS.value
         self._plan = torch.zeros(plan_size, dtype=torch.int32, device=spec.device)
+        self._last_visible = self._plan.new_zeros(spec.max_tokens) if spec.bidirectional else None
         split_rows = self._enough_programs * DECODE_ROWS
         self._partials = torch.zeros(split_rows, spec.head_dim, dtype=torch.float32, device=spec.device)
         self._log_sums = torch.zeros(split_rows, dtype=torch.float32, device=spec.device)
@@ -86,6 +87,9 @@ class TritonAttention(AttentionBackend):
         tiles[:, 0] = len(batch.slots) + tiles.size + tiles[:, 0] * tables.shape[1]
         plan = np.concatenate([batch.slots, tiles.ravel(), tables.ravel()], dtype=np.int32)
         self._plan[: len(plan)].copy_(device.staged(plan, self.spec.device), non_blocking=True)
+        if self._last_visible is not None and batch.last_visible is not None:
+            staged = device.staged(batch.last_visible, self.spec.device)
+            self._last_visible[: len(staged)].copy_(staged, non_blocking=True)
 
         launches = (
             Launch(offset=len(batch.slots), tiles=len(decodes), rows=DECODE_ROWS, splits=self._splits(len(decodes))),
@@ -107,7 +111,7 @@ class TritonAttention(AttentionBackend):
         for launch in self._launches:
             shared = (out, *out.stride()[:2], self._partials, self._log_sums, self._plan, launch.offset)
             attend[(launch.tiles, spec.num_kv_heads, launch.splits)](
-                *(query, *query.stride()[:2], cache, *shared, sinks),
+                *(query, *query.stride()[:2], cache, *shared, sinks, self._last_visible),
                 KV_HEADS=spec.num_kv_heads,
                 DIM=spec.head_dim,
                 MAIN=self._main,

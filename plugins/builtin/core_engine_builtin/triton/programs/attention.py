@@ -36,7 +36,7 @@ def store_keys_and_values(
 @triton.jit(do_not_specialize=["tiles_offset"])
 def attend(
     query, query_token_stride, query_head_stride, cache, out, out_token_stride, out_head_stride,
-    partials, log_sums, plan, tiles_offset, sinks,
+    partials, log_sums, plan, tiles_offset, sinks, last_visible,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, SCALE: tl.constexpr, WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr,
@@ -66,6 +66,10 @@ def attend(
     if WINDOW is not None:
         start = tl.maximum(length - queries + first_row // GROUP - WINDOW + 1, 0)
     stop = tl.minimum(length - queries + (first_row + ROWS - 1) // GROUP + 1, length)
+    last = positions
+    if last_visible is not None:
+        last = tl.load(last_visible + tokens, real, 0)
+        stop = tl.max(last) + 1
     if SPLIT:
         share = ((stop - start - 1) // (tl.num_programs(2) * KEYS) + 1) * KEYS
         start += tl.program_id(2) * share
@@ -94,7 +98,7 @@ def attend(
             scores *= SCALE * LOG2_E
         else:
             scores = (1 - 2 / (tl.exp(scores * (2 * SCALE / SOFT_CAP)) + 1)) * (SOFT_CAP * LOG2_E)
-        visible = keys[None, :] <= positions
+        visible = keys[None, :] <= last
         if WINDOW is not None:
             visible &= keys[None, :] > positions - WINDOW
         scores = tl.where(visible, scores, -float("inf"))
