@@ -86,6 +86,7 @@ ATTENTION = {
     "a cap that is ignored": ("gemma2", with_spec("soft_cap=None")),
     "sinks that are ignored": ("gpt_oss", before("run", "a.sinks = None")),
 }
+NO_SPANS = "a.batch = dataclasses.replace(a.batch, last_visible=None)"
 WORKERS = {
     "a replay that does nothing": after("capture", "result = lambda: None"),
     "a capture that raises": after("capture", "raise RuntimeError('out of graphs')"),

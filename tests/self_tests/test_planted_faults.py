@@ -62,6 +62,23 @@ def test_attention(site, models, model_type, source):
     caught.match("values are wrong")
 
 
+@pytest.mark.parametrize(("fault", "outcome"), [("pass", ConfigError), (faults.NO_SPANS, PluginError)])
+def test_spans(site, models, fault, outcome):
+    both_ways = """
+        from dataclasses import replace
+        class Backend(Base):
+            def describe(self):
+                spec = super().describe()
+                for _, mixer in spec.mixers():
+                    object.__setattr__(mixer, "bidirectional", True)
+                return replace(spec, longest_span=64)
+    """
+    site.plugin("spans", both_ways, kind="architecture", model_types=("mistral",), priority=100)
+    site.plugin(source=faults.before("plan", fault), features={*EVERYTHING, features.BIDIRECTIONAL})
+    with pytest.raises(outcome, match=r"values are wrong|model\.safetensors"):
+        LLM(models["mistral"], **REFERENCE | {"attention_backend": "mine"})
+
+
 @pytest.mark.parametrize("source", faults.WORKERS.values(), ids=faults.WORKERS)
 def test_workers(site, models, source):
     site.plugin(source=source, kind="worker")

@@ -42,7 +42,7 @@ class Batcher:
         generation.is_processed = bool(
             self._processors and self._processors.want(request.params, request.prompt_token_ids)
         )
-        sequence = Sequence(request.prompt_token_ids.copy(), request.cache_salt)
+        sequence = Sequence(request.prompt_token_ids.copy(), request.cache_salt, spans=request.spans)
         if request.params.use_beam_search:
             self.scheduler.add(BeamJob(generation, self.scheduler, sequence))
         else:
@@ -96,6 +96,7 @@ class Batcher:
             state_slots=np.array([one.state for one in sequences], np.int32) if layout.has_state else None,
             snapshots=_snapshots(plan) if layout.has_state else (),
             long_rope=np.array([one.is_long for one in sequences], np.int32) if layout.rope_switch else None,
+            spans=_spans(plan),
             draws=draws,
             scorings=scorings,
             returned_rows=[chunk.to_process[0].row for chunk in plan.chunks if chunk.to_process],
@@ -213,6 +214,15 @@ def _snapshots(plan: Plan) -> tuple[tuple[int, int], ...]:
         for chunk in plan.chunks
         for length, slot in chunk.sequence.snapshots.items()
         if length > chunk.start
+    )
+
+
+def _spans(plan: Plan) -> tuple[tuple[int, int], ...]:
+    return tuple(
+        (chunk.first_row + span.start - chunk.start, chunk.first_row + span.stop - chunk.start)
+        for chunk in plan.chunks
+        for span in chunk.sequence.spans
+        if chunk.start <= span.start < chunk.stop
     )
 
 
