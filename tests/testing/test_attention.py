@@ -5,7 +5,7 @@ import torch
 from core_engine.plugin import AttentionSpec, features
 from core_engine.registry import discover
 from core_engine.testing import assert_conforms
-from core_engine.testing.attention.layout import Chunk, make_batch
+from core_engine.trials.attention.layout import Chunk, make_batch
 from core_engine_builtin.reference.attention import ReferenceAttention
 
 from tests.testing.authoring import first_failure, run_kit, template
