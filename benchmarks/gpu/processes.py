@@ -21,7 +21,8 @@ def python(*arguments: str, deadline: float, settings: Mapping[str, str]) -> sub
     """None if it had not finished by `deadline`, on the monotonic clock."""
     if (left := deadline - time.monotonic()) <= 0:
         return None
-    environment = {**os.environ, "HF_HUB_OFFLINE": "1", **settings}
+    # One test is of the self-test. Elsewhere its compilations would only use up the time.
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "CORE_ENGINE_SKIP_SELF_TEST": "1", **settings}
     try:
         return subprocess.run(
             [sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=left

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from core_engine.runner.forward import Forward
-from core_engine.runner.self_tests import SKIP_VARIABLE
 
 from tests.card.environment import NAME
 from tests.card.state import CARD
@@ -17,11 +16,6 @@ def pytest_terminal_summary(terminalreporter):
 
 
 @pytest.fixture
-def self_tested():
-    """Asks for the self-test, which other tests go without."""
-
-
-@pytest.fixture
 def without_arithmetic():
     with CARD.only_counting():
         yield
@@ -29,8 +23,6 @@ def without_arithmetic():
 
 @pytest.fixture(autouse=True)
 def on_the_stand_in(request, monkeypatch):
-    if "self_tested" not in request.fixturenames:  # the interpreter would take minutes for each model
-        monkeypatch.setenv(SKIP_VARIABLE, "1")
     # Recording runs each size twice on padding alone, which is more arithmetic than most tests have of their own.
     monkeypatch.setattr(Forward, "record_start_up_sizes", CARD.only_counting()(Forward.record_start_up_sizes))
     if any(part in request.node.name for part in NOT_ABOUT_NUMBERS):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from core_engine import ConfigError, PluginError
+from core_engine import ConfigError
 from core_engine.contracts.step import BlockCopy, Draw, DrawSettings, Scoring
 from core_engine.plugin import DeviceSpec
 from core_engine.runner import runner
@@ -116,23 +116,3 @@ def test_weights_that_do_not_fit_are_refused_with_the_remedies(llama):
 
     with pytest.raises(ConfigError, match=r"do not fit.*quantized"):
         Driver(llama, kernels=Full)
-
-
-class ForgetsTheWindow(ReferenceAttention):
-    def __init__(self, *, spec):
-        super().__init__(spec=replace(spec, sliding_window=None))
-
-
-class BuiltForAnotherCard(ReferenceAttention):
-    def run(self, **_):
-        raise RuntimeError("no kernel image is available")
-
-
-@pytest.mark.parametrize(
-    ("backend", "cause"), [(ForgetsTheWindow, "differs from the reference"), (BuiltForAnotherCard, "no kernel image")]
-)
-def test_a_broken_attention_backend_is_refused_before_weights_are_read(tmp_path, backend, cause):
-    folder = tiny_checkpoint(tmp_path, "mistral", sliding_window=6)
-    (folder / "model.safetensors").unlink()
-    with pytest.raises(PluginError, match=f"{backend.__name__}.*{cause}"):
-        Driver(folder, attention=backend)

@@ -71,6 +71,7 @@ KERNELS = {
 }
 ATTENTION = {
     "NaN": ("llama", after("run", "a.out.fill_(torch.nan)")),
+    "an exception": ("llama", after("run", "raise RuntimeError('no kernel image')")),
     "the first block alone": ("llama", before("plan", "a.batch.block_tables[:, 1:] = a.batch.block_tables[:, :1]")),
     "blocks taken for neighbours": ("llama", before("plan", "a.batch.block_tables.sort()")),
     "a copy that is not made": ("llama", before("copy_blocks", "return")),

@@ -14,6 +14,8 @@ from tests.registry.site import ACME
 from tests.self_tests import faults
 from tests.tiny import tiny_checkpoint
 
+pytestmark = pytest.mark.usefixtures("self_tested")
+
 SMALL = {"max_model_len": 32, "max_num_seqs": 2, "max_num_batched_tokens": 8, "num_gpu_blocks_override": 8}
 WRONG = {
     "kernels": faults.KERNELS["NaN"][1],

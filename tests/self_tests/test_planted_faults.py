@@ -11,6 +11,8 @@ from transformers import AutoConfig
 from tests.self_tests import faults
 from tests.tiny import tiny_tokenizer
 
+pytestmark = pytest.mark.usefixtures("self_tested")
+
 SIZES = {"vocab_size": 5003, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 4, "dtype": "float32"}
 SIZES |= {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64, "max_position_embeddings": 4096}
 SETTINGS = {
@@ -59,7 +61,7 @@ def test_attention(site, models, model_type, source):
     site.plugin(source=source, features=EVERYTHING)
     with refused("attention") as caught:
         LLM(models[model_type], **REFERENCE | {"attention_backend": "mine"})
-    caught.match("values are wrong")
+    caught.match("values are wrong|no kernel image")
 
 
 @pytest.mark.parametrize(("fault", "outcome"), [("pass", ConfigError), (faults.NO_SPANS, PluginError)])

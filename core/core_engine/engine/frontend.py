@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from core_engine.collector import importing_libraries
 from core_engine.config.sampling import SamplingParams
 from core_engine.contracts.errors import RequestError
 from core_engine.logs import show_logs
@@ -25,7 +26,8 @@ class Frontend:
 
         args = engine_args(model=model, **options)
         show_logs()
-        from core_engine.engine.engine import Engine  # heavy, and so not imported with the package
+        with importing_libraries():
+            from core_engine.engine.engine import Engine  # heavy, and so not imported with the package
 
         self.engine = Engine(args)
         self._close = weakref.finalize(self, self.engine.close)

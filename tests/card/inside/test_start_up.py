@@ -7,6 +7,7 @@ from core_engine_builtin.triton.attention import TritonAttention
 from tests.gpu.test_generation import generate, prompts_of
 from tests.registry.conftest import site  # noqa: F401
 from tests.self_tests import faults
+from tests.self_tests.conftest import self_tested  # noqa: F401
 from tests.tiny import tiny_checkpoint
 
 SMALL = {"max_model_len": 32, "max_num_seqs": 1, "max_num_batched_tokens": 4, "num_gpu_blocks_override": 4}

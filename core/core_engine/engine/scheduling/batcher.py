@@ -1,8 +1,7 @@
 """Turns one replica's requests into steps, and the steps' results into outputs. It has no threads and no model."""
 
 from dataclasses import replace
-from functools import partial
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -19,16 +18,16 @@ from core_engine.engine.scheduling.job import Chunk, Plan
 from core_engine.engine.scheduling.sampling import SampleJob
 from core_engine.engine.scheduling.scheduler import Scheduler
 from core_engine.engine.structured.masks import MaskStream
-from core_engine.runner.sampling import result_of
-from core_engine.runner.sampling.host import draw_processed
-from core_engine.runner.sampling.processors import Processors
+
+if TYPE_CHECKING:
+    from core_engine.runner.sampling.processors import Processors
 
 Delivery = tuple[Request, RequestOutput | EngineError]
 
 
 class Batcher:
     def __init__(
-        self, scheduler: Scheduler, detokenizer: Detokenizer, dtype: str, processors: Processors | None = None
+        self, scheduler: Scheduler, detokenizer: Detokenizer, dtype: str, processors: "Processors | None" = None
     ) -> None:
         self.scheduler = scheduler
         self._processors = processors
@@ -153,18 +152,12 @@ class Batcher:
 
     def _advance_processed(self, job: DecodingJob, chunk: Chunk, result: StepResult) -> int:
         """With draws of its own in place of the worker's."""
-        processors, request, completion = (
-            cast(Processors, self._processors),
-            job.request,
-            job.completion(chunk.sequence),
-        )
-        process = partial(
-            processors.process, completion, request.params, request.prompt_token_ids, completion.token_ids
-        )
-        outcomes = draw_processed(result.logits[chunk.to_process[0].row], chunk.to_process, process)
-        chunk.draws = range(len(outcomes))
-        generated = job.advance(chunk, result_of(outcomes))
-        if completion.finish_reason or len(outcomes) > 1:
+        processors, completion = cast("Processors", self._processors), job.completion(chunk.sequence)
+        request, draws = job.request, chunk.to_process
+        logits, tokens = result.logits[draws[0].row], (request.prompt_token_ids, completion.token_ids)
+        chunk.draws = range(len(draws))
+        generated = job.advance(chunk, processors.draw(completion, request.params, *tokens, logits, draws))
+        if completion.finish_reason or len(draws) > 1:
             processors.release(completion)
         return generated
 

@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,9 @@ from torch import Tensor
 from core_engine.config.sampling import SamplingParams
 from core_engine.contracts.errors import ConfigError, RequestError
 from core_engine.contracts.logits import LogitsContext, LogitsProcessor, LogitsProcRequestState
-from core_engine.runner.sampling.host import Row
+from core_engine.contracts.step import Draw, StepResult
+from core_engine.runner.sampling import result_of
+from core_engine.runner.sampling.host import Row, draw_processed
 
 _SPARE_SLOT = 0
 """Where a new request is shown to the processors, to learn whether any wants it."""
@@ -72,7 +75,19 @@ class Processors:
         except RequestError:
             return True  # to fail where the request can be told
 
-    def process(
+    def draw(
+        self,
+        sequence: Hashable,
+        params: SamplingParams,
+        prompt: Sequence[int],
+        output: Sequence[int],
+        logits: Row,
+        draws: Sequence[Draw],
+    ) -> StepResult:
+        """Raises RequestError if a processor fails."""
+        return result_of(draw_processed(logits, draws, partial(self._process, sequence, params, prompt, output)))
+
+    def _process(
         self, sequence: Hashable, params: SamplingParams, prompt: Sequence[int], output: Sequence[int], row: Row
     ) -> Row:
         """What was minus infinity stays so, or a grammar would be handed a token that it does not allow."""
