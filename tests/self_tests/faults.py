@@ -71,6 +71,7 @@ KERNELS = {
 }
 ATTENTION = {
     "NaN": ("llama", after("run", "a.out.fill_(torch.nan)")),
+    "an exception": ("llama", after("run", "raise RuntimeError('no kernel image')")),
     "the first block alone": ("llama", before("plan", "a.batch.block_tables[:, 1:] = a.batch.block_tables[:, :1]")),
     "blocks taken for neighbours": ("llama", before("plan", "a.batch.block_tables.sort()")),
     "a copy that is not made": ("llama", before("copy_blocks", "return")),
@@ -86,6 +87,7 @@ ATTENTION = {
     "a cap that is ignored": ("gemma2", with_spec("soft_cap=None")),
     "sinks that are ignored": ("gpt_oss", before("run", "a.sinks = None")),
 }
+NO_SPANS = "a.batch = dataclasses.replace(a.batch, last_visible=None)"
 WORKERS = {
     "a replay that does nothing": after("capture", "result = lambda: None"),
     "a capture that raises": after("capture", "raise RuntimeError('out of graphs')"),

@@ -107,6 +107,8 @@ class Step:
     """[sequences], with LoRA adapters: the slot of each one's, or 0."""
     adapter_loads: Sequence[tuple[int, AdapterWeights]] = ()
     """(slot, adapter) pairs, loaded before the step runs."""
+    spans: tuple[tuple[int, int], ...] = ()
+    """(first row, row after the last) pairs. In `bidirectional` layers, the rows of a span all see each other."""
     draws: Sequence[Draw] = ()
     scorings: Sequence[Scoring] = ()
     returned_rows: Sequence[int] = ()

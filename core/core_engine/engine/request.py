@@ -32,6 +32,8 @@ class Request:
     cache_salt: str = ""
     adapter: Adapter | None = None
     processed_logprobs: bool = False
+    spans: tuple[range, ...] = ()
+    """The runs of the prompt that attend both ways, in order. None is longer than the model's `longest_span`."""
     stream: bool = False
     arrival_time: float = field(default_factory=time.monotonic)
 

@@ -126,6 +126,7 @@ def _padded(step: Step, size: int) -> Step:
         state_slots=None if step.state_slots is None else np.concatenate([step.state_slots, zeros]),
         snapshots=step.snapshots,
         adapter_slots=None if step.adapter_slots is None else np.concatenate([step.adapter_slots, zeros]),
+        spans=step.spans,
         long_rope=None if step.long_rope is None else np.concatenate([step.long_rope, zeros]),
     )
 

@@ -1,8 +1,7 @@
 """Turns one replica's requests into steps, and the steps' results into outputs. It has no threads and no model."""
 
 from dataclasses import replace
-from functools import partial
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -19,16 +18,16 @@ from core_engine.engine.scheduling.job import Chunk, Plan
 from core_engine.engine.scheduling.sampling import SampleJob
 from core_engine.engine.scheduling.scheduler import Scheduler
 from core_engine.engine.structured.masks import MaskStream
-from core_engine.runner.sampling import result_of
-from core_engine.runner.sampling.host import draw_processed
-from core_engine.runner.sampling.processors import Processors
+
+if TYPE_CHECKING:
+    from core_engine.runner.sampling.processors import Processors
 
 Delivery = tuple[Request, RequestOutput | EngineError]
 
 
 class Batcher:
     def __init__(
-        self, scheduler: Scheduler, detokenizer: Detokenizer, dtype: str, processors: Processors | None = None
+        self, scheduler: Scheduler, detokenizer: Detokenizer, dtype: str, processors: "Processors | None" = None
     ) -> None:
         self.scheduler = scheduler
         self._processors = processors
@@ -47,7 +46,8 @@ class Batcher:
         generation.is_processed = bool(
             self._processors and self._processors.want(request.params, request.prompt_token_ids)
         )
-        sequence = Sequence(request.prompt_token_ids.copy(), f"{self._epoch}:{request.cache_salt}", request.adapter)
+        salt = f"{self._epoch}:{request.cache_salt}"
+        sequence = Sequence(request.prompt_token_ids.copy(), salt, request.adapter, spans=request.spans)
         if request.params.use_beam_search:
             self.scheduler.add(BeamJob(generation, self.scheduler, sequence))
         else:
@@ -105,6 +105,7 @@ class Batcher:
             long_rope=np.array([one.is_long for one in sequences], np.int32) if layout.rope_switch else None,
             adapter_slots=None if slots is None else np.array(slots, np.int32),
             adapter_loads=loads,
+            spans=_spans(plan),
             draws=draws,
             scorings=scorings,
             returned_rows=[chunk.to_process[0].row for chunk in plan.chunks if chunk.to_process],
@@ -161,18 +162,12 @@ class Batcher:
 
     def _advance_processed(self, job: DecodingJob, chunk: Chunk, result: StepResult) -> int:
         """With draws of its own in place of the worker's."""
-        processors, request, completion = (
-            cast(Processors, self._processors),
-            job.request,
-            job.completion(chunk.sequence),
-        )
-        process = partial(
-            processors.process, completion, request.params, request.prompt_token_ids, completion.token_ids
-        )
-        outcomes = draw_processed(result.logits[chunk.to_process[0].row], chunk.to_process, process)
-        chunk.draws = range(len(outcomes))
-        generated = job.advance(chunk, result_of(outcomes))
-        if completion.finish_reason or len(outcomes) > 1:
+        processors, completion = cast("Processors", self._processors), job.completion(chunk.sequence)
+        request, draws = job.request, chunk.to_process
+        logits, tokens = result.logits[draws[0].row], (request.prompt_token_ids, completion.token_ids)
+        chunk.draws = range(len(draws))
+        generated = job.advance(chunk, processors.draw(completion, request.params, *tokens, logits, draws))
+        if completion.finish_reason or len(draws) > 1:
             processors.release(completion)
         return generated
 
@@ -222,6 +217,15 @@ def _snapshots(plan: Plan) -> tuple[tuple[int, int], ...]:
         for chunk in plan.chunks
         for length, slot in chunk.sequence.snapshots.items()
         if length > chunk.start
+    )
+
+
+def _spans(plan: Plan) -> tuple[tuple[int, int], ...]:
+    return tuple(
+        (chunk.first_row + span.start - chunk.start, chunk.first_row + span.stop - chunk.start)
+        for chunk in plan.chunks
+        for span in chunk.sequence.spans
+        if chunk.start <= span.start < chunk.stop
     )
 
 
