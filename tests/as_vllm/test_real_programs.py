@@ -7,18 +7,14 @@ use instead.
 import json
 import os
 import shutil
-import site
-import subprocess
 import sys
-import sysconfig
-import venv
-from importlib.metadata import version
 from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.distributed.hosts import kill_tree, wait_for
+from tests.outside import environment_with
 
 pytestmark = pytest.mark.slow
 
@@ -42,13 +38,7 @@ QUESTIONS = [
 def python(tmp_path_factory):
     if ready := os.environ.get("VLLM_CALLERS"):
         return Path(ready) / "bin/python"
-    folder = tmp_path_factory.mktemp("callers")
-    venv.create(folder)
-    packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
-    (packages / "outer.pth").write_text(f"import site; site.addsitedir({site.getsitepackages()[0]!r})\n")
-    wanted = [*PROGRAMS, *OLDER_LIBRARIES, f"torch=={version('torch')}", f"numpy=={version('numpy')}"]
-    subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *wanted], check=True)
-    return folder / "bin/python"
+    return environment_with(tmp_path_factory.mktemp("callers"), [*PROGRAMS, *OLDER_LIBRARIES]) / "bin/python"
 
 
 @pytest.fixture(scope="module")

@@ -29,7 +29,7 @@ class Host:
         """With `beside`, it belongs to that host's user, who may then link the two."""
         tools = all(map(shutil.which, ("unshare", "nsenter", "ip")))
         if not tools or subprocess.run(["unshare", "-rnu", "true"], capture_output=True).returncode:
-            pytest.skip("Ray is started only in a network namespace, and none can be made here")
+            pytest.skip("programs that may call out start only in a network namespace, and none can be made here")
         self.home = Path(tempfile.mkdtemp(prefix="host", dir="/tmp"))  # Ray's socket paths must be short.
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("RAY_") and "proxy" not in k.lower()}
