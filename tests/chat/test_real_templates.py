@@ -1,21 +1,12 @@
 """The templates of real checkpoints, as TRL's wheel ships them, each over a small vocabulary with its own markers."""
 
-import hashlib
 import re
-import subprocess
-import sys
-from tempfile import TemporaryDirectory
-from zipfile import ZipFile
 
 import pytest
 from core_engine import LLM, AsyncLLM
 
 from tests.chat.conversations import Oracle, byte_level, call, prompt_ids, result, save_tokenizer, tool, user
 from tests.server.serving import post, server_thread
-
-RELEASE = "trl==1.20.0"
-WHEEL = "trl-1.20.0-py3-none-any.whl"
-SHA256 = "c9ea686d4376dde9b3d69794d6e587831aa7df471316d52fd09c6ae5720c6f81"
 
 WITH_TOOLS = [
     *("deepseekv4_1_flash", "gemma4", "glm4_7", "gptoss", "lfm2_2_5", "llama3_1", "llama3_2", "mistral_medium_3_5"),
@@ -34,19 +25,6 @@ ORDINARY = [
     [SYSTEM, user("Count."), {"role": "assistant", "content": "one two"}, user("Complete this: List<")],
     [user("Why?"), {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nBecause."}, user("Thanks")],
 ]
-
-
-@pytest.fixture(scope="module")
-def templates(pytestconfig, tmp_path_factory):
-    folder = pytestconfig.cache.mkdir("trl") if hasattr(pytestconfig, "cache") else tmp_path_factory.mktemp("trl")
-    if not (wheel := folder / WHEEL).exists():
-        with TemporaryDirectory(dir=folder) as scratch:  # so that a parallel run never sees half a file
-            subprocess.run([sys.executable, "-m", "pip", "download", "--no-deps", "-qd", scratch, RELEASE], check=True)
-            (folder / scratch / WHEEL).replace(wheel)
-    assert hashlib.sha256(wheel.read_bytes()).hexdigest() == SHA256
-    with ZipFile(wheel) as archive:
-        paths = [path for path in archive.namelist() if path.endswith(".jinja")]
-        return {path.rpartition("/")[2].removesuffix(".jinja"): archive.read(path).decode() for path in paths}
 
 
 @pytest.fixture(scope="module", params=WITH_TOOLS + WITHOUT_TOOLS)

@@ -37,6 +37,7 @@ def make_request(prompt, *, salt="", stream=False, **options):
         params=params,
         max_tokens=params.max_tokens,
         seed=params.seed or 0,
+        vocab_size=VOCABULARY,
         eos_token_ids=frozenset(() if params.ignore_eos else [EOS]),
         cache_salt=salt,
         stream=stream,

@@ -104,10 +104,10 @@ def test_every_spelling_of_a_constraint_is_obeyed(client, constraint):
 def test_a_slow_grammar_stalls_no_other_request(client, monkeypatch):
     real, served_meanwhile = GrammarCompiler.compile, []
 
-    def compile_slowly(self, structured, salt):
+    def compile_slowly(self, structured, *others):
         if structured.regex == "slow":
             served_meanwhile.append(message_both_ways(client, guided_regex="quick")[1])
-        return real(self, structured, salt)
+        return real(self, structured, *others)
 
     monkeypatch.setattr(GrammarCompiler, "compile", compile_slowly)
     assert post(client, PATH, messages=HELLO, guided_regex="slow")["choices"][0]["message"]["content"] == "slow"

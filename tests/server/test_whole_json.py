@@ -38,7 +38,6 @@ def failure(client, path, **body):
         (calls(("strict", '{"unit": "C", "more": 1}')), "'more' is not allowed"),
         (calls(("strict", "{unit: C}")), "cannot be read as JSON"),
         (calls(("strict", '{"unit": "C"}'), ("lax", "{}"), ("strict", '{"unit": 1}')), "enum"),
-        ('<tool_call>{"arguments": {"unit": "K"}, "name": "strict"}</tool_call>', "enum"),
         ('<tool_call>{"name": "strict", "arguments": {"unit": "C', "cannot be read as JSON"),
     ],
 )
@@ -79,7 +78,6 @@ def test_a_strict_schema_that_cannot_be_checked_is_refused(client):
     [
         (TEXT, {"guided_json": {"const": {"unit": "C"}}}),
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": {"unit": "C"}}}}}),
-        (CHAT, {"tools": TOOLS, "tool_choice": "required"}),
     ],
 )
 def test_a_stop_string_that_cuts_json_short_is_an_error(client, path, fields):
@@ -93,9 +91,11 @@ def test_a_stop_token_that_cuts_json_short_is_an_error(client, llm):
     assert "cut the structured output short" in failure(client, TEXT, **INPUT[TEXT], **body)
 
 
-def test_a_stop_string_inside_a_chosen_call_is_an_error(client, model_says):
-    model_says(calls(("lax", '{"unit": "C#F"}')))
-    assert "the stop '#' cut the JSON of a tool call short" in failure(client, CHAT, **ASK, stop="#")
+def test_a_stop_string_does_not_end_a_call_and_a_stop_token_that_does_is_an_error(client, llm):
+    body = ASK | {"tool_choice": "required", "parallel_tool_calls": False}
+    assert post(client, CHAT, **body, stop="unit")["choices"][0]["finish_reason"] == "tool_calls"
+    brace = llm.get_tokenizer().encode("}", add_special_tokens=False)
+    assert "cut a tool call short" in failure(client, CHAT, **body, stop_token_ids=brace)
 
 
 def test_a_stop_string_outside_the_json_does_no_harm(client, model_says):

@@ -1,5 +1,7 @@
 """What a reply is made of. A call's events come together, and `End` is the last."""
 
+import secrets
+import string
 from dataclasses import dataclass
 
 
@@ -44,3 +46,19 @@ class End:
 
 
 Event = Reasoning | Text | CallStart | CallArguments | CallEnd | End
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyNotes:
+    """What the engine knows of a reply beyond its text."""
+
+    markers: tuple[tuple[int, int, int], ...] = ()
+    """The start and the end in the text, and the id, of each marker that was a token. A skipped one has no width."""
+    reasoning_tokens: int = 0
+    cut_short: bool = False
+    """A stop ended an answer that a grammar was holding, before it was whole."""
+
+
+def new_call_id() -> str:
+    """Mistral's templates take back only ids of nine letters and digits."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

@@ -7,8 +7,11 @@ from typing import Any
 from core_engine.contracts.errors import RequestError
 
 Messages = Sequence[Mapping[str, Any]]
+Conversation = list[dict[str, Any]]
 
 USUAL_ROLES = ("system", "user", "assistant", "tool")
+_REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
+"""Clients send one of these, and a template reads one."""
 _OTHER_KNOWN_ROLES = ("developer", "function", "ipython", "model")
 UNSUPPORTED_IN_MESSAGES = {
     "audio": "the engine reads only text",
@@ -27,7 +30,7 @@ def plain_role(role: str) -> str:
     return word.lower() if word.lower() in (*USUAL_ROLES, *_OTHER_KNOWN_ROLES) else word
 
 
-def plain_messages(messages: Messages) -> list[dict[str, Any]]:
+def plain_messages(messages: Messages) -> Conversation:
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError('messages must be a non-empty list of {"role": ..., "content": ...}')
     return [_plain_message(message, number) for number, message in enumerate(messages, 1)]
@@ -42,14 +45,14 @@ def _plain_message(message: Any, number: int) -> dict[str, Any]:
         if fields.get(name):
             raise RequestError(f"{name} is not supported in message {number}: {remedy}")
     role, refusal = plain_role(fields["role"]), fields.pop("refusal", "")
-    content = fields.get("content", "" if role in ("assistant", "tool") else None)
+    content = fields.get("content", "" if role in ("assistant", "tool", "function") else None)
     if isinstance(content, list):
         texts: list[Any] = [isinstance(part, Mapping) and part.get("text", part.get("refusal")) for part in content]
         content = "\n".join(texts) if all(isinstance(text, str) for text in texts) else None
     if not isinstance(content, str) or not isinstance(refusal, str):
         raise RequestError(f"the content of message {number} must be a string or a list of text parts")
-    if "reasoning" in fields:  # replies carry both names, and templates read this one
-        fields.setdefault("reasoning_content", fields["reasoning"])
+    if stated := [fields[name] for name in _REASONING_NAMES if name in fields]:
+        fields = dict.fromkeys(_REASONING_NAMES, stated[0]) | fields
     if calls := fields.pop("tool_calls", None):
         fields["tool_calls"] = _plain_calls(calls, number)
     return fields | {"role": role, "content": content or refusal}

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from core_engine.chat.messages import Messages
+from core_engine.contracts.errors import RequestError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,16 @@ class NamedTool:
 
 
 ToolChoice = Literal["none", "auto", "required"] | NamedTool
+
+
+def tool_choice_of(given: Any) -> ToolChoice:
+    """From OpenAI's form."""
+    if given in ("none", "auto", "required"):
+        return cast(ToolChoice, given)
+    function = given.get("function") if isinstance(given, Mapping) else None
+    if isinstance(function, Mapping) and isinstance(function.get("name"), str):
+        return NamedTool(function["name"])
+    raise RequestError('tool_choice must be "none", "auto", "required" or {"function": {"name": ...}}')
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,16 +9,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from core_engine.chat.control_tokens import ControlTokens
-from core_engine.chat.messages import Messages, plain_messages
+from core_engine.chat.formats.description import CallFormat, first_named
+from core_engine.chat.messages import Conversation, Messages, plain_messages
+from core_engine.chat.roles import in_known_roles
 from core_engine.chat.tools import (
     as_object,
     as_text,
+    calls_as_text,
     one_call_each,
     plain_tool,
-    spell_out,
+    results_as_text,
     takes_tools,
     with_arguments,
     with_every_key,
+    with_guide,
+    writes_calls,
 )
 from core_engine.contracts.errors import RequestError
 
@@ -30,8 +35,6 @@ _REPLY_MARKUP = frozenset(
     + ["[THINK]", "[/THINK]", "<|channel>", "<channel|>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
 )
 """What models write within a reply, and system prompts teach them. It ends no turn, so those two roles may hold it."""
-
-Conversation = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -58,21 +61,21 @@ class ChatTemplates:
     def render(
         self,
         messages: Messages,
-        chat_template: str | None = None,
+        template: str,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        calls: CallFormat | None = None,
     ) -> ChatPrompt:
-        if chat_template is None and not self._tokenizer.chat_template:
-            raise RequestError("this model has no chat template; give one with `chat_template`, or use plain prompts")
+        """`calls` is the model's format, for a template that does not write all of it."""
+        own = calls or first_named("calls", "hermes")
         if not isinstance(tools, list | tuple | None):
             raise RequestError('tools must be a list of {"type": "function", "function": {...}}')
         if not isinstance(add_generation_prompt, int) or not isinstance(continue_final_message, int):
             raise RequestError("add_generation_prompt and continue_final_message must be true or false")
         conversation, variables = plain_messages(messages), self._variables(chat_template_kwargs or {})
         try:
-            template = self._tokenizer.get_chat_template(chat_template, tools)
             control = self._control_tokens(f"{template}{self._tokenizer.chat_template}")
             apply = functools.partial(
                 self._tokenizer.apply_chat_template,
@@ -82,15 +85,15 @@ class ChatTemplates:
                 tokenize=False,
                 **control.guarded(variables),
             )
-            return ChatPrompt(_first_whole(_forms(template, conversation, tools or (), control), apply), control)
+            arrangements = in_known_roles(conversation, template)
+            forms = (form for one in arrangements for form in _forms(template, one, tools or (), control, own))
+            return ChatPrompt(_first_whole(forms, apply), control)
         except RequestError:
             raise
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"the chat template refused these messages: {error}") from error
 
     def _variables(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        if not isinstance(given, Mapping):
-            raise RequestError("chat_template_kwargs must map a template's variables to their values")
         reserved = {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters} - {"documents"}
         if clashes := sorted(reserved & given.keys()):
             raise RequestError(
@@ -100,27 +103,42 @@ class ChatTemplates:
 
 
 def _forms(
-    template: str, messages: Conversation, tools: Sequence[Any], control: ControlTokens
+    template: str, messages: Conversation, tools: Sequence[Any], control: ControlTokens, own: CallFormat
 ) -> Iterator[tuple[Conversation, list[Any] | None]]:
     """The guarded messages and tools in each form that some templates need, the usual one first."""
-    if not re.search("""['"]developer['"]""", template):
-        messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
     offered = control.guarded(list(map(plain_tool, tools)))
-    usual = _guarded(with_arguments(messages, as_object), control)
     if offered and not takes_tools(template):
-        yield spell_out(usual, list(map(dict, offered))), None
+        for form in _forms_of_calls(template, messages, control, own) if writes_calls(template) else ():
+            yield with_guide(form, offered, own), None
+        usual = _guarded(with_arguments(messages, as_object), control)
+        yield with_guide(results_as_text(calls_as_text(usual, own)), offered, own), None
         return
-    has_calls = any("tool_calls" in message for message in messages)
     filled = list(map(with_every_key, offered))
     for each in [offered or None] if filled == offered else [offered, filled]:
-        yield usual, each
-        if has_calls:
-            yield one_call_each(usual), each
-            joined = _guarded(with_arguments(messages, as_text), control)
-            yield joined, each
-            yield [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in joined], each
-            if "tool_calls" not in template:
-                yield spell_out(usual, []), each
+        yield from ((form, each) for form in _forms_of_calls(template, messages, control, own))
+
+
+def _forms_of_calls(
+    template: str, messages: Conversation, control: ControlTokens, own: CallFormat
+) -> Iterator[Conversation]:
+    yield (usual := _guarded(with_arguments(messages, as_object), control))
+    if not any("tool_calls" in message for message in messages):
+        return
+    yield one_call_each(usual)
+    yield one_call_each(list(map(_words_as_thinking, usual)))
+    yield (joined := _guarded(with_arguments(messages, as_text), control))
+    yield [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in joined]
+    if not writes_calls(template):
+        if takes_tools(template):
+            yield calls_as_text(usual, own)
+        yield results_as_text(calls_as_text(usual, own))
+
+
+def _words_as_thinking(message: dict[str, Any]) -> dict[str, Any]:
+    """gpt-oss's template has one place for both, beside a call."""
+    if "tool_calls" not in message or not message.get("thinking") or not message["content"]:
+        return message
+    return message | {"thinking": f"{message['thinking']}\n\n{message['content']}", "content": ""}
 
 
 def _guarded(messages: Conversation, control: ControlTokens) -> Conversation:

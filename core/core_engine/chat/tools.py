@@ -1,28 +1,16 @@
-"""How models write tool calls, and how tools reach a model whose template knows none."""
+"""Tools and earlier calls in the forms that templates need, even a template that knows none."""
 
 import functools
+import hashlib
 import itertools
 import json
+import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
-
-@dataclass(frozen=True)
-class CallFormat:
-    opener: str
-    """What comes before a call. If empty, calls can only begin the reply."""
-    closer: str
-    bare_names: bool = False
-    """A call may be its function's name followed by the arguments."""
-
-
-HERMES = CallFormat("<tool_call>", "</tool_call>")
-MISTRAL = CallFormat("[TOOL_CALLS]", "]", bare_names=True)
-BARE_JSON = CallFormat("", "]")
-"""Llama 3's format, and the one that a forced call is held to."""
-
-PARSERS = {"hermes": HERMES, "llama3_json": BARE_JSON, "mistral": MISTRAL}
+from core_engine.chat.formats.description import CallFormat
+from core_engine.chat.formats.writing import written_calls
+from core_engine.chat.messages import Conversation
 
 
 @functools.lru_cache(8)
@@ -34,15 +22,8 @@ def takes_tools(template: str) -> bool:
     return any(word == "tools" and before != "." for before, word in itertools.pairwise(["", *words]))
 
 
-def format_of(template: str) -> CallFormat | None:
-    """The format that a chat template teaches its model, if it is a known one."""
-    if HERMES.opener in template and "<function=" not in template and "<arg_key>" not in template:  # those hold XML
-        return HERMES
-    if MISTRAL.opener in template:
-        return MISTRAL
-    if "<|start_header_id|>" in template and '"parameters"' in template:
-        return BARE_JSON
-    return None
+def writes_calls(template: str) -> bool:
+    return "tool_calls" in template
 
 
 def plain_tool(tool: Any) -> Any:
@@ -61,11 +42,32 @@ def with_every_key(tool: Any) -> Any:
     return {**tool, "function": {"name": "", "description": "", "parameters": {}, **tool["function"]}}
 
 
-def with_arguments(messages: list[dict[str, Any]], convert: Callable[[Any], Any]) -> list[dict[str, Any]]:
+def with_arguments(messages: Conversation, convert: Callable[[Any], Any]) -> Conversation:
     def converted(call: dict[str, Any]) -> dict[str, Any]:
         return call | {"function": call["function"] | {"arguments": convert(call["function"]["arguments"])}}
 
     return [m | {"tool_calls": list(map(converted, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]
+
+
+def with_ids(messages: Conversation, form: str) -> Conversation:
+    """Clients bring ids of any form. Each gets one that the template takes, and the same in every later request."""
+    renamed: dict[Any, str] = {}
+    numbers = itertools.count()
+
+    def named(call: dict[str, Any]) -> dict[str, Any]:
+        index = str(next(numbers))
+        given = str(call.get("id", index))
+        id = given if re.fullmatch("[A-Za-z0-9]{9}", given) else hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
+        renamed[given] = form.replace("{id}", id).replace("{index}", index).replace("{name}", call["function"]["name"])
+        return call | {"id": renamed[given]}
+
+    def rewritten(message: dict[str, Any]) -> dict[str, Any]:
+        if "tool_calls" in message:
+            return message | {"tool_calls": list(map(named, message["tool_calls"]))}
+        id = renamed.get(str(message.get("tool_call_id")))
+        return message | {"tool_call_id": id} if id else message
+
+    return list(map(rewritten, messages))
 
 
 def as_object(arguments: Any) -> Any:
@@ -80,28 +82,37 @@ def as_text(arguments: Any) -> str:
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
-def spell_out(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For a template that knows no tools: write them, and earlier calls, into the messages in the Hermes format."""
-    spelled = []
-    for from_user, group in itertools.groupby(messages, lambda message: message["role"] in ("user", "tool")):
+def with_guide(messages: Conversation, tools: list[Any], form: CallFormat) -> Conversation:
+    """For a template that knows no tools. They go into the first message, because some refuse a system message."""
+    example = written_calls(form, [{"function": {"name": "the function's name", "arguments": {}}}])
+    listed = json.dumps(tools, ensure_ascii=False)
+    guide = f"You can call these functions:\n<tools>\n{listed}\n</tools>\nTo call one, write:\n{example}"
+    return [messages[0] | {"content": f"{guide}\n\n{messages[0]['content']}"}, *messages[1:]]
+
+
+def calls_as_text(messages: Conversation, form: CallFormat) -> Conversation:
+    def spelled(message: dict[str, Any]) -> dict[str, Any]:
+        parts = [message["content"], written_calls(form, message["tool_calls"])]
+        return {"role": message["role"], "content": "\n".join(filter(None, parts))}
+
+    return [spelled(message) if "tool_calls" in message else message for message in messages]
+
+
+def results_as_text(messages: Conversation, role: str = "tool") -> Conversation:
+    """One user's turn for all that follow a call, because many templates insist that roles alternate."""
+
+    def text(one: dict[str, Any]) -> str:
+        return f"<tool_response>\n{one['content']}\n</tool_response>" if one["role"] == role else str(one["content"])
+
+    spelled: Conversation = []
+    for _, group in itertools.groupby(messages, lambda message: message["role"] in ("user", role)):
         run = list(group)
-        if from_user and any(message["role"] == "tool" for message in run):
-            # One turn for all the results, because many templates insist that roles alternate.
-            spelled.append({"role": "user", "content": "\n".join(map(_spelled_content, run))})
-        else:
-            spelled += [
-                {"role": message["role"], "content": _spelled_content(message)} if "tool_calls" in message else message
-                for message in run
-            ]
-    if tools:
-        example = _tagged("tool_call", {"name": "the function's name", "arguments": {}})
-        guide = f"You can call these functions:\n{_tagged('tools', tools)}\nTo call one, write:\n{example}"
-        # Into the first message, because some templates refuse a system message.
-        spelled[0] = {**spelled[0], "content": f"{guide}\n\n{spelled[0]['content']}"}
+        has_results = any(message["role"] == role for message in run)
+        spelled += [{"role": "user", "content": "\n".join(map(text, run))}] if has_results else run
     return spelled
 
 
-def one_call_each(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def one_call_each(messages: Conversation) -> Conversation:
     """For templates that take one call in a message, as Llama 3's and gpt-oss's do. Its result follows each."""
     singles, waiting = [], messages[::-1]
     while waiting:
@@ -116,18 +127,7 @@ def one_call_each(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         if len(by_id) == len(results) and by_id.keys() == {call.get("id") for call in calls}:
             results = [by_id[id] for id in dict.fromkeys(call.get("id") for call in calls)]
         for place, call in enumerate(calls):
-            singles.append(message | {"tool_calls": [call], "content": "" if place else message["content"]})
+            singles.append(({"role": message["role"], "content": ""} if place else message) | {"tool_calls": [call]})
             singles += results[place : place + 1]
         singles += results[len(calls) :]
     return singles
-
-
-def _spelled_content(message: dict[str, Any]) -> str:
-    if message["role"] == "tool":
-        return f"<tool_response>\n{message['content']}\n</tool_response>"
-    calls = [_tagged("tool_call", call["function"]) for call in message.get("tool_calls", ())]
-    return "\n".join(filter(None, [message["content"], *calls]))
-
-
-def _tagged(tag: str, value: object) -> str:
-    return f"<{tag}>\n{json.dumps(value, ensure_ascii=False)}\n</{tag}>"

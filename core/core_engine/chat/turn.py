@@ -1,17 +1,29 @@
 """From a request to the model's next turn: its prompt, what it is held to, and how its reply is read."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Callable, Mapping
+from copy import copy
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
-from core_engine.chat.grammar import Function, StrictCalls, call_grammar
-from core_engine.chat.parser import ReplyParser
-from core_engine.chat.reader import THINK, Reader
+from core_engine.chat.formats.choice import FormatChooser, ModelFormats
+from core_engine.chat.formats.description import CallFormat, ReasoningFormat, first_named
+from core_engine.chat.formats.markers import Markers
+from core_engine.chat.formats.syntax import Syntax
+from core_engine.chat.functions import Function
+from core_engine.chat.messages import plain_messages
+from core_engine.chat.parser import Reader, ReplyParser
+from core_engine.chat.plan import ReplyParams, plan_reply
+from core_engine.chat.replies import response_template
+from core_engine.chat.replies.reader import FormatReader
+from core_engine.chat.replies.splitter import Part, Splitter
 from core_engine.chat.request import ChatRequest, ChatSettings, NamedTool
 from core_engine.chat.template import ChatPrompt, ChatTemplates
-from core_engine.chat.tools import BARE_JSON, HERMES, PARSERS, CallFormat, format_of, takes_tools
-from core_engine.config.sampling import SamplingParams, StructuredOutputs
+from core_engine.chat.tools import with_ids
+from core_engine.config.sampling import SamplingParams, StructuredOutputs, one_structure
 from core_engine.contracts.errors import RequestError
+
+_KEPT = 8
 
 
 @dataclass(frozen=True)
@@ -30,77 +42,155 @@ class Chat:
         self._tokenizer = tokenizer
         self._settings = settings or ChatSettings()
         self._templates = ChatTemplates(tokenizer)
-        self._special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self._chooser = FormatChooser(self._settings, getattr(tokenizer, "response_template", None))
+        self._formats = functools.lru_cache(_KEPT)(self._choose_formats)
+        self._syntax = functools.lru_cache(_KEPT)(self._make_syntax)
 
     def render(self, request: ChatRequest) -> ChatPrompt:
+        template, messages = self._template(request), plain_messages(request.messages)
+        calls = self._formats(template).calls if request.tools or any("tool_calls" in m for m in messages) else None
+        if calls and calls.ids:
+            messages = with_ids(messages, calls.ids)
+        return self._templates.render(
+            messages,
+            template,
+            tools=request.tools or None,
+            add_generation_prompt=request.add_generation_prompt,
+            continue_final_message=request.continue_final_message,
+            chat_template_kwargs=self._variables(request),
+            calls=calls,
+        )
+
+    def prepare(self, request: ChatRequest, params: SamplingParams, *, or_unread: bool = False) -> Turn:
+        """`params` has the format of the answer, the stops and `thinking_token_budget`.
+
+        With `or_unread`, calls in an unknown format are left in the text, and the request is not refused.
+        """
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"sampling parameters must be a SamplingParams, not {type(params).__name__}")
+        prompt, formats = self.render(request), self._formats(self._template(request))
+        answer = None if params.structured_outputs is None else one_structure(params.structured_outputs)
+        is_unknown = not (formats.calls or formats.response_template or answer) and request.tool_choice == "auto"
+        functions = {} if is_unknown and or_unread else _offered(request, answer)
+        is_forced = bool(functions) and request.tool_choice != "auto"
+        is_held = is_forced or answer is not None
+        own_template = None if is_held else formats.response_template
+        calls = _call_format(formats, is_held=is_held) if functions and not own_template else None
+
+        syntax = self._syntax(formats.reasoning, calls, tuple(functions), response_template.markup_of(own_template))
+        begun = _begun(request, prompt, formats.reasoning)
+        splitter = _after(begun, syntax, is_held=is_held)
+        may_reason = formats.reasons and self._variables(request).get("enable_thinking") is not False and not begun
+        if is_held and splitter.part is Part.START and not may_reason:
+            splitter.part = Part.ANSWER
+        several = request.parallel_tool_calls and not isinstance(request.tool_choice, NamedTool)
+        closing_ids = self._tokenizer.encode(formats.reasoning.close, add_special_tokens=False)
+        plan = plan_reply(
+            splitter,
+            tuple(functions.values()) if calls else (),
+            None if is_forced else answer,
+            closing_ids,
+            several=several,
+            lazy=not is_held,
+        )
+
+        def parser() -> ReplyParser:
+            reader: Reader = FormatReader(copy(splitter), functions)
+            if own_template:
+                reader = response_template.TemplateReader(own_template, begun, syntax.markers, functions)
+            return ReplyParser(reader, syntax.markers, functions, several=several)
+
+        planned = ReplyParams(plan=plan)
+        vars(planned).update(vars(params), plan=plan, structured_outputs=None if plan.grammar else answer)
+        return Turn(prompt, planned, parser)
+
+    def _variables(self, request: ChatRequest) -> dict[str, Any]:
+        if not isinstance(request.chat_template_kwargs, Mapping):
+            raise RequestError("chat_template_kwargs must map a template's variables to their values")
         variables = dict(request.chat_template_kwargs)
         if request.enable_thinking is not None:
             variables.setdefault("enable_thinking", request.enable_thinking)
         if request.reasoning_effort:
             variables.setdefault("reasoning_effort", request.reasoning_effort)
             variables.setdefault("enable_thinking", request.reasoning_effort != "none")
-        return self._templates.render(
-            request.messages,
-            chat_template=self._template(request),
-            tools=request.tools or None,
-            add_generation_prompt=request.add_generation_prompt,
-            continue_final_message=request.continue_final_message,
-            chat_template_kwargs={**self._settings.default_chat_template_kwargs, **variables},
-        )
-
-    def prepare(self, request: ChatRequest, params: SamplingParams) -> Turn:
-        """`params` has the format of the answer, the stops and `thinking_token_budget`."""
-        functions = [Function.of(tool) for tool in request.tools]
-        calls, structure = self._constraints(request, functions, params.structured_outputs)
-        strict = StrictCalls(functions) if calls and not structure and any(f.strict for f in functions) else None
-        prompt = self.render(request)
-        thinking = False if structure else prompt.text.rstrip().endswith(THINK) or None
-        params = replace(params, structured_outputs=structure)
-        if ({THINK, calls.opener} if calls else {THINK}) & self._special:
-            params.skip_special_tokens = False
-
-        def parser() -> ReplyParser:
-            reader = Reader(thinking=thinking, call_format=calls, tool_names={f.name for f in functions})
-            return ReplyParser(reader, strict, request.parallel_tool_calls, lambda t: len(self._tokenizer.tokenize(t)))
-
-        return Turn(prompt, params, parser)
-
-    def _constraints(
-        self, request: ChatRequest, functions: list[Function], structure: Any
-    ) -> tuple[CallFormat | None, StructuredOutputs | None]:
-        choice, several = request.tool_choice, request.parallel_tool_calls
-        if choice == "none" or (choice == "auto" and not functions):
-            return None, structure
-        if structure and structure.json is None and not structure.json_object:
-            raise RequestError("tool calls can be combined only with JSON output; set tool_choice to 'none'")
-        if choice == "auto":
-            if structure is None:
-                return self._native_call_format(request), None
-            schema = {"type": "object"} if structure.json_object else structure.json
-            return BARE_JSON, StructuredOutputs(grammar=call_grammar(functions, several=several, or_answer=schema))
-        if isinstance(choice, NamedTool):
-            functions, several = [function for function in functions if function.name == choice.name], False
-            if not functions:
-                raise RequestError(f"tool_choice names the function {choice.name!r}, which is not among the tools")
-        if not functions:
-            raise RequestError("tool_choice 'required' needs at least one tool")
-        return BARE_JSON, StructuredOutputs(grammar=call_grammar(functions, several=several))
-
-    def _native_call_format(self, request: ChatRequest) -> CallFormat:
-        if self._settings.tool_call_parser:
-            return PARSERS[self._settings.tool_call_parser]
-        template = self._template(request)
-        if call_format := (format_of(template) if takes_tools(template) else HERMES):
-            return call_format
-        raise RequestError(
-            "tool_choice 'auto' needs to know how this model writes calls, and its template shows no known format; "
-            "use 'required' or name a function, or start the server with --tool-call-parser"
-        )
+        return {**self._settings.default_chat_template_kwargs, **variables}
 
     def _template(self, request: ChatRequest) -> str:
         given = request.chat_template or self._settings.chat_template
+        if not isinstance(given, str | None):
+            raise RequestError(f"chat_template must be a template's text or name, not {type(given).__name__}")
         try:
             return str(self._tokenizer.get_chat_template(given, request.tools or None))
         except ValueError as error:
-            remedy = "start the server with --chat-template, or use /v1/completions"
+            remedy = "give one with `chat_template` (--chat-template), or use plain prompts (/v1/completions)"
             raise RequestError(f"this model has no chat template; {remedy}") from error
+
+    def _choose_formats(self, template: str) -> ModelFormats:
+        def render(messages: Any, tools: Any) -> str:
+            return self._templates.render(messages, template, tools, add_generation_prompt=False).text
+
+        return self._chooser.choose(template, render)
+
+    def _make_syntax(
+        self, reasoning: ReasoningFormat, calls: CallFormat | None, names: tuple[str, ...], other_markup: str
+    ) -> Syntax:
+        markers = Markers.among(self._tokenizer.added_tokens_decoder, [*_patterns(reasoning, calls), other_markup])
+        return Syntax(markers, reasoning, calls, names).compiled()
+
+
+def _offered(request: ChatRequest, answer: StructuredOutputs | None) -> dict[str, Function]:
+    """The functions that the model may call. A call that the request demands must fit its schema."""
+    choice = request.tool_choice
+    if choice == "none" or (choice == "auto" and not request.tools):
+        return {}
+    if answer and answer.json is None and not answer.json_object:
+        raise RequestError("tool calls can be combined only with JSON output; set tool_choice to 'none'")
+    functions = {one.name: one for one in (Function.of(tool, strict=choice != "auto") for tool in request.tools or ())}
+    if isinstance(choice, NamedTool):
+        if choice.name not in functions:
+            raise RequestError(f"tool_choice names the function {choice.name!r}, which is not among the tools")
+        return {choice.name: functions[choice.name]}
+    if not functions:
+        raise RequestError("tool_choice 'required' needs at least one tool")
+    return functions
+
+
+def _call_format(formats: ModelFormats, *, is_held: bool) -> CallFormat:
+    if formats.calls is None and not is_held:
+        raise RequestError(
+            "tool_choice 'auto' needs to know how this model writes calls, and its template shows no known format; "
+            "use 'required' or name a function, or name the format with --tool-call-parser"
+        )
+    return formats.calls or first_named("calls", "xlam")
+
+
+def _patterns(*formats: ReasoningFormat | CallFormat | None) -> tuple[str, ...]:
+    values = [value for one in formats if one for value in astuple(replace(one, names=(), seen_in=()))]
+    return tuple(text for value in values for text in (value if isinstance(value, tuple) else [str(value)]))
+
+
+def _begun(request: ChatRequest, prompt: ChatPrompt, reasoning: ReasoningFormat) -> str:
+    """The part of the reply that the prompt holds: a prefill, or a template's own opening of the reasoning."""
+    opened, closed = reasoning.open.strip(), reasoning.close.strip()
+    prefill = plain_messages(request.messages[-1:])[0]["content"] if request.continue_final_message else ""
+    if opened in prefill:
+        return str(prefill)
+    before = prompt.text.rstrip().removesuffix(prefill.strip()).rstrip()
+    if before.endswith(opened):
+        return opened + prefill
+    # Harmony closes every message, and not only reasoning, with the same marker.
+    return opened + closed + prefill if before.endswith(closed) and not reasoning.then else prefill
+
+
+def _after(begun: str, syntax: Syntax, *, is_held: bool) -> Splitter:
+    """A prefill may end in the opening of a call, up to its name. Any other call in it is text."""
+    marked = syntax.markers.marked(begun)
+    if syntax.calls and begun:
+        calling = Splitter(syntax, Part.START)
+        calling.feed(marked)
+        if calling.part is Part.CALLS and syntax.first_head.fullmatch(calling.unread, partial=True):
+            return replace(calling, space="")
+    prefilled = Splitter(replace(syntax, calls=None), Part.START)
+    prefilled.feed(marked, last=True)
+    trims = prefilled.trims and prefilled.fresh
+    return replace(prefilled, syntax=syntax, plain_answer=is_held, trims=trims, unread="")

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
+from core_engine.chat.formats.description import named, names_of
 from core_engine.chat.request import ChatSettings
 from core_engine.cli.engine_flags import spellings
 from core_engine.contracts.errors import ConfigError
@@ -18,11 +19,18 @@ def add_chat_arguments(parser: ArgumentParser) -> None:
 
     flag("chat_template", "A Jinja file, or the template itself, in place of the model's.", metavar="TEMPLATE")
     flag("default_chat_template_kwargs", "The template's variables, unless a request sets them.", metavar="JSON")
-    flag("tool_call_parser", "Default: chosen from the template.", choices=("hermes", "llama3_json", "mistral"))
-    flag("reasoning_parser", "Default: chosen from the template.", choices=("deepseek_r1", "qwen3"))
+    flag("tool_call_parser", _choices("calls"), metavar="NAME")
+    flag("reasoning_parser", _choices("reasoning"), metavar="NAME")
+
+
+def _choices(kind: str) -> str:
+    return f"A file that describes a format, or one of {', '.join(names_of(kind))}. Default: chosen from the template."
 
 
 def chat_settings(args: Namespace) -> ChatSettings:
+    for kind, name in (("calls", args.tool_call_parser), ("reasoning", args.reasoning_parser)):
+        if name is not None:
+            named(kind, name)  # a slip is reported before the model loads
     return ChatSettings(
         chat_template=None if args.chat_template is None else _chat_template(args.chat_template),
         default_chat_template_kwargs=_variables(args.default_chat_template_kwargs or "{}"),

@@ -29,6 +29,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "repetition_penalty": {"type": float, "help": "Above 1 discourages tokens of the prompt and the output."},
     "stop": {"action": "append", "metavar": "TEXT", "help": "Stop at this text. May be repeated."},
     "ignore_eos": {"action": "store_true", "default": None, "help": "Go on past the end-of-text token."},
+    "thinking_token_budget": {"type": int, "help": "In a chat, close the reasoning after this many tokens."},
     "structured_outputs": {"type": _json, "metavar": "JSON", "help": 'Such as {"choice": ["yes", "no"]}.'},
 }
 

@@ -76,6 +76,7 @@ class SamplingParams:
     detokenize: bool = True
     structured_outputs: StructuredOutputs | Mapping[str, Any] | None = None
     thinking_token_budget: int | None = None
+    """In a chat, reasoning is closed after this many tokens."""
 
 
 def checked(params: SamplingParams, vocab_size: int) -> SamplingParams:
@@ -132,6 +133,7 @@ def _check_numbers(params: SamplingParams, vocab_size: int) -> None:
     if params.top_p == 0:  # the likeliest token is always kept
         params.temperature, params.top_p = 0.0, 1.0
     params.seed = None if params.seed == NO_SEED else params.seed
+    params.thinking_token_budget = None if params.thinking_token_budget == -1 else params.thinking_token_budget
     params.top_k = params.top_k if 0 < params.top_k < vocab_size else 0
     for name in _FLAGS:
         if getattr(params, name) not in (True, False):
@@ -170,10 +172,10 @@ def _check_collections(params: SamplingParams, vocab_size: int) -> None:
     params.logit_bias = dict(zip(token_ids("logit_bias", keys, vocab_size), values, strict=True))
 
     if params.structured_outputs is not None:
-        params.structured_outputs = _structured(params.structured_outputs)
+        params.structured_outputs = one_structure(params.structured_outputs)
 
 
-def _structured(value: Any) -> StructuredOutputs:
+def one_structure(value: Any) -> StructuredOutputs:
     forms = [field.name for field in fields(StructuredOutputs)]
     given = vars(value) if isinstance(value, StructuredOutputs) else value
     if isinstance(given, Mapping):

@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 
+from core_engine.chat.plan import ReplyParams
+from core_engine.chat.turn import Chat
 from core_engine.config.args import EngineArgs
 from core_engine.config.sampling import NO_SEED, SamplingParams, checked
 from core_engine.contracts.errors import EngineError, RequestError
@@ -46,11 +48,13 @@ class Engine:
         self.sampling_defaults = started.sampling_defaults
         self.max_model_len = started.max_model_len
         self.prompts = Prompts(self.tokenizer, self.model.vocab_size, self.max_model_len)
+        self.chat = Chat(self.tokenizer)
         self.failure: EngineError | None = None
         self._layout, self._num_blocks = started.layout, started.num_blocks
         self._max_sequences = started.setup.max_sequences
         eos_token_ids = {*self.model.eos_token_ids, self.tokenizer.eos_token_id}
         self._eos_token_ids = frozenset(id for id in eos_token_ids if id is not None and id < self.model.vocab_size)
+        self._special_ids = {one.content: id for id, one in self.tokenizer.added_tokens_decoder.items() if one.special}
         self._pid = os.getpid()
         self._seeds = random.Random(None if args.seed == NO_SEED else args.seed)
         self._numbers = itertools.count()
@@ -87,6 +91,13 @@ class Engine:
     ) -> Request:
         """Check and tokenize a request. One that passes fits the cache."""
         params = checked(params, self.model.vocab_size)
+        plan = params.plan if isinstance(params, ReplyParams) else None
+        if plan is None and params.thinking_token_budget is not None:
+            raise RequestError("thinking_token_budget needs a conversation, whose template shows where reasoning ends")
+        if plan and plan.grammar and not plan.lazy and (params.ignore_eos or params.min_tokens):
+            raise RequestError("a structured output ends when it is complete; leave out ignore_eos and min_tokens")
+        if plan and plan.grammar and not params.detokenize:
+            raise RequestError("tools and structured output in a chat need the text; set detokenize=True")
         keep = params.truncate_prompt_tokens
         read = self.prompts.read(prompt, truncating=keep is not None)
         ids = read.token_ids
@@ -110,7 +121,9 @@ class Engine:
             params=params,
             max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
-            eos_token_ids=frozenset() if params.ignore_eos else self._eos_token_ids,
+            vocab_size=self.model.vocab_size,
+            eos_token_ids=frozenset() if params.ignore_eos else self._eos_token_ids.union(plan.end_ids if plan else ()),
+            stop_tokens={self._special_ids[stop]: stop for stop in params.stop or () if stop in self._special_ids},
             cache_salt=read.cache_salt,
             stream=stream,
         )

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from core_engine.chat.messages import Messages
+from core_engine.chat.request import ChatRequest, ChatSettings, tool_choice_of
 from core_engine.config.aliases import current_names
 from core_engine.contracts.errors import EngineError, RequestError
 from core_engine.engine.blocking import outcomes
@@ -65,29 +67,61 @@ class LLM(Frontend):
         *,
         chat_template: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **vllm_names: Any,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or a list of them, through the model's chat template."""
+        """Answer one conversation, or a list of them, through the model's chat template.
+
+        Each output's `message` has the reply's reasoning, text and calls apart.
+        """
+        from core_engine.chat.parser import message_of
+        from core_engine.chat.turn import Chat
+
+        chat = self.engine.chat
+        if tool_call_parser or reasoning_parser:
+            settings = ChatSettings(tool_call_parser=tool_call_parser, reasoning_parser=reasoning_parser)
+            chat = Chat(self.engine.tokenizer, settings)
+        request = ChatRequest(
+            messages=(),
+            tools=() if tools is None else tools,
+            tool_choice=tool_choice_of(tool_choice),
+            parallel_tool_calls=parallel_tool_calls,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs or {},
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if is_batch else [messages]
+        each = zip(conversations, self._one_each(sampling_params, len(conversations)), strict=True)
+        turns = [chat.prepare(replace(request, messages=one), params, or_unread=True) for one, params in each]
         prompts = [
-            self.engine.prompts.from_chat(
-                conversation,
-                truncating=getattr(params, "truncate_prompt_tokens", None) is not None,
-                chat_template=chat_template,
-                tools=tools,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                chat_template_kwargs=chat_template_kwargs,
-            )
-            for conversation, params in zip(
-                conversations, self._one_each(sampling_params, len(conversations)), strict=True
-            )
+            self.engine.prompts.from_chat(turn.prompt, truncating=turn.params.truncate_prompt_tokens is not None)
+            for turn in turns
         ]
-        return self.generate(prompts, sampling_params, use_tqdm, **vllm_names)
+        results: list[Any]
+        errors: dict[int, EngineError] = {}
+        try:
+            results = self.generate(prompts, [turn.params for turn in turns], use_tqdm, **vllm_names)
+        except EngineError as error:
+            if not getattr(error, "results", None):
+                raise
+            results, errors = list(error.results), dict(error.errors)
+        for index, turn in enumerate(turns):
+            try:
+                for output in results[index].outputs if results[index] else ():
+                    output.message = message_of(turn.parser().feed(output))
+            except RequestError as error:
+                results[index], errors[index] = None, error
+        if errors:
+            raise _batch_error(results, errors)
+        return results
 
 
 def _batch_error(results: list[RequestOutput | None], errors: dict[int, EngineError]) -> EngineError:

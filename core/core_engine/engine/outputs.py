@@ -1,7 +1,9 @@
 """What callers get back. All of it can be pickled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
+from core_engine.chat.events import ReplyNotes
 from core_engine.contracts.errors import EngineError
 
 
@@ -25,6 +27,10 @@ class CompletionOutput:
     """One of "stop", "length" or "abort"; None while it goes on."""
     stop_reason: int | str | None
     """The stop string or the id from `stop_token_ids` that ended it."""
+    message: dict[str, Any] | None = None
+    """From `LLM.chat`: the reply as the assistant's message, with its `content`, `reasoning` and `tool_calls`."""
+    notes: ReplyNotes | None = field(default=None, repr=False)
+    """For the parser of a chat reply."""
 
 
 @dataclass(frozen=True, kw_only=True)

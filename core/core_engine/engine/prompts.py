@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from core_engine.chat.messages import Messages
-from core_engine.chat.template import ChatPrompt, ChatTemplates
+from core_engine.chat.template import ChatPrompt
 from core_engine.config.sampling import token_ids
 from core_engine.contracts.errors import RequestError
 
@@ -25,7 +24,6 @@ class Prompt:
 
 class Prompts:
     def __init__(self, tokenizer: Any, vocab_size: int, max_model_len: int) -> None:
-        self.templates = ChatTemplates(tokenizer)
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
@@ -55,8 +53,7 @@ class Prompts:
             raise RequestError("the prompt is empty; give at least one token")
         return Prompt(text, ids, salt or "")
 
-    def from_chat(self, messages: Messages, *, truncating: bool = False, **options: Any) -> dict[str, Any]:
-        prompt = self.templates.render(messages, **options)
+    def from_chat(self, prompt: ChatPrompt, *, truncating: bool = False) -> dict[str, Any]:
         # The template writes the special tokens that the model expects, BOS included.
         ids = self._encode_prompt(prompt, add_special_tokens=False, truncating=truncating)
         return {"prompt": prompt.text, "prompt_token_ids": ids}

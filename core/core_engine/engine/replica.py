@@ -10,7 +10,6 @@ from functools import partial
 from itertools import groupby
 from queue import Empty, SimpleQueue
 
-from core_engine.config.sampling import StructuredOutputs
 from core_engine.contracts.errors import EngineError
 from core_engine.contracts.executor import Executor
 from core_engine.engine.outputs import EngineStats
@@ -126,13 +125,11 @@ class Replica:
 
     def _add(self, requests: Sequence[Request]) -> None:
         # A batch compiles its grammar once, instead of taking every compiling thread. Key order counts in a schema.
-        for _, alike in groupby(
-            requests, key=lambda request: (request.cache_salt, repr(request.params.structured_outputs))
-        ):
+        for _, alike in groupby(requests, key=lambda request: (request.cache_salt, repr(request.grammar))):
             first = None
             for request in alike:
-                if isinstance(structured := request.params.structured_outputs, StructuredOutputs):
-                    first = first or self._masks.start(structured, request.cache_salt)
+                if any(request.grammar):
+                    first = first or self._masks.start(*request.grammar, request.cache_salt)
                     self._compiling[request] = first.fork()
                     first.state.add_done_callback(partial(self._on_compiled, request))
                 else:

@@ -3,10 +3,14 @@
 import hashlib
 import struct
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import cast
 
-from core_engine.config.sampling import SamplingParams
+from core_engine.chat.constraints.calls import ReplyGrammar
+from core_engine.chat.plan import ReplyParams, ReplyPlan
+from core_engine.config.sampling import SamplingParams, StructuredOutputs
 from core_engine.contracts.step import DrawSettings
 
 
@@ -19,11 +23,26 @@ class Request:
     max_tokens: int
     """The caller's limit, or what the model's length leaves."""
     seed: int
+    vocab_size: int
     eos_token_ids: frozenset[int]
     """Empty with `ignore_eos`."""
+    stop_tokens: Mapping[int, str] = field(default_factory=dict)
+    """The stop strings that are special tokens, which the text may lack."""
     cache_salt: str = ""
     stream: bool = False
     arrival_time: float = field(default_factory=time.monotonic)
+
+    @property
+    def plan(self) -> ReplyPlan | None:
+        """Of a chat's reply."""
+        return self.params.plan if isinstance(self.params, ReplyParams) else None
+
+    @cached_property
+    def grammar(self) -> tuple[StructuredOutputs | None, ReplyGrammar | None]:
+        """A structured output, and the grammar of a chat's reply around it. Either may be missing."""
+        if self.plan and not self.params.structured_outputs:
+            return self.plan.answer, self.plan.grammar
+        return cast(StructuredOutputs | None, self.params.structured_outputs), None
 
     @property
     def width(self) -> int:

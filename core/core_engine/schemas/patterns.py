@@ -59,6 +59,25 @@ def for_grammar(pattern: str) -> list[str]:
     return ["".join(_regular(each)) for each in (tokens, *ahead)]
 
 
+def whole(pattern: str) -> str:
+    """One of `for_grammar`'s patterns, to be matched against all of a text and not searched for."""
+    options: list[list[str]] = [[]]
+    depth = 0
+    for token in (match[0] for match in _TOKEN.finditer(pattern)):
+        depth += _depth_change(token)
+        if token == "|" and not depth:
+            options.append([])
+        else:
+            options[-1].append(token)
+    bodies = [
+        "".join(token for token in option if token not in ("^", "$")).join(
+            "" if anchor in option else f"{_ANY}*" for anchor in "^$"
+        )
+        for option in options
+    ]
+    return "|".join(bodies)
+
+
 def with_lengths(pattern: str, low: int, high: int | None) -> str:
     """A pattern such as `^[a-z]+$`, held to these lengths. Any other is returned as it is."""
     match _tokens(pattern):

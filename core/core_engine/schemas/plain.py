@@ -15,6 +15,8 @@ MAX_SCHEMA_DEPTH = 64
 MAX_SUBSCHEMAS = 100_000
 COMPOSING = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"}
 """Keywords by which other schemas apply to the same value."""
+JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+"""For llguidance. Left free to write whitespace, a small model may write nothing else."""
 
 _ONE_SCHEMA = {"items", "contains", "additionalProperties", "propertyNames", "not", "if", "then", "else"}
 _ONE_SCHEMA |= {"unevaluatedItems", "unevaluatedProperties", "contentSchema"}
@@ -48,9 +50,7 @@ def prepared_schema(schema: Mapping[str, Any] | str) -> str:
         if not isinstance(parsed, Mapping):
             raise TypeError(f"found {type(parsed).__name__}")
         _check_depth(parsed)
-        # Left free to write whitespace, a small model may write nothing else.
-        options = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-        return json.dumps({**parsed, "x-guidance": options | parsed.get("x-guidance", {})}, allow_nan=False)
+        return json.dumps({**parsed, "x-guidance": JSON_OPTIONS | parsed.get("x-guidance", {})}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"the JSON schema is not a usable JSON object: {error}") from error
 

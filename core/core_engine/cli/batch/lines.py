@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from core_engine import AsyncLLM, ConfigError, EngineError, RequestError, RequestOutput, SamplingParams
+from core_engine.chat import request as chat
 from core_engine.engine.prompts import PROMPT_KEYS
 from core_engine.engine.request import Request
 from core_engine.records import Record, decode, read_records
@@ -117,7 +118,8 @@ class LineReader:
         options = {name: given[name] for name in given.keys() & _CHAT}
         if "messages" in given:
             truncating = params.truncate_prompt_tokens is not None
-            prompt |= engine.prompts.from_chat(given["messages"], truncating=truncating, **options)
+            turn = engine.chat.prepare(chat.ChatRequest(messages=given["messages"], **options), params, or_unread=True)
+            prompt, params = prompt | engine.prompts.from_chat(turn.prompt, truncating=truncating), turn.params
         elif options:
             raise RequestError(f'{min(options)} needs "messages" in place of a prompt')
         return engine.prepare(prompt, params)

@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 from os.path import commonprefix
 
+from core_engine.chat.events import ReplyNotes
 from core_engine.contracts.step import Scores
 from core_engine.engine.output.completion import Completion, logprob_table
 from core_engine.engine.output.text import Detokenizer
@@ -83,9 +84,15 @@ class Generation:
         """Whichever completions win, they begin with what all have in common."""
         token_ids = list(commonprefix([completion.token_ids for completion in self.completions]))
         first = self.completions[0].output(0)
+        text, notes = commonprefix([completion.settled_text for completion in self.completions]), first.notes
+        if notes:
+            markers = commonprefix([list(completion.markers) for completion in self.completions])
+            text = text[: min([len(text), *(m[0] for one in self.completions for m in one.markers[len(markers) :])])]
+            notes = ReplyNotes(tuple(markers))
         common = replace(
             first,
-            text=commonprefix([completion.settled_text for completion in self.completions]),
+            text=text,
+            notes=notes,
             token_ids=token_ids,
             logprobs=first.logprobs and first.logprobs[: len(token_ids)],
             cumulative_logprob=None,

@@ -74,9 +74,9 @@ class TextStream:
         return decoded[len(commonprefix([decoded, self.context_text])) :]
 
 
-def find_stop(text: str, checked: int, stops: Sequence[str]) -> tuple[int, str] | None:
-    """The first stop string that ends after the first `checked` characters, and where it starts."""
-    found = [(text.find(stop, max(0, checked - len(stop) + 1)), stop) for stop in stops]
+def find_stop(text: str, checked: int, stops: Sequence[str], start: int = 0) -> tuple[int, str] | None:
+    """The first stop string from `start` on that ends after the first `checked` characters, and where it starts."""
+    found = [(text.find(stop, max(start, checked - len(stop) + 1)), stop) for stop in stops]
     return min((match for match in found if match[0] >= 0), default=None)
 
 

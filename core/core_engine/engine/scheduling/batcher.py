@@ -47,7 +47,7 @@ class Batcher:
         errors = {
             job.request: error
             for job in cast(list[DecodingJob], self.scheduler.running)
-            if job.request.params.structured_outputs
+            if any(job.request.grammar)
             for sequence in job.sequences
             if (masks := job.completion(sequence).masks) and (error := masks.error())
         }

@@ -66,8 +66,8 @@ class DecodingJob(Job):
             uniform=request.uniform(sample, position) if settings.temperature else 0.0,
             history=np.array([*sequence.token_ids, *unconfirmed], np.int32) if settings.penalized else None,
             prompt_length=len(request.prompt_token_ids),
-            banned=request.stop_ids if position < request.params.min_tokens else (),
-            allowed=completion.masks.mask() if completion.masks else None,
+            banned=request.stop_ids if completion.must_go_on(position) else (),
+            allowed=completion.allowed(),
         )
 
     def end(self) -> None:

@@ -23,12 +23,17 @@ class SampleJob(DecodingJob):
         return self.scheduler.cache.layout.blocks_needed(len(self.sequences[0].token_ids))
 
     def drafts(self, limit: int) -> list[int]:
-        if not self.may_guess or len(self._samples) > 1 or self._completion.masks or not self._completion.token_ids:
+        if not self.may_guess or len(self._samples) > 1 or self._completion.is_held or not self._completion.token_ids:
             return []
         return prompt_lookup.guess(self.sequences[0].token_ids, min(limit, self._tokens_left() - 1))
 
     def can_run_ahead(self) -> bool:
-        return not (self.request.draw_settings.penalized or self._completion.masks) and self._tokens_left() > 1
+        completion = self._completion
+        # A draw that a constraint overtakes is made again, and a recurrent state cannot go back for it.
+        may_redraw = completion.reply and completion.reply.is_watched and self.scheduler.cache.layout.has_state
+        return (
+            not (self.request.draw_settings.penalized or completion.is_held or may_redraw) and self._tokens_left() > 1
+        )
 
     def draws(self, chunk: Chunk) -> list[Draw]:
         sequence, first_row = chunk.sequence, chunk.first_row
@@ -45,12 +50,14 @@ class SampleJob(DecodingJob):
     def advance(self, chunk: Chunk, result: StepResult) -> int:
         if len(self._samples) > 1:
             return self._fork(chunk, result)
+        if chunk.token_ids[0] < 0 and self._completion.is_held:  # drawn ahead of the token that began a constraint
+            return 0
         sequence = chunk.sequence
         known = len(sequence.token_ids)
         drafts = chunk.token_ids[known - chunk.start :]
         for number, draft in zip(chunk.draws, [*drafts, None], strict=True):
             self._append(result, number)
-            if self._completion.finish_reason or result.token_ids[number] != draft:
+            if self._completion.finish_reason or self._completion.is_held or result.token_ids[number] != draft:
                 break
         self.scheduler.cache.commit(sequence, len(sequence.token_ids) - 1)
         if self._completion.finish_reason:

@@ -6,9 +6,10 @@ import functools
 import re
 import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,15 +20,19 @@ from core_engine.contracts.step import IntArray
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+    from core_engine.chat.constraints.calls import ReplyGrammar
     from core_engine.config.sampling import StructuredOutputs
     from core_engine.engine.structured.lark import Lark
 
 MAX_GRAMMAR_CHARACTERS = 250_000
+MAX_REPLY_GRAMMAR_CHARACTERS = 2_000_000
 STACK_BYTES_PER_CHARACTER = 2048
 GRAMMARS_KEPT = 16
 TRIAL_SECONDS = 10
 # Recursive GBNF is parsed a character at a time, which takes more of the parser than lexemes do.
 _GBNF_LIMITS = {"step_max_items": 5_000_000, "max_items_in_row": 20_000}
+# Each of hundreds of tools may begin where a call does.
+_REPLY_LIMITS = {"step_max_items": 500_000, "max_items_in_row": 20_000}
 
 
 @dataclass(frozen=True)
@@ -44,16 +49,24 @@ class Grammar:
         self._matcher = matcher
         self._lark = lark
         self._vocabulary = vocabulary
+        self._allowed = vocabulary.text_or_eos
+        if lark.marker_ids:
+            self._allowed = self._allowed | mask_of(lark.marker_ids, len(vocabulary.eos))
         self._unread: list[int] = []
 
     def fork(self) -> Grammar:
-        twin = Grammar(self._matcher.deep_copy(), self._lark, self._vocabulary)
-        twin._unread = list(self._unread)
+        twin = copy(self)
+        twin._matcher, twin._unread = self._matcher.deep_copy(), list(self._unread)
         return twin
 
     def accept(self, token_id: int) -> None:
         """Costs nothing: the token is parsed by the next `mask`, so a slow grammar never holds up the caller."""
         self._unread.append(token_id)
+
+    def read(self, pieces: Iterable[str | int]) -> None:
+        """Text and tokens that were written before the grammar took over."""
+        tokenize = self._vocabulary.tokens.greedy_tokenize
+        self._unread += [id for piece in pieces for id in ([piece] if isinstance(piece, int) else tokenize(piece))]
 
     def mask(self) -> IntArray:
         """The tokens that may come next, as in `Draw.allowed`. EOS is one only if the text is whole and valid."""
@@ -65,7 +78,7 @@ class Grammar:
             raise RequestError(f"the structured output cannot be continued: {matcher.get_error()}")
         mask = self._respelt(mask)
         if not self._lark.names_tokens:  # Lark's `~` lets special tokens through
-            mask &= vocabulary.text_or_eos
+            mask &= self._allowed
         miss = None
         if (mask & vocabulary.eos).any():
             # An EOS may also be a token of ordinary text, or one that the grammar asks for.
@@ -101,7 +114,7 @@ class Grammar:
         if not certain or certain[0] == 0xFF or (not special and certain.startswith(tokens.decode_bytes([token_id]))):
             return mask
         first = tokens.greedy_tokenize(certain.decode(errors="ignore"))[:1]
-        return _mask_of(first, len(mask)) if self._matcher.validate_tokens(first) else mask
+        return mask_of(first, len(mask)) if self._matcher.validate_tokens(first) else mask
 
     def _miss(self) -> str | None:
         if not self._lark.checks:
@@ -125,14 +138,19 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._compiled = functools.lru_cache(GRAMMARS_KEPT)(self._compile)  # a batch has one grammar for all
 
-    def compile(self, structured: StructuredOutputs, salt: str = "") -> Grammar:
-        """Salts share no compiled grammar, because a quick answer would show that another had sent it."""
+    def compile(
+        self, structured: StructuredOutputs | None, salt: str = "", reply: ReplyGrammar | None = None
+    ) -> Grammar:
+        """With a reply's grammar, `structured` is its answer.
+
+        Salts share no compiled grammar, because a quick answer would show that another had sent it.
+        """
         from core_engine.engine.structured.lark import source_of
 
-        source = source_of(structured)
+        source = source_of(structured) if structured else ""
         if len(source) > MAX_GRAMMAR_CHARACTERS:
             raise RequestError(f"the grammar has {len(source)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}")
-        matcher, lark = self._compiled(source, salt)
+        matcher, lark = self._compiled(source, salt, reply)
         if matcher.is_error():
             error = matcher.get_error()
             if lark.text != source:  # it points into text that the client did not write
@@ -140,13 +158,27 @@ class GrammarCompiler:
             raise RequestError(f"the structured output cannot be compiled: {error[:1000]}")
         return Grammar(matcher.deep_copy(), lark, self._indexed_vocabulary())
 
-    def _compile(self, source: str, salt: str) -> tuple[LLMatcher, Lark]:
+    def _compile(self, source: str, salt: str, reply: ReplyGrammar | None) -> tuple[LLMatcher, Lark]:
         from core_engine.engine.structured.gbnf import is_gbnf
         from core_engine.engine.structured.lark import lark_of
 
-        lark = lark_of(source)
-        matcher = self._matcher(lark.text, **(_GBNF_LIMITS if is_gbnf(source) else {}))
-        if matcher.is_error() and lark.checks and "Unsatisfiable" not in matcher.get_error():
+        def written(compiles: Callable[[str], bool] | None = None) -> Lark:
+            lark = lark_of(source, compiles)
+            if reply is None:
+                return lark
+            answer = f"\nanswer: %lark {{\n{lark.text}\n}}" if reply.has_answer else ""
+            if len(text := reply.lark(compiles) + answer) > MAX_REPLY_GRAMMAR_CHARACTERS:
+                raise RequestError(
+                    f"the tools' grammar has {len(text)} characters, and the limit is {MAX_REPLY_GRAMMAR_CHARACTERS}; "
+                    "offer fewer tools, or smaller schemas"
+                )
+            return replace(lark, text=text, marker_ids=tuple(reply.syntax.markers.by_id))
+
+        lark = written()
+        limits = _GBNF_LIMITS if is_gbnf(source) else _REPLY_LIMITS if reply else {}
+        matcher = self._matcher(lark.text, **limits)
+        may_be_eased = (reply and reply.functions) or (lark.checks and "Unsatisfiable" not in matcher.get_error())
+        if matcher.is_error() and may_be_eased:
             deadline = time.monotonic() + TRIAL_SECONDS
 
             def compiles(part: str) -> bool:
@@ -154,8 +186,8 @@ class GrammarCompiler:
                     raise RequestError(f"the JSON schema took over {TRIAL_SECONDS} s to compile; simplify its patterns")
                 return not self._matcher(part).is_error()
 
-            lark = lark_of(source, compiles)
-            matcher = self._matcher(lark.text)
+            lark = written(functools.cache(compiles))
+            matcher = self._matcher(lark.text, **limits)
         return matcher, lark
 
     def _matcher(self, lark: str, **raised: Any) -> LLMatcher:
@@ -183,13 +215,13 @@ class GrammarCompiler:
                     tokens = from_tokenizer(self._tokenizer, size, self._eos_token_ids or None)
                 except ValueError as error:
                     raise RequestError(f"this model's tokenizer cannot give structured output: {error}") from error
-                eos = _mask_of(tokens.eos_tokens, words)
-                special = _mask_of(filter(tokens.is_special_token, range(size)), words)
+                eos = mask_of(tokens.eos_tokens, words)
+                special = mask_of(filter(tokens.is_special_token, range(size)), words)
                 self._vocabulary = _Vocabulary(tokens, eos, ~special | eos)
             return self._vocabulary
 
 
-def _mask_of(token_ids: Iterable[int], words: int) -> IntArray:
+def mask_of(token_ids: Iterable[int], words: int) -> IntArray:
     flags = np.zeros(32 * words, dtype=np.bool_)
     flags[[token_id for token_id in token_ids if token_id < len(flags)]] = True
     return np.packbits(flags, bitorder="little").view(np.int32)

@@ -33,6 +33,8 @@ class Lark:
     """For the JSON that each of the grammar's captures holds."""
     names_tokens: bool = False
     """Whether it asks for a special token, as in `<think>`."""
+    marker_ids: tuple[int, ...] = ()
+    """The special tokens that a reply's format may ask for."""
 
 
 def source_of(structured: StructuredOutputs) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -11,6 +11,7 @@ from core_engine.config.sampling import StructuredOutputs
 from core_engine.contracts.step import IntArray
 
 if TYPE_CHECKING:
+    from core_engine.chat.constraints.calls import ReplyGrammar
     from core_engine.engine.structured.grammar import Grammar, GrammarCompiler
 
 _PATIENCE_SECONDS = 0.002
@@ -25,9 +26,9 @@ class MaskWorkers:
         self._masking = ThreadPoolExecutor(max_sequences, "core-engine-mask")
         self._fresh: list[Future[tuple[Grammar, IntArray]]] = []
 
-    def start(self, structured: StructuredOutputs, salt: str) -> MaskStream:
+    def start(self, structured: StructuredOutputs | None, reply: ReplyGrammar | None, salt: str) -> MaskStream:
         def first() -> tuple[Grammar, IntArray]:
-            grammar = self._compiler.compile(structured, salt)
+            grammar = self._compiler.compile(structured, salt, reply)
             return grammar, grammar.mask()
 
         return MaskStream(self, self._compiling.submit(first))
@@ -37,6 +38,16 @@ class MaskWorkers:
 
         def following() -> tuple[Grammar, IntArray]:
             own.accept(token_id)
+            return own, own.mask()
+
+        self._fresh.append(self._masking.submit(following))
+        return self._fresh[-1]
+
+    def resume(self, start: Grammar, pieces: Sequence[str | int]) -> Future[tuple[Grammar, IntArray]]:
+        own = start.fork()
+
+        def following() -> tuple[Grammar, IntArray]:
+            own.read(pieces)
             return own, own.mask()
 
         self._fresh.append(self._masking.submit(following))
@@ -69,6 +80,10 @@ class MaskStream:
     def accept(self, token_id: int) -> None:
         self.state = self.workers.advance(self.state.result()[0], token_id, shared=self.shared)
         self.shared = False
+
+    def after(self, pieces: Sequence[str | int]) -> MaskStream:
+        """Another stream, which has read this text and these tokens too."""
+        return MaskStream(self.workers, self.workers.resume(self.state.result()[0], pieces))
 
     def ready(self) -> bool:
         return self.state.done() and self.state.exception() is None

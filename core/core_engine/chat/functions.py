@@ -1,0 +1,100 @@
+"""A tool that a model may call, and what its schema says of the arguments."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from core_engine.contracts.errors import RequestError
+from core_engine.schemas.branches import Branches
+from core_engine.schemas.check import SchemaCheck
+from core_engine.schemas.enforced import grammar_schema
+from core_engine.schemas.plain import COMPOSING, PlainSchema, plain_schema, require_keywords
+
+ANY_OBJECT = {"type": "object"}
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    parameters: str = "{}"
+    """As JSON, so that a grammar can be looked up by its functions."""
+    strict: bool = False
+    """What no grammar can enforce is refused or checked, and not let pass."""
+
+    @classmethod
+    def of(cls, tool: Any, *, strict: bool = False) -> Function:
+        tool = tool.model_dump() if hasattr(tool, "model_dump") else tool
+        if callable(tool):
+            from transformers.utils.chat_template_utils import get_json_schema
+
+            tool = get_json_schema(tool)
+        given = tool.get("function", tool) if isinstance(tool, Mapping) else None
+        if not isinstance(given, Mapping) or not isinstance(given.get("name"), str) or not given["name"]:
+            raise RequestError('each tool must be like {"type": "function", "function": {"name": ...}}')
+        try:
+            parameters = json.dumps({**(given.get("parameters") or {})}, allow_nan=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise RequestError(f"the parameters of {given['name']!r} are no JSON schema: {error}") from error
+        return cls(given["name"], parameters, strict or bool(given.get("strict")))
+
+    @cached_property
+    def schema(self) -> PlainSchema:
+        """Tools come from many hands, so one that is not strict loses what cannot be read, and the rest holds."""
+        parameters = json.loads(self.parameters)
+        for prepare in (dict, _without_patterns):
+            try:
+                schema = plain_schema(_closed(prepare(parameters)))
+                grammar_schema(schema)
+                return schema
+            except (TypeError, ValueError, RecursionError, RequestError) as error:
+                if self.strict:
+                    raise RequestError(f"the parameters of {self.name!r} cannot be enforced: {error}") from error
+        return plain_schema(ANY_OBJECT)
+
+    def types_of(self, key: str) -> set[str] | None:
+        """The JSON types that an argument may have, or None for any."""
+        branches = self._branches
+        values = [one for whole in branches.of(branches.root) for one in branches.of(branches.member(whole, key))]
+        if not values or any("type" not in value for value in values):
+            return None
+        types = {value["type"] for value in values}
+        return types | {"integer"} if "number" in types else types
+
+    @property
+    def keys(self) -> list[str]:
+        return [key for whole in self._branches.of(self._branches.root) for key in whole.get("properties", ())]
+
+    def miss(self, arguments: str) -> str | None:
+        return self._check.miss(arguments.encode())
+
+    @cached_property
+    def _branches(self) -> Branches:
+        return Branches(grammar_schema(self.schema))
+
+    @cached_property
+    def _check(self) -> SchemaCheck:
+        try:
+            return SchemaCheck(self.schema)
+        except ValueError as error:
+            raise RequestError(f"the parameters of {self.name!r} cannot be enforced: {error}") from error
+
+
+def _closed(parameters: dict[str, Any]) -> dict[str, Any]:
+    """A function takes only the parameters it lists, unless its schema says otherwise."""
+    require_keywords(parameters)
+    elsewhere = parameters.keys() & {*COMPOSING, "dependencies", "propertyNames", "unevaluatedProperties"}
+    required, listed = parameters.get("required"), parameters.get("properties")
+    names = listed if isinstance(listed, dict) else {}
+    unlisted = isinstance(required, list) and any(str(name) not in names for name in required)
+    return {"type": "object", **({} if elsewhere or unlisted else {"additionalProperties": False}), **parameters}
+
+
+def _without_patterns(node: Any) -> Any:
+    if isinstance(node, dict):
+        kept = (item for item in node.items() if item[0] not in ("format", "pattern") or not isinstance(item[1], str))
+        return {key: _without_patterns(value) for key, value in kept}
+    return list(map(_without_patterns, node)) if isinstance(node, list) else node
