@@ -2,36 +2,46 @@
 
 import json
 import sys
-from argparse import ArgumentParser
-from typing import NoReturn
+from argparse import SUPPRESS, Namespace
+from typing import Any, NoReturn
 
 from core_engine.cli.engine_flags import spellings, taking
-from core_engine.cli.main import main
+from core_engine.cli.main import command_parser, run
+from core_engine.cli.vllm_syntax import plain_words
 
 from core_engine_vllm.defaults import DEFAULTS, SERVER_DEFAULTS, without_defaults
 from core_engine_vllm.missing import lacks
 from core_engine_vllm.old_names import OLD_FLAGS, current_options
 
-_SERVERS_OWN = ("enable_log_requests", "reasoning_parser", "shutdown_timeout")
-
 
 def command() -> NoReturn:
     if sys.argv[1:2] != ["serve"]:
         sys.exit(lacks(f"`{' '.join(['vllm', *sys.argv[1:2]])}`"))
-    del sys.argv[1]
-    serve()
+    sys.exit(run(lambda: parse(sys.argv[2:])))
 
 
 def serve() -> NoReturn:
-    parser = ArgumentParser("core-engine serve", add_help=False, allow_abbrev=False)
-    lacking = {name: type(default) for name, default in {**DEFAULTS, **SERVER_DEFAULTS}.items()}
-    for name, kind in (lacking | OLD_FLAGS | {"distributed_executor_backend": str}).items():
-        if name not in _SERVERS_OWN:
-            options = {"type": json.loads} if kind is list else taking(float if kind is int else kind)
-            parser.add_argument(*spellings(name), dest=name, **options)
-    old, others = parser.parse_known_args()
+    sys.exit(run(lambda: parse(sys.argv[1:])))
+
+
+def parse(words: list[str]) -> Namespace:
+    parser = command_parser("serve")
+    own = {action.dest for action in parser._actions}
+    kinds = {name: type(default) for name, default in {**DEFAULTS, **SERVER_DEFAULTS}.items()} | OLD_FLAGS
+    lacking = [name for name in kinds if name not in own]
+    for name in lacking:
+        parser.add_argument(*spellings(name), dest=name, help=SUPPRESS, **_taking(kinds[name]))
+    args = parser.parse_intermixed_args(plain_words(parser, words))
+    given = {name: vars(args).pop(name) for name in [*lacking, "distributed_executor_backend"]}
     try:
-        current = current_options(without_defaults(vars(old), SERVER_DEFAULTS))
+        current = current_options(without_defaults(given, SERVER_DEFAULTS))
     except ValueError as error:
         parser.error(str(error))
-    sys.exit(main(["serve", *(f"--{name}={value}" for name, value in current.items()), *others]))
+    args.distributed_executor_backend = current.get("distributed_executor_backend")
+    return args
+
+
+def _taking(kind: type) -> dict[str, Any]:
+    if kind is list:
+        return {"type": lambda text: json.loads(text) if text.startswith("[") else [text]}
+    return taking(float if kind is int else kind)

@@ -87,11 +87,19 @@ DEFAULTS: Mapping[str, Any] = {name: default for default, names in _BY_DEFAULT f
     "video_pruning_method": "evs",
 }
 
-SERVER_DEFAULTS: Mapping[str, Any] = {
+_OFF_IN_THE_SERVER = """allow_credentials enable_force_include_usage enable_log_outputs enable_offline_docs
+    enable_per_request_metrics enable_prompt_token_ids enable_request_id_headers enable_server_load_tracking
+    enable_ssl_refresh exclude_tools_when_tool_choice_none log_error_stack return_tokens_as_token_ids
+    trust_request_chat_template trust_request_mm_kwargs"""
+
+SERVER_DEFAULTS: Mapping[str, Any] = dict.fromkeys(_OFF_IN_THE_SERVER.split(), False) | {
     "allowed_headers": ["*"],
     "allowed_methods": ["*"],
     "api_server_count": 1,
     "chat_template_content_format": "auto",
+    "enable_log_deltas": True,
+    "fingerprint_mode": "full",
+    "middleware": [],
     "response_role": "assistant",
     "sse_keep_alive_interval": 0,
     "tool_parser_plugin": "",

@@ -9,6 +9,7 @@ from textwrap import dedent
 
 import pytest
 from core_engine import ConfigError, RequestError
+from core_engine.cli.engine_flags import engine_options
 from core_engine.config import args as core_args
 from core_engine.config.aliases import ALIASES, engine_args
 from core_engine_vllm import api_server
@@ -99,7 +100,7 @@ def test_vllm_serve_is_our_server_and_vllms_other_commands_are_refused():
     assert "`vllm bench` is not provided" in as_vllm("vllm", "bench").stderr
 
 
-def test_an_argument_is_accepted_at_vllms_default_and_refused_by_name_at_any_other(monkeypatch, capsys):
+def test_an_argument_is_accepted_at_vllms_default_and_refused_by_name_at_any_other():
     usual = {"cpu_offload_gb": 0, "runner": "auto", "pooler_config": None, "hf_overrides": {}, "download_dir": None}
     assert engine_args(**current_options({"model": "m", **usual, **DEFAULTS})) == engine_args(model="m")
     assert not DEFAULTS.keys() & {*ALIASES["LLM"], *(field.name for field in fields(core_args.EngineArgs))}
@@ -107,13 +108,19 @@ def test_an_argument_is_accepted_at_vllms_default_and_refused_by_name_at_any_oth
         with pytest.raises(ConfigError, match=name):
             engine_args(**current_options({"model": "m", name: value}))
 
-    monkeypatch.setattr(api_server, "main", lambda words: words)
-    for flags, outcome in {"--cpu-offload-gb 0 --response-role assistant": ["serve", "m"], "--enable-dbo": 2}.items():
-        monkeypatch.setattr(sys, "argv", ["server", "m", *flags.split()])
-        with pytest.raises(SystemExit) as served:
-            api_server.serve()
-        assert served.value.code == outcome
-    assert "enable_dbo=True is not provided" in capsys.readouterr().err
+
+def test_so_is_a_flag_of_the_server_whether_typed_or_in_a_file(tmp_path, capsys):
+    config = tmp_path / "serve.yaml"
+    config.write_text("model: m\nmax-model-len: 8k\ncpu-offload-gb: 0\nallowed-headers: ['*']\nenable-dbo: false")
+    flags = "--response-role assistant --no-allow-credentials --no-enable-log-requests --shutdown-timeout 5"
+    args = api_server.parse(["--config", str(config), *flags.split()])
+    assert engine_args(**engine_options(args)) == engine_args(model="m", max_model_len=8000)
+    assert (args.enable_log_requests, args.shutdown_timeout) == (False, 5)
+    config.write_text("enable-dbo: true")
+    for words in (["--enable-dbo"], ["--config", str(config)]):
+        with pytest.raises(SystemExit):
+            api_server.parse(["m", *words])
+        assert "enable_dbo=True is not provided" in capsys.readouterr().err
 
 
 def test_flags_join_a_programs_parser_without_replacing_its_own():
@@ -127,17 +134,14 @@ def test_flags_join_a_programs_parser_without_replacing_its_own():
     assert (checked.gpu_memory_utilization, checked.max_model_len, checked.enforce_eager) == (0.5, 64, True)
 
 
-def test_worker_use_ray_selects_ray_and_swap_space_changes_nothing(monkeypatch):
+def test_worker_use_ray_selects_ray_and_swap_space_changes_nothing():
     assert current_options({"worker_use_ray": True, "swap_space": 4}) == {"distributed_executor_backend": "ray"}
     assert current_options({"worker_use_ray": False, "seed": 1}) == {"seed": 1}
     with pytest.raises(ConfigError, match="contradicts"):
         current_options({"worker_use_ray": True, "distributed_executor_backend": "mp"})
 
-    monkeypatch.setattr(api_server, "main", lambda words: words)
-    monkeypatch.setattr(sys, "argv", ["server", "--model", "m", "--swap-space", "4", "--worker-use-ray", "--port=1"])
-    with pytest.raises(SystemExit) as served:
-        api_server.serve()
-    assert served.value.code == ["serve", "--distributed_executor_backend=ray", "--model", "m", "--port=1"]
+    args = api_server.parse(["--model", "m", "--swap-space", "4", "--worker-use-ray"])
+    assert engine_args(**engine_options(args)) == engine_args(model="m", distributed_executor_backend="ray")
 
 
 def test_both_engines_generate_and_show_what_callers_look_for_inside(tmp_path):

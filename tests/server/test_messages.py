@@ -162,14 +162,22 @@ def test_the_key_may_come_as_x_api_key(llm):
         assert error_of(client.post(MESSAGES, json=body), 401).type == "authentication_error"
 
 
+def test_thinking_ends_at_its_budget(llm):
+    with server_thread(llm, chat_template="{{ messages[0].content }}<think>\n") as client:
+        thinking, text = both_ways(client, thinking={"type": "enabled", "budget_tokens": 3}, max_tokens=30)["content"]
+        unbounded = both_ways(client, max_tokens=30)["content"]
+    assert (thinking["type"], text["type"]) == ("thinking", "text")
+    assert [block["type"] for block in unbounded] == ["thinking"]
+
+
 def test_errors_have_this_apis_shape(client, model_says):
     body = {"messages": HELLO, "max_tokens": 300}
     assert error_of(client.post(MESSAGES, json=body | {"model": "absent"}), 404).type == "not_found_error"
     assert error_of(client.post(f"{MESSAGES}/batches", json={}), 404).type == "not_found_error"
     too_long = client.post(MESSAGES, json=body | {"system": "~" * 9000})
     assert error_of(too_long, 400).message.startswith("prompt is too long")
-    model_says(f"Wait.\n{WEATHER}")
-    last = streamed(client, MESSAGES, **body, tools=TOOLS, stop_sequences=["unit"])[-1]
+    model_says(WEATHER.replace('"C"', '"K"'))
+    last = streamed(client, MESSAGES, **body, tools=[TOOLS[0] | {"strict": True}])[-1]
     assert (last["type"], last["error"]["type"]) == ("error", "invalid_request_error")
 
 

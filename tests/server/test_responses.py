@@ -173,12 +173,12 @@ def test_the_store_drops_the_longest_unused_of_the_same_key():
 
 
 def test_a_failure_after_the_stream_began_fails_the_response(client, model_says):
-    model_says(f"Wait.\n{WEATHER}")
-    body = {"input": "Hello", "tools": TOOLS, "extra_body": {"stop": "unit"}}
-    *_, failed, error = streamed(client, RESPONSES, input="Hello", tools=TOOLS, stop="unit")
-    assert (failed["type"], error["type"]) == ("response.failed", "error") and "stop" in error["message"]
+    model_says(WEATHER.replace('"C"', '"K"'))
+    body = {"input": "Hello", "tools": [TOOLS[0] | {"strict": True}]}
+    *_, failed, error = streamed(client, RESPONSES, **body)
+    assert (failed["type"], error["type"]) == ("response.failed", "error") and "strict" in error["message"]
     assert client.get(f"{RESPONSES}/{failed['response']['id']}").status_code == 404
-    with sdk_for(client) as sdk, pytest.raises(openai.APIError, match="leave it out"):
+    with sdk_for(client) as sdk, pytest.raises(openai.APIError, match="strict"):
         list(sdk.responses.create(**body, stream=True))
 
 
@@ -201,6 +201,7 @@ def test_a_failure_after_the_stream_began_fails_the_response(client, model_says)
         ({"max_output_token": 1}, "did you mean 'max_output_tokens'"),
         ({"max_output_tokens": 9000}, "maximum context length"),
         ({"n": 2}, "n: "),
+        ({"tools": TOOLS, "allowed_token_ids": [5], "ignore_eos": False}, "cannot be combined with tools"),
     ],
 )
 def test_what_cannot_be_done_is_refused_by_name(client, fields, cause):

@@ -5,7 +5,7 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from core_engine import __version__
@@ -33,12 +33,12 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"core-engine {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
-        command = _command_parser(name)
+        command = command_parser(name)
         commands.add_parser(name, parents=[command], add_help=False, help=command.description)
     return parser
 
 
-def _command_parser(name: str) -> _Parser:
+def command_parser(name: str) -> argparse.ArgumentParser:
     module = importlib.import_module(f"core_engine.cli.{name.replace('-', '_')}")
     # Abbreviations would break as soon as a later release adds a flag that begins alike.
     parser = _Parser(f"core-engine {name}", description=(module.__doc__ or "").partition("\n")[0], allow_abbrev=False)
@@ -48,9 +48,12 @@ def _command_parser(name: str) -> _Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = sys.argv[1:] if argv is None else list(argv)
+    return run(lambda: _parse(sys.argv[1:] if argv is None else list(argv)))
+
+
+def run(parse: Callable[[], argparse.Namespace]) -> int:
     try:
-        args = _parse(words)
+        args = parse()
         show_logs()
         return int(args.run(args))
     except BrokenPipeError:
@@ -69,7 +72,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     if not words or words[0] not in COMMANDS:
         return build_parser().parse_args(words)
     # Only the command that is run gets imported.
-    parser = _command_parser(words[0])
+    parser = command_parser(words[0])
     # Flags may stand between a command's prompts, but not be picked out of a program's own command line.
     if words[0] == "as-vllm":
         return parser.parse_args(words[1:])

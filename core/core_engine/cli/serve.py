@@ -5,7 +5,7 @@ import json
 import os
 import re
 import socket
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,7 +22,6 @@ _IPV6_HOST = re.compile(r"\[[\da-fA-F:.]+\](:\d+)?")
 _ALWAYS_ON = (
     "enable-auto-tool-choice",
     "disable-fastapi-docs",
-    "enable-log-requests",
     "enable-prompt-tokens-details",
     "enable-tokenizer-info-endpoint",
 )
@@ -63,12 +62,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         default=ServerSettings.shutdown_timeout,
         metavar="SECONDS",
     )
-    flag("disable-log-requests", "Log no line for each request.", action="store_true")
+    flag("enable-log-requests", "Log a line for each request. Default: on.", action=BooleanOptionalAction, default=True)
+    flag("disable-log-requests", SUPPRESS, dest="enable_log_requests", action="store_false")
     # vLLM's flags for what this server does anyway.
     for name in _ALWAYS_ON:
         flag(name, SUPPRESS, action="store_true")
     flag("disable-uvicorn-access-log", SUPPRESS, action="store_true")
     flag("uvicorn-log-level", SUPPRESS)
+    flag("max-log-len", SUPPRESS)  # no text is logged
     add_tls_arguments(parser)
     add_chat_arguments(parser)
     add_engine_arguments(parser)
@@ -88,7 +89,7 @@ def run(args: Namespace) -> int:
         root_path=f"/{args.root_path.strip('/')}".rstrip("/"),
         tls=tls_context(args),
         shutdown_timeout=args.shutdown_timeout,
-        log_requests=not args.disable_log_requests,
+        log_requests=args.enable_log_requests,
     )
     with claim_port(args.host, args.port) as listener:
         from core_engine.engine.async_llm import AsyncLLM

@@ -57,6 +57,11 @@ ALIASES: Mapping[str, Mapping[str, Alias]] = {
     "SamplingParams": {
         "spaces_between_special_tokens": Alias("special tokens are decoded as the tokenizer decodes them"),
         "skip_clone": Alias(_NO_EFFECT),
+        "stream_interval": Alias("tokens are sent as soon as the caller can take them"),
+        "logits_processors": Alias("use logit_bias, bad_words or structured_outputs", only=([],)),
+        "logprob_token_ids": Alias("use logprobs", only=()),
+        "repetition_detection": Alias("use repetition_penalty and max_tokens", only=()),
+        "skip_reading_prefix_cache": Alias("set enable_prefix_caching or cache_salt", only=(False,)),
         "flat_logprobs": Alias("logprobs are a list of dicts", only=(False,)),
         "extra_args": Alias("the engine has no extensions to take them", only=({},)),
     },
