@@ -5,6 +5,7 @@ import threading
 
 from core_engine import AsyncLLM
 from core_engine.cli.serve import claim_port
+from core_engine.server.apis.messages.request import NO_THREADS
 from core_engine.server.lifecycle import Server
 from core_engine.server.settings import ServerSettings
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -41,6 +42,8 @@ def checked_answers():
     kinds = []
     for path, status, body in answers:
         text = body.decode()
+        if status == 400 and NO_THREADS in text:  # the client asks again without one
+            continue
         assert status == 200, (path, text)
         kinds.append((path, is_stream := not text.startswith("{")))
         if path in (RESPONSES, MESSAGES):

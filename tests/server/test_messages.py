@@ -153,6 +153,18 @@ def test_the_prompt_follows_prefills_deferred_tools_and_the_thinking_switch(llm,
         assert "Forecasts" in prompt(tools=tools, messages=[{"role": "user", "content": [found]}])
 
 
+def test_the_sdks_tool_runner_goes_on_without_the_thread_that_it_asks_for(client, model_says, prompts):
+    @anthropic.beta_tool
+    def weather(unit: str) -> str:
+        return f"12 {unit}"
+
+    model_says(WEATHER)
+    with anthropic_for(client) as sdk:
+        task = {"model": "tiny", "max_tokens": 300, "messages": HELLO, "tools": [weather]}
+        sdk.beta.messages.tool_runner(**task, max_iterations=2).until_done()
+    assert len(prompts) == 2 and "Hello" in prompts[1] and "12 C" in prompts[1]
+
+
 def test_the_key_may_come_as_x_api_key(llm):
     body = {"model": "tiny", "messages": HELLO}
     with server_thread(llm, api_keys=("a",)) as client, anthropic_for(client, "a") as sdk:
@@ -193,6 +205,7 @@ def test_errors_have_this_apis_shape(client, model_says):
         ({"messages": [{"role": "tool", "content": "a"}]}, "role"),
         ({"messages": []}, "messages"),
         ({"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "edits no conversation"),
+        ({"thread": {"type": "create"}}, "send the whole conversation"),
         ({"max_tokens": None}, "max_tokens: Field required"),
         ({"temprature": 1}, "did you mean 'temperature'"),
     ],

@@ -7,7 +7,7 @@ from pydantic_core import from_json
 from core_engine.chat.events import CallArguments, CallEnd, CallStart, End, Event, Reasoning, Text
 from core_engine.config.sampling import SamplingParams
 from core_engine.server.answer import Json
-from core_engine.server.apis.messages.request import MessagesRequest, signature
+from core_engine.server.apis.messages.request import NO_THREADS, MessagesRequest, signature
 from core_engine.server.apis.turn import TurnAnswer
 from core_engine.server.errors import ApiError
 from core_engine.server.service import Service
@@ -25,7 +25,8 @@ def messages_error(error: ApiError) -> Json:
     # Clients compact the conversation when they read these words.
     lead = "prompt is too long: " if error.code == "context_length_exceeded" else ""
     kind = "api_error" if error.status >= 500 else details["type"]
-    return {"type": "error", "error": {"type": kind, "message": lead + details["message"]}}
+    coded = {"details": {"error_code": NO_THREADS}} if error.code == NO_THREADS else {}
+    return {"type": "error", "error": {"type": kind, "message": lead + details["message"], **coded}}
 
 
 class MessagesAnswer(TurnAnswer):

@@ -22,9 +22,12 @@ from core_engine.server.apis.turn import (
     of_type,
     or_text,
 )
+from core_engine.server.errors import ApiError
 from core_engine.server.fields import Body, Items, JsonObject, ToolName
 from core_engine.server.foreign_fields import HARMLESS, UNSUPPORTED, Unsupported
 
+NO_THREADS = "thread_unsupported_request"
+"""The SDK's tool runner asks for a thread, and goes on without one when it reads this code."""
 _OMITTED = "omitted:"
 _BILLING = "x-anthropic-billing-header:"
 """Begins a system block of Claude Code's that is meant for the server. It varies, and would defeat the prefix cache."""
@@ -171,7 +174,6 @@ class CountTokensRequest(TurnRequest):
         "output_format": Unsupported("use output_config.format"),
         "response_format": Unsupported("use output_config.format"),
         "resumption": Unsupported("send the request again"),
-        "thread": Unsupported("send the whole conversation"),
     }
     harmless = HARMLESS | {
         *("billing_policy", "cache_control", "diagnostics", "fallback_credit_token", "inference_geo"),
@@ -188,6 +190,7 @@ class CountTokensRequest(TurnRequest):
     tool_choice: Choice = Choice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
+    thread: JsonObject | None = None
 
     @model_validator(mode="after")
     def _has_few_enough_messages(self) -> Self:
@@ -204,6 +207,8 @@ class CountTokensRequest(TurnRequest):
         return {} if tokens is None else {"thinking_token_budget": tokens}
 
     def chat_request(self) -> ChatRequest:
+        if self.thread is not None:
+            raise ApiError(400, "thread is not supported: send the whole conversation", code=NO_THREADS)
         messages = self._conversation()
         last = messages[-1] if messages else {}
         if last.get("role") == "assistant" and not any(map(last.get, ("content", "reasoning", "tool_calls"))):
