@@ -32,7 +32,7 @@ SPECIAL = re.compile(
     r"|<seed:[be]os>|\[e~\["
 )
 NOT_SPECIAL = re.compile(
-    r"</?(?:(?:seed:|minimax:)?(?:think|tool_call)|tool_response|arg_key|arg_value|function_calls)>"
+    r"</?(?:(?:seed:|minimax:)?(?:think|tool_call|tool_response)|arg_(?:key|value)|function_calls)>"
 )
 PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 

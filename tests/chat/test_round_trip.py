@@ -86,8 +86,8 @@ PASSING = {
     "granite": {"ibm-granite-granite-3.3-2B-Instruct": "T2"},
     "minimax_m2": {"MiniMax-M2": "RT2"},
 }
-# These write lists as Python does, or escape letters, where the grammar has plain JSON.
-ONLY_READ = {"qwen3_coder_v2": "T2", "ByteDance-Seed-OSS": "RT2", "Reka-Edge": "RT2"}
+# These write lists as Python does, where the grammar has plain JSON.
+ONLY_READ = {"qwen3_coder_v2": "T2", "ByteDance-Seed-OSS": "RT2"}
 
 
 def written(follower, message, **request):

@@ -17,7 +17,7 @@ Compiles = Callable[[str], bool]
 
 @dataclass(frozen=True)
 class ReplyGrammar:
-    """Calls or an answer, whichever it has. The engine writes it out beside the step loop, and keeps it by its value."""
+    """Calls or an answer, whichever it has. The engine writes it out beside the step loop, and caches it."""
 
     syntax: Syntax
     functions: tuple[Function, ...] = ()

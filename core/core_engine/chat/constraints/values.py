@@ -208,7 +208,8 @@ class ArgumentGrammar:
         text = self._text(branch) + "".join(f" & ~{_regex(pattern)}" for pattern in unlike)
         text += "".join(f" & ~(/{_ANY}*/ {quoted(end)} /{_ANY}*/)" for end in ends)
         if isinstance(first, str):
-            return f"{self._rules.define(f'({text}) {quoted(first)}', terminal=True)} {self._markers.literal(closer[len(first) :])}"
+            lexeme = self._rules.define(f"({text}) {quoted(first)}", terminal=True)
+            return f"{lexeme} {self._markers.literal(closer[len(first) :])}"
         may_be_empty = not branch.get("minLength") and "" in branch.get("enum", [""])
         may_be_empty &= all(one.search("") for one in patterns.compiled(branch.get("patterns", ())).values())
         if not any(branch.get("enum", [1])) or branch.get("maxLength") == 0:

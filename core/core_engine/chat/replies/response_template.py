@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from core_engine.chat.events import CallArguments, CallEnd, CallStart, Event, Reasoning, Text, new_call_id
@@ -76,10 +77,8 @@ class TemplateReader:
             found += self._parser.feed(self._markers.spelled(text))
         except (ValueError, KeyError, RecursionError) as error:
             raise RequestError(f"the reply does not fit the response template: {error!a:.300}; sample again") from None
-        try:
+        with suppress(ValueError, KeyError, RecursionError):  # it ended inside a call, of which nothing is given out
             found += self._parser.finalize()[1] if last else []
-        except (ValueError, KeyError, RecursionError):
-            pass  # it ended inside a call, of which nothing has been given out
         return [event for one in found for event in self._events(one)]
 
     def _events(self, found: dict[str, Any]) -> Iterator[Event]:

@@ -52,7 +52,8 @@ class Reply:
     def first_masks(self) -> MaskStream | None:
         if self._grammar and self.in_calls:  # a prefill has opened one
             return self._grammar.after(self.markers.pieces(tight(self._splitter.unread)))
-        return None if self._plan.lazy or self._splitter.part is Part.REASONING else self._grammar
+        is_free = self._plan.lazy or self._splitter.part is Part.REASONING
+        return self._grammar.fork() if self._grammar and not is_free else None
 
     def add(self, marked: str, width: int) -> Part | None:
         """Takes a token that adds `width` characters to the text. If it ends a part, gives that part."""
