@@ -8,12 +8,14 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 
 from core_engine.chat.plan import ReplyParams
 from core_engine.chat.turn import Chat
 from core_engine.config.args import EngineArgs
 from core_engine.config.sampling import NO_SEED, SamplingParams, checked
 from core_engine.contracts.errors import EngineError, RequestError
+from core_engine.engine.bad_words import BadWords
 from core_engine.engine.cache.manager import CacheManager
 from core_engine.engine.output.text import Detokenizer
 from core_engine.engine.outputs import EngineStats, is_last
@@ -98,6 +100,8 @@ class Engine:
             raise RequestError("a structured output ends when it is complete; leave out ignore_eos and min_tokens")
         if plan and plan.grammar and not params.detokenize:
             raise RequestError("tools and structured output in a chat need the text; set detokenize=True")
+        if plan and plan.grammar and params.allowed_token_ids:
+            raise RequestError("allowed_token_ids cannot be combined with tools or a structured output; give one")
         keep = params.truncate_prompt_tokens
         read = self.prompts.read(prompt, truncating=keep is not None)
         ids = read.token_ids
@@ -114,6 +118,7 @@ class Engine:
                 f"{f' of at least {least}' if least > 1 else ''}; shorten it, set truncate_prompt_tokens, or start "
                 "the engine with a larger max_model_len and a cache that holds it"
             )
+        encode = partial(self.prompts.encode, add_special_tokens=False)
         request = Request(
             id=f"auto-{next(self._numbers)}" if request_id is None else request_id,
             prompt=read.text,
@@ -124,9 +129,12 @@ class Engine:
             vocab_size=self.model.vocab_size,
             eos_token_ids=frozenset() if params.ignore_eos else self._eos_token_ids.union(plan.end_ids if plan else ()),
             stop_tokens={self._special_ids[stop]: stop for stop in params.stop or () if stop in self._special_ids},
+            bad_words=BadWords(params.bad_words, encode, self.model.vocab_size) if params.bad_words else None,
             cache_salt=read.cache_salt,
             stream=stream,
         )
+        if params.allowed_token_ids:
+            _check_some_token_is_left(request)
         if params.use_beam_search:
             self._check_beams_fit(request)
         return request
@@ -231,3 +239,10 @@ class Engine:
             else:
                 self.failure = self.failure or error
         self._deliver([(request, error) for request in orphans])
+
+
+def _check_some_token_is_left(request: Request) -> None:
+    banned = {*(request.bad_words.last_tokens if request.bad_words else ())}
+    banned.update(request.stop_ids if request.params.min_tokens else ())
+    if banned.issuperset(request.params.allowed_token_ids or ()):
+        raise RequestError("bad_words and min_tokens may ban every one of allowed_token_ids; allow more")

@@ -64,7 +64,7 @@ class Completion:
         if self.masks:
             return self.masks.mask()
         forced = self.reply.forced_token if self.reply else None
-        return None if forced is None else mask_of([forced], -(-self._request.vocab_size // 32))
+        return self._request.allowed if forced is None else mask_of([forced], -(-self._request.vocab_size // 32))
 
     def must_go_on(self, position: int) -> bool:
         if self.reply and self.reply.in_calls and self.masks:  # the grammar says where they end

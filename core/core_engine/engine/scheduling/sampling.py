@@ -28,6 +28,8 @@ class SampleJob(DecodingJob):
         return prompt_lookup.guess(self.sequences[0].token_ids, min(limit, self._tokens_left() - 1))
 
     def can_run_ahead(self) -> bool:
+        if self.request.bad_words and self.request.bad_words.look_back:
+            return False
         completion = self._completion
         # A draw that a constraint overtakes is made again, and a recurrent state cannot go back for it.
         may_redraw = completion.reply and completion.reply.is_watched and self.scheduler.cache.layout.has_state
