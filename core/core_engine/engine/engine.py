@@ -13,6 +13,8 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from core_engine.chat.plan import ReplyParams
+from core_engine.chat.turn import Chat
 from core_engine.config.args import EngineArgs
 from core_engine.config.lora import LoRARequest
 from core_engine.config.sampling import NO_SEED, SamplingParams, checked
@@ -75,11 +77,13 @@ class Engine:
         self.adapters = started.adapters
         self.max_model_len = started.max_model_len
         self.prompts = Prompts(self.tokenizer, self.model.vocab_size, self.max_model_len)
+        self.chat = Chat(self.tokenizer)
         self.failure: EngineError | None = None
         self._layout, self._num_blocks = started.layout, started.num_blocks
         self._max_sequences = started.setup.max_sequences
         eos_token_ids = {*self.model.eos_token_ids, self.tokenizer.eos_token_id}
         self._eos_token_ids = frozenset(id for id in eos_token_ids if id is not None and id < self.model.vocab_size)
+        self._special_ids = {one.content: id for id, one in self.tokenizer.added_tokens_decoder.items() if one.special}
         self._pid = os.getpid()
         self._seeds = random.Random(None if args.seed == NO_SEED else args.seed)
         self._numbers = itertools.count()
@@ -130,6 +134,15 @@ class Engine:
         if params.extra_args and not self._processor_classes:
             raise RequestError("nothing would read extra_args; start the engine with logits_processors")
         validate(self._processor_classes, params)
+        plan = params.plan if isinstance(params, ReplyParams) else None
+        if plan is None and params.thinking_token_budget is not None:
+            raise RequestError("thinking_token_budget needs a conversation, whose template shows where reasoning ends")
+        if plan and plan.grammar and not plan.lazy and (params.ignore_eos or params.min_tokens):
+            raise RequestError("a structured output ends when it is complete; leave out ignore_eos and min_tokens")
+        if plan and plan.grammar and not params.detokenize:
+            raise RequestError("tools and structured output in a chat need the text; set detokenize=True")
+        if plan and plan.grammar and params.allowed_token_ids:
+            raise RequestError("allowed_token_ids cannot be combined with tools or a structured output; give one")
         keep = params.truncate_prompt_tokens
         read = self.prompts.read(prompt, truncating=keep is not None)
         ids = read.token_ids
@@ -154,8 +167,9 @@ class Engine:
             params=params,
             max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
-            eos_token_ids=frozenset() if params.ignore_eos else self._eos_token_ids,
             vocab_size=self.model.vocab_size,
+            eos_token_ids=frozenset() if params.ignore_eos else self._eos_token_ids.union(plan.end_ids if plan else ()),
+            stop_tokens={self._special_ids[stop]: stop for stop in params.stop or () if stop in self._special_ids},
             bad_words=BadWords(params.bad_words, encode, self.model.vocab_size) if params.bad_words else None,
             cache_salt=read.cache_salt,
             adapter=self.adapters.find(adapter),
