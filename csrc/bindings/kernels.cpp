@@ -113,6 +113,15 @@ void bind_kernels(nb::module_& module) {
         return Recording(rms_norm(isa, rows_of(x), rows_of(residual), span_of(weight), eps, rows_of(out)), x, residual,
                          weight, out);
     });
+    module.def(
+        "layer_norm",
+        [](const Isa& isa, FloatArray x, std::optional<FloatArray> addend, VectorOf<float> weight, VectorOf<float> bias,
+           float eps, FloatArray out) {
+            const auto added = addend ? std::optional(rows_of(*addend)) : std::nullopt;
+            return Recording(layer_norm(isa, rows_of(x), added, span_of(weight), span_of(bias), eps, rows_of(out)), x,
+                             addend, weight, bias, out);
+        },
+        "isa"_a, "x"_a, "addend"_a.none(), "weight"_a, "bias"_a, "eps"_a, "out"_a);
     module.def("rotary",
                [](const Isa& isa, FloatArray query, FloatArray key, VectorOf<int32_t> positions, FloatArray cos_sin) {
                    return Recording(rotary(isa, rows_of(query), rows_of(key), span_of(positions), rows_of(cos_sin)),

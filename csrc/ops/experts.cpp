@@ -49,15 +49,15 @@ Operation mix(std::shared_ptr<const Experts> experts, Rows x, Choices choices, R
             reinterpret_cast<float*>(context.results.reserve((gate_values + pairs * (inner + width)) * sizeof(float)));
         float *hidden = gates + gate_values, *results = hidden + pairs * inner;
         std::vector<Product> up, down;
-        const Activation activation = experts->activation;
+        const Activation activation = experts->activation, none = Activation::identity;
+        const Activation fused = experts->ups[0].gate ? activation : none;
         for (Index expert = 0; expert < count; expert++) {
             const Index first = starts[expert], end = starts[expert + 1];
             if (first == end) continue;
             const int32_t* from = &row_tokens[first];
-            if (gate_values)
-                up.push_back({&experts->gates[expert], activation, x, slice(gates, inner, first, end), from});
-            up.push_back({&experts->ups[expert], activation, x, slice(hidden, inner, first, end), from});
-            down.push_back({&experts->downs[expert], activation, up.back().out, slice(results, width, first, end)});
+            if (gate_values) up.push_back({&experts->gates[expert], none, x, slice(gates, inner, first, end), from});
+            up.push_back({&experts->ups[expert], fused, x, slice(hidden, inner, first, end), from});
+            down.push_back({&experts->downs[expert], none, up.back().out, slice(results, width, first, end)});
         }
         multiply(context, up);
         context.team.each_row(experts->ups[0].gate ? 0 : pairs, inner, [&](Index row) {

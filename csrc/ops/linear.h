@@ -5,7 +5,7 @@
 
 namespace engine {
 
-// A weight alone, or with a gate: activation(x @ gate.T) * (x @ weight.T).
+// activation(x @ weight.T), or with a gate activation(x @ gate.T) * (x @ weight.T).
 struct Layer {
     explicit Layer(std::shared_ptr<const Matrix> weight, std::shared_ptr<const Matrix> gate = nullptr);
 

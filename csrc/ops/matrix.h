@@ -103,8 +103,8 @@ protected:
     template <class Multiply>
     void each_tile(const Pass& pass, bool dense, Multiply multiply) const {
         const Finish* finish = pass.finish;
-        const bool direct =
-            dense && finish && !finish->gate && !finish->bias && !pass.fused && finish->columns == PANEL;
+        const bool direct = dense && finish && !finish->gate && !finish->bias &&
+                            finish->activation == Activation::identity && !pass.fused && finish->columns == PANEL;
         for (int first = 0, index = 0; first < pass.rows; first += tile_rows, index++) {
             const int rows = std::min(tile_rows, pass.rows - first);
             float* sums = pass.sums + first * PANEL;

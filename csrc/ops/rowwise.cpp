@@ -7,6 +7,24 @@ void require_below(std::span<const int32_t> indices, Index end, const char* mess
     for (const int32_t index : indices) require(0 <= index && index < end, message);
 }
 
+// Calls write(row, head, to) for all of `out`, and hands the rows on to a product that follows.
+template <class Write>
+void normalize(Context& context, const Rows& out, Write write) {
+    const std::optional<FusedInput> fused = out.heads == 1 ? context.fuse_input() : std::nullopt;
+    const bool alone = fused && fused->alone;
+    // A fused input has its rows side by side, so one thread takes a few.
+    constexpr Index GROUP = MAX_TILE_ROWS;
+    context.team.parallel(
+        ceil_div(out.rows, GROUP), alone ? GROUP * out.width * sizeof(float) : 0, [&](Index group, byte* scratch) {
+            const Index first = group * GROUP, count = std::min(GROUP, out.rows - first);
+            const Rows to = alone ? Rows{reinterpret_cast<float*>(scratch), count, 1, out.width, out.width, 0}
+                                  : Rows{out.at(first), count, out.heads, out.width, out.stride, out.head_stride};
+            for (Index row = 0; row < count; row++)
+                for (Index head = 0; head < out.heads; head++) write(first + row, head, to.at(row, head));
+            if (fused) fused->write({to.data, count, to.width, to.stride}, first);
+        });
+}
+
 }  // namespace
 
 Operation embed(std::shared_ptr<const Matrix> table, std::span<const int32_t> token_ids, Rows out) {
@@ -24,25 +42,26 @@ Operation rms_norm(const Isa& isa, Rows x, std::optional<Rows> residual, std::sp
     require(out.shaped_like(x) && (!residual || residual->shaped_like(x)), "x, residual and out must have one shape");
     require(std::ssize(weight) == x.width, "the norm's weight must be as wide as x");
     const auto run = [=, &isa](Context& context) {
-        const std::optional<FusedInput> fused = x.heads == 1 ? context.fuse_input() : std::nullopt;
-        const bool alone = fused && fused->alone;
-        // A fused input has its rows side by side, so one thread takes a few.
-        constexpr Index GROUP = MAX_TILE_ROWS;
-        context.team.parallel(
-            ceil_div(x.rows, GROUP), alone ? GROUP * x.width * sizeof(float) : 0, [&](Index group, byte* scratch) {
-                const Index first = group * GROUP, count = std::min(GROUP, x.rows - first);
-                const Rows to = alone ? Rows{reinterpret_cast<float*>(scratch), count, 1, x.width, x.width, 0}
-                                      : Rows{out.at(first), count, x.heads, x.width, out.stride, out.head_stride};
-                for (Index row = 0; row < count; row++) {
-                    for (Index head = 0; head < x.heads; head++) {
-                        float* sum = residual ? residual->at(first + row, head) : nullptr;
-                        isa.rms_norm(x.at(first + row, head), sum, weight.data(), eps, x.width, to.at(row, head));
-                    }
-                }
-                if (fused) fused->write({to.data, count, to.width, to.stride}, first);
-            });
+        normalize(context, out, [&](Index row, Index head, float* to) {
+            isa.rms_norm(x.at(row, head), residual ? residual->at(row, head) : nullptr, weight.data(), eps, x.width,
+                         to);
+        });
     };
     return {run, {x, residual.value_or(x), as_row(weight)}, out};
+}
+
+Operation layer_norm(const Isa& isa, Rows x, std::optional<Rows> addend, std::span<const float> weight,
+                     std::span<const float> bias, float eps, Rows out) {
+    require(out.shaped_like(x) && (!addend || addend->shaped_like(x)), "x, addend and out must have one shape");
+    require(std::ssize(weight) == x.width && std::ssize(bias) == x.width,
+            "the norm's weight and bias must be as wide as x");
+    const auto run = [=, &isa](Context& context) {
+        normalize(context, out, [&](Index row, Index head, float* to) {
+            isa.layer_norm(x.at(row, head), addend ? addend->at(row, head) : nullptr, weight.data(), bias.data(), eps,
+                           x.width, to);
+        });
+    };
+    return {run, {x, addend.value_or(x), as_row(weight), as_row(bias)}, out};
 }
 
 Operation rotary(const Isa& isa, Rows query, Rows key, std::span<const int32_t> positions, Rows cos_sin) {

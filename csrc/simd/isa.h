@@ -180,7 +180,7 @@ struct FixedKernel {
     void (*tile)(const FixedTile&);
 };
 
-// How a tile's sums become outputs: out = sums + bias, or activation(gate) * sums.
+// How a tile's sums become outputs: out = activation(sums + bias), or activation(gate) * (sums + bias).
 struct Finish {
     float* sums;        // [rows][PANEL], like `gate`; they become the outputs too
     const float* gate;  // or null
@@ -222,6 +222,9 @@ struct Isa {
 
     // With a residual, adds x to it and normalizes that.
     void (*rms_norm)(const float* x, float* residual, const float* weight, float eps, Index width, float* out);
+    // Of x + addend. The addend may be null.
+    void (*layer_norm)(const float* x, const float* addend, const float* weight, const float* bias, float eps,
+                       Index width, float* out);
     void (*rotate)(float* heads, Index count, Index stride, const float* cos_sin, Index half);
     // Without `up`, the activation alone.
     void (*gate)(const float* gate, const float* up, Activation, Index width, float* out);

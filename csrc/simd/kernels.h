@@ -25,6 +25,7 @@ Isa make_isa(const char* name) {
     isa.dequantize = dequantize;
     isa.finish = finish;
     isa.rms_norm = rms_norm;
+    isa.layer_norm = layer_norm;
     isa.rotate = rotate;
     isa.gate = gate;
     isa.scale = scale;

@@ -34,6 +34,8 @@ inline void finish(const Finish& shared_tile) {
         store(tile.sums + i, load<Floats>(tile.sums + i) + load<Floats>(tile.bias + i % PANEL));
     for (int i = 0; tile.gate && i < tile.rows * PANEL; i += LANES)
         store(tile.sums + i, load<Floats>(tile.sums + i) * activate(load<Floats>(tile.gate + i), tile.activation));
+    if (!tile.gate && tile.activation != Activation::identity)
+        gate(tile.sums, nullptr, tile.activation, tile.rows * PANEL, tile.sums);
     for (int r = 0; tile.out && r < tile.rows; r++)
         UNROLLED_FOR (int i = 0; i < PANEL; i += LANES)
             store_some(tile.out + r * tile.stride + i, load<Floats>(tile.sums + r * PANEL + i), tile.columns - i);
@@ -52,6 +54,30 @@ inline void rms_norm(const float* x, float* residual, const float* weight, float
     const float* source = residual ? residual : x;
     for (Index i = 0; i < width; i += LANES)
         store_some(out + i, load_some(source + i, width - i) * factor * load_some(weight + i, width - i), width - i);
+}
+
+inline void layer_norm(const float* x, const float* addend, const float* weight, const float* bias, float eps,
+                       Index width, float* out) {
+    Floats sums{}, squares{};
+    for (Index i = 0; i < width; i += LANES) {
+        Floats value = load_some(x + i, width - i);
+        if (addend) value += load_some(addend + i, width - i);
+        store_some(out + i, value, width - i);
+        sums += value;
+    }
+    const float mean = reduce_sum(sums) / width;
+    for (Index i = 0; i < width; i += LANES) {
+        store_some(out + i, load_some(out + i, width - i) - mean, width - i);
+        const Floats centered = load_some(out + i, width - i);  // again, so that lanes past the end are zero
+        squares = fma(centered, centered, squares);
+    }
+    const float factor = 1 / __builtin_sqrtf(reduce_sum(squares) / width + eps);
+    for (Index i = 0; i < width; i += LANES) {
+        const Index left = width - i;
+        store_some(out + i,
+                   fma(load_some(out + i, left) * factor, load_some(weight + i, left), load_some(bias + i, left)),
+                   left);
+    }
 }
 
 inline void rotate(float* heads, Index count, Index stride, const float* cos_sin, Index half) {

@@ -37,7 +37,10 @@ class CpuKernels(Kernels):
         return _native.Layer(self._packer.pack(weight, bias))
 
     def linear(self, *, x: Tensor, weight: _native.Layer, out: Tensor) -> None:
-        submit(_native.linear(weight, _native.Activation.silu, lend(x), lend(out)))
+        submit(_native.linear(weight, _native.Activation.identity, lend(x), lend(out)))
+
+    def activated_linear(self, *, x: Tensor, weight: _native.Layer, activation: Activation, out: Tensor) -> None:
+        submit(_native.linear(weight, _native.Activation[activation], lend(x), lend(out)))
 
     def prepare_gated(self, *, gate: Tensor | PackedWeight, up: Tensor | PackedWeight) -> _native.Layer:
         return _native.Layer(self._packer.pack(up), gate=self._packer.pack(gate))
@@ -67,6 +70,11 @@ class CpuKernels(Kernels):
 
     def add_rms_norm(self, *, x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         submit(_native.add_rms_norm(self._isa, lend(x), lend(residual), lend(weight), eps, lend(out)))
+
+    def layer_norm(
+        self, *, x: Tensor, addend: Tensor | None, weight: Tensor, bias: Tensor, eps: float, out: Tensor
+    ) -> None:
+        submit(_native.layer_norm(self._isa, lend(x), _optional(addend), lend(weight), lend(bias), eps, lend(out)))
 
     def rotary(self, *, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
         submit(_native.rotary(self._isa, lend(query), lend(key), lend(positions), lend(cos_sin)))
