@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import httpx
 import openai
+from core_engine.chat.request import ChatSettings
 from core_engine.cli.serve import claim_port
 from core_engine.server.lifecycle import Server
 from core_engine.server.settings import ServerSettings
@@ -18,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 SERVE = [sys.executable, "-c", "import sys; from core_engine.cli.main import main; sys.exit(main())", "serve"]
 PATIENCE = 300
-TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+TEXT, CHAT, RESPONSES, MESSAGES = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"
 INPUT = {TEXT: {"prompt": "Hello"}, CHAT: {"messages": [{"role": "user", "content": "Hello"}]}}
 
 
@@ -35,7 +36,8 @@ def client_for(url, **options):
 
 
 @contextmanager
-def server_thread(llm, **settings):
+def server_thread(llm, chat_template=None, **settings):
+    settings.setdefault("chat", ChatSettings(chat_template=chat_template))
     server = Server(llm, ServerSettings(model_names=("tiny", "alias"), **settings))
     with claim_port("127.0.0.1", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -56,7 +58,7 @@ def server_process(log, *arguments):
 
     def announced():
         assert process.poll() is None, log.read_text()
-        return re.search(r"at (http://127\.0\.0\.1:\d+)", log.read_text())
+        return re.search(r"at (https?://127\.0\.0\.1:\d+)", log.read_text())
 
     with log.open("w") as sink:
         process = subprocess.Popen([*SERVE, *map(str, arguments), "--port", "0"], stderr=sink)

@@ -8,10 +8,14 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 
+from core_engine.chat.plan import ReplyParams
+from core_engine.chat.turn import Chat
 from core_engine.config.args import EngineArgs
 from core_engine.config.sampling import NO_SEED, SamplingParams, checked
 from core_engine.contracts.errors import EngineError, RequestError
+from core_engine.engine.bad_words import BadWords
 from core_engine.engine.cache.manager import CacheManager
 from core_engine.engine.output.text import Detokenizer
 from core_engine.engine.outputs import EngineStats, is_last
@@ -46,11 +50,13 @@ class Engine:
         self.sampling_defaults = started.sampling_defaults
         self.max_model_len = started.max_model_len
         self.prompts = Prompts(self.tokenizer, self.model.vocab_size, self.max_model_len)
+        self.chat = Chat(self.tokenizer)
         self.failure: EngineError | None = None
         self._layout, self._num_blocks = started.layout, started.num_blocks
         self._max_sequences = started.setup.max_sequences
         eos_token_ids = {*self.model.eos_token_ids, self.tokenizer.eos_token_id}
         self._eos_token_ids = frozenset(id for id in eos_token_ids if id is not None and id < self.model.vocab_size)
+        self._special_ids = {one.content: id for id, one in self.tokenizer.added_tokens_decoder.items() if one.special}
         self._pid = os.getpid()
         self._seeds = random.Random(None if args.seed == NO_SEED else args.seed)
         self._numbers = itertools.count()
@@ -87,6 +93,15 @@ class Engine:
     ) -> Request:
         """Check and tokenize a request. One that passes fits the cache."""
         params = checked(params, self.model.vocab_size)
+        plan = params.plan if isinstance(params, ReplyParams) else None
+        if plan is None and params.thinking_token_budget is not None:
+            raise RequestError("thinking_token_budget needs a conversation, whose template shows where reasoning ends")
+        if plan and plan.grammar and not plan.lazy and (params.ignore_eos or params.min_tokens):
+            raise RequestError("a structured output ends when it is complete; leave out ignore_eos and min_tokens")
+        if plan and plan.grammar and not params.detokenize:
+            raise RequestError("tools and structured output in a chat need the text; set detokenize=True")
+        if plan and plan.grammar and params.allowed_token_ids:
+            raise RequestError("allowed_token_ids cannot be combined with tools or a structured output; give one")
         keep = params.truncate_prompt_tokens
         read = self.prompts.read(prompt, truncating=keep is not None)
         ids = read.token_ids
@@ -103,6 +118,7 @@ class Engine:
                 f"{f' of at least {least}' if least > 1 else ''}; shorten it, set truncate_prompt_tokens, or start "
                 "the engine with a larger max_model_len and a cache that holds it"
             )
+        encode = partial(self.prompts.encode, add_special_tokens=False)
         request = Request(
             id=f"auto-{next(self._numbers)}" if request_id is None else request_id,
             prompt=read.text,
@@ -110,10 +126,15 @@ class Engine:
             params=params,
             max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
-            eos_token_ids=frozenset() if params.ignore_eos else self._eos_token_ids,
+            vocab_size=self.model.vocab_size,
+            eos_token_ids=frozenset() if params.ignore_eos else self._eos_token_ids.union(plan.end_ids if plan else ()),
+            stop_tokens={self._special_ids[stop]: stop for stop in params.stop or () if stop in self._special_ids},
+            bad_words=BadWords(params.bad_words, encode, self.model.vocab_size) if params.bad_words else None,
             cache_salt=read.cache_salt,
             stream=stream,
         )
+        if params.allowed_token_ids:
+            _check_some_token_is_left(request)
         if params.use_beam_search:
             self._check_beams_fit(request)
         return request
@@ -218,3 +239,10 @@ class Engine:
             else:
                 self.failure = self.failure or error
         self._deliver([(request, error) for request in orphans])
+
+
+def _check_some_token_is_left(request: Request) -> None:
+    banned = {*(request.bad_words.last_tokens if request.bad_words else ())}
+    banned.update(request.stop_ids if request.params.min_tokens else ())
+    if banned.issuperset(request.params.allowed_token_ids or ()):
+        raise RequestError("bad_words and min_tokens may ban every one of allowed_token_ids; allow more")

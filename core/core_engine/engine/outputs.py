@@ -1,7 +1,9 @@
 """What callers get back. All of it can be pickled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
+from core_engine.chat.events import ReplyNotes
 from core_engine.contracts.errors import EngineError
 
 
@@ -25,6 +27,10 @@ class CompletionOutput:
     """One of "stop", "length" or "abort"; None while it goes on."""
     stop_reason: int | str | None
     """The stop string or the id from `stop_token_ids` that ended it."""
+    message: dict[str, Any] | None = None
+    """From `LLM.chat`: the reply as the assistant's message, with its `content`, `reasoning` and `tool_calls`."""
+    notes: ReplyNotes | None = field(default=None, repr=False)
+    """For the parser of a chat reply."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +52,23 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     metrics: RequestMetrics
+
+
+@dataclass(kw_only=True)
+class BeamSearchSequence:
+    tokens: list[int]
+    """The prompt and then the beam, as in vLLM. So is `text`."""
+    text: str
+    logprobs: list[dict[int, Logprob]]
+    cum_logprob: float
+    finish_reason: str | None
+    stop_reason: int | str | None
+
+
+@dataclass(kw_only=True)
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]
+    """Best first."""
 
 
 @dataclass(kw_only=True)

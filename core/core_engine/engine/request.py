@@ -1,13 +1,22 @@
 """A request that has been checked and accepted."""
 
+from __future__ import annotations
+
 import hashlib
 import struct
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import cast
 
-from core_engine.config.sampling import SamplingParams
-from core_engine.contracts.step import DrawSettings
+import numpy as np
+
+from core_engine.chat.constraints.calls import ReplyGrammar
+from core_engine.chat.plan import ReplyParams, ReplyPlan
+from core_engine.config.sampling import SamplingParams, StructuredOutputs
+from core_engine.contracts.step import DrawSettings, IntArray
+from core_engine.engine.bad_words import BadWords
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -19,13 +28,29 @@ class Request:
     max_tokens: int
     """The caller's limit, or what the model's length leaves."""
     seed: int
+    vocab_size: int
     eos_token_ids: frozenset[int]
     """Empty with `ignore_eos`."""
+    stop_tokens: Mapping[int, str] = field(default_factory=dict)
+    """The stop strings that are special tokens, which the text may lack."""
+    bad_words: BadWords | None = None
     cache_salt: str = ""
     spans: tuple[range, ...] = ()
     """The runs of the prompt that attend both ways, in order. None is longer than the model's `longest_span`."""
     stream: bool = False
     arrival_time: float = field(default_factory=time.monotonic)
+
+    @property
+    def plan(self) -> ReplyPlan | None:
+        """Of a chat's reply."""
+        return self.params.plan if isinstance(self.params, ReplyParams) else None
+
+    @cached_property
+    def grammar(self) -> tuple[StructuredOutputs | None, ReplyGrammar | None]:
+        """A structured output, and the grammar of a chat's reply around it. Either may be missing."""
+        if self.plan and not self.params.structured_outputs:
+            return self.plan.answer, self.plan.grammar
+        return cast(StructuredOutputs | None, self.params.structured_outputs), None
 
     @property
     def width(self) -> int:
@@ -40,6 +65,15 @@ class Request:
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
         return tuple(sorted(self.eos_token_ids.union(self.params.stop_token_ids or ())))
+
+    @cached_property
+    def allowed(self) -> IntArray | None:
+        """`allowed_token_ids` as a mask."""
+        if not (ids := self.params.allowed_token_ids):
+            return None
+        bits = np.zeros(32 * -(-self.vocab_size // 32), np.bool_)
+        bits[ids] = True
+        return np.packbits(bits, bitorder="little").view(np.int32)
 
     @cached_property
     def draw_settings(self) -> DrawSettings:

@@ -17,7 +17,7 @@ _BESIDE = Unsupported("send its fields beside the others")
 _STRUCTURE = Unsupported("use structured_outputs")
 _SYSTEM = Unsupported("put it in a system message")
 _ADAPTER = Unsupported("merge the adapter into the checkpoint")
-_BUDGET = Unsupported("use max_tokens, or turn thinking off with reasoning_effort", (-1,))
+_BUDGET = Unsupported("use thinking_token_budget", (-1,))
 _NO_TRANSFER = Unsupported("this server exchanges no cache with others")
 
 UNSUPPORTED: Mapping[str, Unsupported] = {
@@ -31,8 +31,6 @@ UNSUPPORTED: Mapping[str, Unsupported] = {
     "verbosity": Unsupported("ask for the length in a message", ("medium",)),
     "web_search_options": Unsupported("this server fetches nothing", ()),
     # vLLM
-    "allowed_token_ids": Unsupported("use logit_bias or structured_outputs"),
-    "bad_words": Unsupported("use logit_bias"),
     "chat_template": Unsupported("a request cannot supply a template; start the server with --chat-template"),
     "detokenize": Unsupported("use return_token_ids", (True,)),
     "documents": Unsupported("put them in a message"),
@@ -49,7 +47,6 @@ UNSUPPORTED: Mapping[str, Unsupported] = {
     "return_token_offsets": Unsupported("use echo and logprobs, which give text_offset", (False,)),
     "return_weight_versions": Unsupported("the weights never change", (False,)),
     "structural_tag": Unsupported("use structured_outputs or tool_choice"),
-    "thinking_token_budget": _BUDGET,
     "truncation_side": Unsupported("truncate_prompt_tokens always keeps the end of the prompt", ("left",)),
     "vllm_xargs": Unsupported("this server has no extensions to take them"),
     "watermarking": Unsupported("this server makes no watermark", (False,)),
@@ -85,7 +82,7 @@ UNSUPPORTED: Mapping[str, Unsupported] = {
     **dict.fromkeys(("extra_body", "generation_config", "options", "parameters", "sampling_params"), _BESIDE),
     **dict.fromkeys(("choice", "ebnf", "format", "regex", "schema"), _STRUCTURE),
     **dict.fromkeys(("instructions", "system", "system_prompt"), _SYSTEM),
-    "bad_words_ids": Unsupported("use logit_bias"),
+    "bad_words_ids": Unsupported("use bad_words"),
     "eos_token_id": Unsupported("use stop_token_ids"),
     "lora_path": _ADAPTER,
     "max_length": Unsupported("use max_tokens"),
