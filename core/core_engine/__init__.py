@@ -3,11 +3,20 @@
 from importlib.metadata import version
 
 from core_engine.config.beam_search import BeamSearchParams
+from core_engine.config.pooling import PoolingParams
 from core_engine.config.sampling import SamplingParams, StructuredOutputs
 from core_engine.contracts.errors import ConfigError, EngineError, PluginError, RequestError
 from core_engine.engine.async_llm import AsyncLLM
 from core_engine.engine.llm import LLM
-from core_engine.engine.outputs import CompletionOutput, Logprob, RequestOutput
+from core_engine.engine.outputs import (
+    ClassificationOutput,
+    CompletionOutput,
+    EmbeddingOutput,
+    Logprob,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+)
 
 __version__ = version("core-engine")
 
@@ -15,13 +24,18 @@ __all__ = [
     "LLM",
     "AsyncLLM",
     "BeamSearchParams",
+    "ClassificationOutput",
     "CompletionOutput",
     "ConfigError",
+    "EmbeddingOutput",
     "EngineError",
     "Logprob",
     "PluginError",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
     "StructuredOutputs",
 ]

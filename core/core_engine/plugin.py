@@ -25,8 +25,8 @@ from core_engine.contracts.loader import Files, GenerationConfig, Loader, Loader
 from core_engine.contracts.model.caches import PagedCache
 from core_engine.contracts.model.feed_forward import MLP, CustomPart, Experts, LayerEmbedding, LayerEmbeddings
 from core_engine.contracts.model.mixers import Attention, GatedDeltaNet, LatentAttention, Mamba2, Rope, ShortConvolution
-from core_engine.contracts.model.spec import Layer, ModelSpec, Sublayer, TransformersSpec
-from core_engine.contracts.model.tensors import Convolution, Linear, Norm
+from core_engine.contracts.model.spec import AddedEmbeddings, Classifier, Layer, ModelSpec, Sublayer, TransformersSpec
+from core_engine.contracts.model.tensors import Convolution, LayerNorm, Linear, Norm
 from core_engine.contracts.packed import PackedWeight
 from core_engine.contracts.quantization import (
     CustomLinear,
@@ -50,6 +50,7 @@ __all__ = [
     "MLP",
     "NULL_BLOCK",
     "Activation",
+    "AddedEmbeddings",
     "Architecture",
     "ArchitectureSpec",
     "Attention",
@@ -59,6 +60,7 @@ __all__ = [
     "Broken",
     "Capture",
     "ClampedSwiGLU",
+    "Classifier",
     "ConfigError",
     "Convolution",
     "CustomLinear",
@@ -85,6 +87,7 @@ __all__ = [
     "Layer",
     "LayerEmbedding",
     "LayerEmbeddings",
+    "LayerNorm",
     "Library",
     "LibraryCall",
     "Linear",

@@ -69,7 +69,6 @@ def test_a_bad_configuration_is_refused_with_its_cause(tmp_path, text, cause):
     ("model_type", "need"),
     [
         ("t5", "not a decoder-only"),
-        ("bert", "not a decoder-only"),
         ("bloom", "ALiBi"),
         ("mllama", "cross-attention"),
         ("mamba", "state-space"),

@@ -86,11 +86,10 @@ def test_an_adapter_is_refused_with_the_remedy(tmp_path, alone):
 @pytest.mark.parametrize(
     ("model_type", "name"),
     [
-        ("llama", "LlamaForSequenceClassification"),
         ("qwen3", "Qwen3ForTokenClassification"),
         ("qwen2", "Qwen2ForRewardModel"),
         ("gpt2", "GPT2ForQuestionAnswering"),
-        ("mistral", "MistralModel"),
+        ("gpt2", "GPT2Model"),
     ],
 )
 def test_a_checkpoint_for_another_task_is_refused(tmp_path, model_type, name):
@@ -99,11 +98,10 @@ def test_a_checkpoint_for_another_task_is_refused(tmp_path, model_type, name):
         describe(tmp_path)
 
 
-def test_an_embedder_is_refused_though_it_names_a_generators_class(tmp_path):
-    AutoConfig.for_model("qwen3", architectures=["Qwen3ForCausalLM"]).save_pretrained(tmp_path)
-    (tmp_path / "modules.json").write_text('[{"type": "sentence_transformers.models.Pooling"}]')
-    with pytest.raises(ConfigError, match=r"embedding.*does not generate"):
-        describe(tmp_path)
+@pytest.mark.parametrize(("name", "task"), [("LlamaForSequenceClassification", "classify"), ("LlamaModel", "embed")])
+def test_a_classifier_or_a_bare_body_is_never_run_as_a_generator(tmp_path, name, task):
+    AutoConfig.for_model("llama", architectures=[name], tie_word_embeddings=True).save_pretrained(tmp_path)
+    assert describe(tmp_path).pooler.task == task
 
 
 @pytest.mark.parametrize("setting", [{"is_causal": False}, {"use_bidirectional_attention": True}])

@@ -54,6 +54,10 @@ ALIASES: Mapping[str, Mapping[str, Alias]] = {
         "lora_request": Alias(_NO_LORA, only=()),
         "concurrency_limit": Alias("as many searches run at once as fit the cache"),
     },
+    "pooling": {
+        "lora_request": Alias("a pooling model takes no adapter; merge it into the checkpoint", only=()),
+        "tokenization_kwargs": Alias("use truncate_prompt_tokens", only=({},)),
+    },
     "SamplingParams": {
         "spaces_between_special_tokens": Alias("special tokens are decoded as the tokenizer decodes them"),
         "skip_clone": Alias(_NO_EFFECT),

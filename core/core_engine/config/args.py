@@ -45,6 +45,15 @@ class EngineArgs:
     model_impl: str = option(
         "auto", "The architecture plugin. transformers runs the model through that library's modules."
     )
+    runner: str = option(
+        "auto", "pooling embeds with a model that would generate text.", choices=("auto", "generate", "pooling")
+    )
+    convert: str = option(
+        "auto", "embed leaves out a checkpoint's head.", choices=("auto", "none", "embed", "classify")
+    )
+    pooler_config: dict[str, Any] | None = option(
+        None, "In place of the checkpoint's: pooling_type (CLS, MEAN or LAST), normalize and use_activation."
+    )
     max_model_len: int | None = option(
         None,
         "The most tokens in a prompt and its output. Default, auto or -1: the model's limit, or what fits.",

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from core_engine.config.caches import CacheGroup, group_caches
+from core_engine.config.pooler import Pooler
 from core_engine.contracts.loader import Files, LoaderSpec
 from core_engine.contracts.model.caches import StateCache
 from core_engine.contracts.model.spec import ModelSpec, TransformersSpec
@@ -27,6 +28,8 @@ class ModelDescription:
     quantization: str | None
     quantization_settings: Mapping[str, Any]
     quantize_on_load: bool
+    pooler: Pooler | None = None
+    """None for a model that generates text."""
     remote_code: bool = False
     """The checkpoint's own model code is to run."""
     passed_over: tuple[tuple[str, str], ...] = ()
@@ -56,6 +59,16 @@ class ModelDescription:
     @property
     def max_positions(self) -> int:
         return self.spec.max_positions
+
+    @property
+    def default_length(self) -> int:
+        return min(self.max_positions, (self.pooler and self.pooler.text.max_length) or self.max_positions)
+
+    @property
+    def takes_inputs_whole(self) -> bool:
+        """Each is one span, since its tokens see each other or are pooled together."""
+        is_encoder = isinstance(self.spec, ModelSpec) and self.spec.encoder
+        return self.pooler is not None and (is_encoder or self.pooler.modes != ("lasttoken",))
 
     @cached_property
     def cache_groups(self) -> tuple[CacheGroup, ...]:

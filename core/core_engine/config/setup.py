@@ -16,6 +16,8 @@ class ModelSetup:
     max_sequences: int
     max_tokens: int
     max_model_len: int
+    token_budget: int | None = None
+    """Fewer than `max_tokens`, where a step has more only to hold one long span."""
     world_size: int = 1
     quantize_head: int | None = None
     byte_cache: str | None = None

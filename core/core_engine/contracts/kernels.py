@@ -141,6 +141,17 @@ class Kernels(ABC):
         residual += x
         self.rms_norm(x=residual, weight=weight, eps=eps, out=out)
 
+    def layer_norm(
+        self, *, x: Tensor, addend: Tensor | None, weight: Tensor, bias: Tensor, eps: float, out: Tensor
+    ) -> None:
+        """out = LayerNorm(x + addend), for matrices. `out` may be either."""
+        plain.layer_norm(x, addend, weight, bias, eps, out)
+
+    def activated_linear(self, *, x: Tensor, weight: Any, activation: Activation, out: Tensor) -> None:
+        """out = activation(x @ weight.T + bias)."""
+        self.linear(x=x, weight=weight, out=out)
+        self.gated_activation(gate=out, up=out.new_ones(out.shape), activation=activation, out=out)
+
     def prepare_gated(self, *, gate: Tensor | PackedWeight, up: Tensor | PackedWeight) -> Any:
         """Two projections of one shape, without biases. Their formats may differ."""
         return self.prepare_linear(weight=gate, bias=None), self.prepare_linear(weight=up, bias=None)
@@ -312,6 +323,7 @@ class Kernels(ABC):
 
 UNRECORDED_BODIES = (
     *(Kernels.scale_add, Kernels.gate, Kernels.soft_cap, Kernels.route, Kernels.mixture, Kernels.experts),
-    *(Kernels.convolve, Kernels.gated_delta_rule, Kernels.selective_scan),
+    Kernels.activated_linear,
+    *(Kernels.convolve, Kernels.gated_delta_rule, Kernels.selective_scan, Kernels.layer_norm),
 )
 """Kernels may inherit these and still claim a worker's capture, since no step that calls one is recorded."""

@@ -19,6 +19,13 @@ GATE_FUNCTIONS: Mapping[str, Function] = {
 }
 
 
+def layer_norm(x: Tensor, addend: Tensor | None, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
+    import torch
+
+    total = x.float() if addend is None else x.float() + addend
+    out.copy_(torch.layer_norm(total, weight.shape, weight.float(), bias.float(), eps))
+
+
 def choose(logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
     scores = logits.float().softmax(-1) if routing.score == "softmax" else logits.float().sigmoid()
     merits = scores if bias is None else scores + bias

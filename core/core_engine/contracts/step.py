@@ -92,8 +92,12 @@ class Step:
     """[sequences], for a model whose rope has a switch: 1 for those that are past it."""
     spans: tuple[tuple[int, int], ...] = ()
     """(first row, row after the last) pairs. In `bidirectional` layers, the rows of a span all see each other."""
+    token_types: IntArray | None = None
+    """[tokens], for an encoder: which text of a pair each belongs to. None is all zeros."""
     draws: Sequence[Draw] = ()
     scorings: Sequence[Scoring] = ()
+    poolings: Sequence[range] = ()
+    """Runs of rows, each to be pooled into one vector."""
 
 
 class TokenScore(NamedTuple):
@@ -128,5 +132,7 @@ class StepResult:
     """By draw number, best first."""
     scored: Sequence[Sequence[Scores]] = ()
     """For each scoring, one for each target."""
+    pooled: Sequence[NDArray[np.float32]] = ()
+    """For each pooling, what the model's head gives, before it is normalized or activated."""
     not_finite: Sequence[int] = ()
     """Rows that came to NaN or infinity. All that the step gave or stored for their sequences is void."""

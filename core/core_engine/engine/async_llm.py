@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
+from core_engine.config.pooling import PoolingParams, truncating
 from core_engine.config.sampling import SamplingParams
 from core_engine.contracts.errors import EngineError
 from core_engine.engine.frontend import Frontend, Params
-from core_engine.engine.outputs import RequestOutput, is_last
+from core_engine.engine.outputs import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    is_last,
+)
 from core_engine.engine.prompts import PromptInput
 
 if TYPE_CHECKING:
     from core_engine.engine.engine import Engine
+    from core_engine.engine.pooling.calls import Call, Inputs
     from core_engine.engine.request import Request
     from core_engine.engine.scheduling.batcher import Delivery
 
@@ -83,6 +92,42 @@ class AsyncLLM(Frontend):
         finally:
             stream.abort()
 
+    async def embed(
+        self,
+        prompts: Inputs,
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """As `LLM.embed`. If it is cancelled or an input fails, the others are aborted."""
+        calls, params = self._pooling_calls("embed", {}), truncating(pooling_params, truncate_prompt_tokens)
+        return await self._pool(partial(calls.embed, prompts, params))
+
+    async def classify(
+        self,
+        prompts: Inputs,
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """As `LLM.classify`."""
+        calls, params = self._pooling_calls("classify", {}), truncating(pooling_params, truncate_prompt_tokens)
+        return await self._pool(partial(calls.classify, prompts, params))
+
+    async def score(
+        self,
+        queries: Inputs,
+        documents: Inputs,
+        /,
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        chat_template: str | None = None,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """As `LLM.score`."""
+        calls, params = self._pooling_calls("score", {}), truncating(pooling_params, truncate_prompt_tokens)
+        return await self._pool(partial(calls.score, queries, documents, params, chat_template))
+
     def prepare(self, prompts: Sequence[PromptInput], params: Params, *, stream: bool) -> list[Request]:
         """Check all the prompts, on any thread. Without `stream`, each request will yield only its last output."""
         return self._prepare(prompts, params, stream=stream)
@@ -97,6 +142,15 @@ class AsyncLLM(Frontend):
     async def abort(self, request_id: str) -> None:
         """End a request with the finish reason "abort". One that has already ended is left alone."""
         self.engine.abort(request_id)
+
+    async def _pool(self, prepare: Callable[[], Call[Any]]) -> list[Any]:
+        call = await asyncio.to_thread(prepare)
+        streams = self.submit(call.requests)
+        try:
+            return call.results([await anext(stream) for stream in streams])
+        finally:
+            for stream in streams:
+                stream.abort()
 
     @cached_property
     def _streams(self) -> dict[Request, ResultStream]:

@@ -70,11 +70,12 @@ class Engine:
         grammars = GrammarCompiler(self.tokenizer, self.model.vocab_size, self._eos_token_ids)
         self._stop_check = StopCheck(grammars, self._deliver)
         self._replicas: list[Replica] = []
+        prefix_caching = args.enable_prefix_caching and not self.model.takes_inputs_whole
         for executor in started.executors:
             scheduler = Scheduler(
-                CacheManager(started.layout, started.num_blocks, prefix_caching=args.enable_prefix_caching),
+                CacheManager(started.layout, started.num_blocks, prefix_caching=prefix_caching),
                 max_sequences=started.setup.max_sequences,
-                max_tokens=started.setup.max_tokens,
+                max_tokens=started.setup.token_budget or started.setup.max_tokens,
                 max_drafts=args.prompt_lookup_tokens,
             )
             self._replicas.append(
@@ -92,6 +93,7 @@ class Engine:
         self, prompt: PromptInput, params: SamplingParams, request_id: str | None = None, *, stream: bool = False
     ) -> Request:
         """Check and tokenize a request. One that passes fits the cache."""
+        self.require_generator()
         params = checked(params, self.model.vocab_size)
         plan = params.plan if isinstance(params, ReplyParams) else None
         if plan is None and params.thinking_token_budget is not None:
@@ -120,7 +122,7 @@ class Engine:
             )
         encode = partial(self.prompts.encode, add_special_tokens=False)
         request = Request(
-            id=f"auto-{next(self._numbers)}" if request_id is None else request_id,
+            id=self.new_request_id() if request_id is None else request_id,
             prompt=read.text,
             prompt_token_ids=ids,
             params=params,
@@ -138,6 +140,13 @@ class Engine:
         if params.use_beam_search:
             self._check_beams_fit(request)
         return request
+
+    def require_generator(self) -> None:
+        if pooler := self.model.pooler:
+            raise RequestError(f"'{self.model.source}' does not generate text; use {pooler.task} or score")
+
+    def new_request_id(self) -> str:
+        return f"auto-{next(self._numbers)}"
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> None:
         """Queue all of them, or none."""

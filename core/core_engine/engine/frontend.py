@@ -7,12 +7,13 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from core_engine.config.aliases import engine_args
+from core_engine.config.aliases import current_names, engine_args
 from core_engine.config.sampling import SamplingParams
 from core_engine.contracts.errors import RequestError
 from core_engine.logs import show_logs
 
 if TYPE_CHECKING:
+    from core_engine.engine.pooling.calls import PoolingCalls
     from core_engine.engine.prompts import PromptInput
     from core_engine.engine.request import Request
 
@@ -58,6 +59,12 @@ class Frontend:
             except RequestError as error:
                 raise RequestError(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error)) from None
         return requests
+
+    def _pooling_calls(self, method: str, vllm_names: dict[str, Any]) -> PoolingCalls:
+        from core_engine.engine.pooling.calls import PoolingCalls  # as heavy as the engine
+
+        current_names("pooling", vllm_names, ("pooling_params", "truncate_prompt_tokens", "use_tqdm"), RequestError)
+        return PoolingCalls(self.engine, method)
 
     def _one_each(self, params: Params, count: int) -> Sequence[SamplingParams]:
         each = params if isinstance(params, Sequence) else [params] * count

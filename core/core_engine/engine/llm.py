@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from core_engine.chat.messages import Messages
 from core_engine.chat.request import ChatRequest, ChatSettings, tool_choice_of
 from core_engine.config.aliases import current_names
 from core_engine.config.beam_search import BeamSearchParams, as_sampling_params
+from core_engine.config.pooling import PoolingParams, truncating
 from core_engine.contracts.errors import EngineError, RequestError
 from core_engine.engine.blocking import outcomes
 from core_engine.engine.frontend import Frontend, Params
-from core_engine.engine.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, RequestOutput
+from core_engine.engine.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    ClassificationOutput,
+    CompletionOutput,
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+)
 from core_engine.engine.progress import Progress
 from core_engine.engine.prompts import PromptInput
+
+if TYPE_CHECKING:
+    from core_engine.engine.pooling.calls import Inputs
+    from core_engine.engine.request import Request
 
 _ARGUMENTS = ("prompts", "sampling_params", "use_tqdm")
 
@@ -39,26 +53,7 @@ class LLM(Frontend):
         if prompts is None:
             raise RequestError("no prompts were given")
         batch = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
-        requests = self._prepare(batch, sampling_params)
-        results: list[Any] = [None] * len(requests)
-        errors: dict[int, EngineError] = {}
-        try:
-            with (
-                closing(Progress(len(requests), show=bool(use_tqdm))) as progress,
-                closing(outcomes(self.engine, requests)) as arrivals,
-            ):
-                for index, outcome in arrivals:
-                    if isinstance(outcome, EngineError):
-                        errors[index] = outcome
-                    else:
-                        results[index] = outcome
-                    progress.add(outcome)
-        except KeyboardInterrupt as interrupt:
-            vars(interrupt).update(results=results)
-            raise
-        if errors:
-            raise _batch_error(results, errors)
-        return results
+        return self._run(self._prepare(batch, sampling_params), use_tqdm)
 
     def beam_search(
         self,
@@ -124,6 +119,7 @@ class LLM(Frontend):
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
+        self.engine.require_generator()
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if is_batch else [messages]
         each = zip(conversations, self._one_each(sampling_params, len(conversations)), strict=True)
@@ -150,13 +146,81 @@ class LLM(Frontend):
             raise _batch_error(results, errors)
         return results
 
+    def embed(
+        self,
+        prompts: Inputs,
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        **vllm_names: Any,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """A vector for each text, in order. Refusals and failures are as in `generate`."""
+        calls = self._pooling_calls("embed", vllm_names)
+        call = calls.embed(prompts, truncating(pooling_params, truncate_prompt_tokens))
+        return self._run(call.requests, use_tqdm, call.results)
 
-def _batch_error(results: list[RequestOutput | None], errors: dict[int, EngineError]) -> EngineError:
+    def classify(
+        self,
+        prompts: Inputs,
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        **vllm_names: Any,
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """For each text, the probability of each label."""
+        calls = self._pooling_calls("classify", vllm_names)
+        call = calls.classify(prompts, truncating(pooling_params, truncate_prompt_tokens))
+        return self._run(call.requests, use_tqdm, call.results)
+
+    def score(
+        self,
+        queries: Inputs,
+        documents: Inputs,
+        /,
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        chat_template: str | None = None,
+        use_tqdm: bool = True,
+        **vllm_names: Any,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """How well each document fits the one query, or its own: a cross-encoder's score, or else the cosine."""
+        calls = self._pooling_calls("score", vllm_names)
+        call = calls.score(queries, documents, truncating(pooling_params, truncate_prompt_tokens), chat_template)
+        return self._run(call.requests, use_tqdm, call.results)
+
+    def _run(self, requests: list[Request], use_tqdm: bool, read: Callable[[list[Any]], list[Any]] = list) -> list[Any]:
+        results: list[Any] = [None] * len(requests)
+        errors: dict[int, EngineError] = {}
+        try:
+            with (
+                closing(
+                    Progress(len(requests), show=bool(use_tqdm), pooling=bool(self.engine.model.pooler))
+                ) as progress,
+                closing(outcomes(self.engine, requests)) as arrivals,
+            ):
+                for index, outcome in arrivals:
+                    if isinstance(outcome, EngineError):
+                        errors[index] = outcome
+                    else:
+                        results[index] = outcome
+                    progress.add(outcome)
+        except KeyboardInterrupt as interrupt:
+            vars(interrupt).update(results=read(results))
+            raise
+        if errors:
+            raise _batch_error(read(results), errors, len(requests))
+        return read(results)
+
+
+def _batch_error(results: list[Any], errors: dict[int, EngineError], count: int) -> EngineError:
     """A new one, because requests of several callers may have ended with the same error."""
     index = min(errors)
     message = str(errors[index])
-    if len(results) > 1:
-        finished = len(results) - len(errors)
+    if count > 1:
+        finished = sum(result is not None for result in results)
         message = (
             f"prompts[{index}]: {message}\n{finished} of {len(results)} finished, and are in this error's `results`"
         )

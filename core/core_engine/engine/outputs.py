@@ -1,10 +1,12 @@
 """What callers get back. All of it can be pickled."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from core_engine.chat.events import ReplyNotes
 from core_engine.contracts.errors import EngineError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +54,33 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     metrics: RequestMetrics
+    pooled: list[float] | None = None
+    """A pooling request's numbers. `embed`, `classify` and `score` hand them on in a `PoolingRequestOutput`."""
+
+
+@dataclass(frozen=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(frozen=True)
+class ClassificationOutput:
+    probs: list[float]
+    """One for each label."""
+
+
+@dataclass(frozen=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(kw_only=True)
+class PoolingRequestOutput(Generic[T]):
+    request_id: str
+    outputs: T
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool = True
 
 
 @dataclass(kw_only=True)

@@ -8,10 +8,12 @@ from core_engine.engine.outputs import RequestOutput
 
 
 class Progress:
-    def __init__(self, total: int, *, show: bool) -> None:
+    def __init__(self, total: int, *, show: bool, pooling: bool = False) -> None:
         from tqdm.auto import tqdm
 
-        self._bar = tqdm(total=total, desc="Generating", unit="prompt", disable=None if show else True)
+        title = "Pooling" if pooling else "Generating"
+        self._bar = tqdm(total=total, desc=title, unit="prompt", disable=None if show else True)
+        self._pooling = pooling
         self._started = time.perf_counter()
         self._prompt_tokens = self._generated_tokens = 0
 
@@ -37,4 +39,5 @@ class Progress:
         self._bar.close()
 
     def _rate(self) -> float:
-        return self._generated_tokens / (time.perf_counter() - self._started)
+        tokens = self._prompt_tokens if self._pooling else self._generated_tokens
+        return tokens / (time.perf_counter() - self._started)

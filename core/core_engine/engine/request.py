@@ -17,6 +17,7 @@ from core_engine.chat.plan import ReplyParams, ReplyPlan
 from core_engine.config.sampling import SamplingParams, StructuredOutputs
 from core_engine.contracts.step import DrawSettings, IntArray
 from core_engine.engine.bad_words import BadWords
+from core_engine.engine.pooling.task import PoolingTask
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -37,6 +38,8 @@ class Request:
     cache_salt: str = ""
     spans: tuple[range, ...] = ()
     """The runs of the prompt that attend both ways, in order. None is longer than the model's `longest_span`."""
+    pooling: PoolingTask | None = None
+    """For a pooling model, where `max_tokens` is 0."""
     stream: bool = False
     arrival_time: float = field(default_factory=time.monotonic)
 

@@ -57,7 +57,7 @@ def _attempt(args: EngineArgs, failed: dict[str, str]) -> Started | None:
         model = describe_model(args, registry)
         stated = open_loader(registry, model.loader, model.loader_spec).generation_config()
         stated = with_overrides(stated if args.generation_config == "auto" else None, args.override_generation_config)
-        defaults = read_sampling_defaults(model, stated)
+        defaults = SamplingDefaults() if model.pooler else read_sampling_defaults(model, stated)
         placed = choose_for_workers(registry, args, model, failed)
         tokenizer = load_tokenizer(model, args.tokenizer, registry)
     choices = placed.choices
@@ -108,7 +108,7 @@ def _attempt(args: EngineArgs, failed: dict[str, str]) -> Started | None:
     logger.log(
         logging.WARNING if choices.advice else logging.INFO,
         "%s in %s | %s | cache: %s tokens (%s, %.2f GiB) | max_model_len: %d%s",
-        model.model_type,
+        f"{model.model_type} to {model.pooler}" if model.pooler else model.model_type,
         setup.model.dtype,
         ", ".join(f"{kind}: {name}" for kind, name in choices.names.items()),
         f"{_tokens_held(layout, num_blocks, max_model_len):,}",

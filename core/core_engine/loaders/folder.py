@@ -54,11 +54,6 @@ def _refuse_other_uses(files: Files) -> None:
             f"'{files.source}' holds an adapter (adapter_config.json), and adapters are not applied\n"
             f"  fix: {MERGE_THE_ADAPTER}; if the weights beside it are merged already, remove adapter_config.json"
         )
-    if b"Pooling" in (files.read("modules.json") or b""):
-        raise ConfigError(
-            f"'{files.source}' is an embedding model (modules.json), which does not generate text\n"
-            "  fix: give a causal language model"
-        )
 
 
 def _read_config(files: Files, *, trust_remote_code: bool) -> Any:

@@ -94,6 +94,16 @@ class WeightFiles:
             return file.read(stored_name)
 
 
+def read_module(files: Files, folder: str) -> dict[str, Tensor]:
+    """The few tensors that sentence-transformers keeps in a folder beside the model's."""
+    path = next(filter(None, (files.path(f"{folder}/{name}") for name in USUAL_FILES.values())), None)
+    if path is None:
+        raise ConfigError(f"found no weights in {folder} of '{files.source}'; copy or download the model again")
+    with _reading(path):
+        file = _SafetensorsFile(path) if path.suffix == ".safetensors" else _PickleFile(path)
+        return {name: file.read(name) for name in file.names}
+
+
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:

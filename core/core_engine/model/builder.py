@@ -8,7 +8,7 @@ from torch import Tensor
 
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.model.spec import ModelSpec
-from core_engine.contracts.model.tensors import Linear, Norm
+from core_engine.contracts.model.tensors import LayerNorm, Linear, Norm
 from core_engine.model.caches import Caches
 from core_engine.model.inputs import Inputs
 from core_engine.model.matrix import Matrix
@@ -22,7 +22,8 @@ class Builder:
     ) -> None:
         self.spec, self.setup, self.operations, self.caches, self.inputs = spec, setup, operations, caches, inputs
         self.kernels, self.ranks, self.weights = operations.kernels, operations.ranks, operations.weights
-        stored = (root for root in spec.roots if f"{root}{spec.final_norm.tensor}" in self.weights.checkpoint)
+        landmark = spec.final_norm.tensor if spec.final_norm else f"{spec.embedding}.weight"
+        stored = (root for root in spec.roots if f"{root}{landmark}" in self.weights.checkpoint)
         self.root = next(stored, spec.roots[0])
         self.calls: list[Call] = []
         self.layer = 0
@@ -89,6 +90,16 @@ class Builder:
     def norm(self, norm: Norm, x: Buffer, out: Buffer, order: list[int] | None = None) -> None:
         """Over the last dimension, whose stored elements are in that `order` here."""
         self.add(self.kernels.rms_norm, x=x, weight=self.norm_weight(norm, x.width, order), eps=norm.eps, out=out)
+
+    def layer_norm(self, norm: LayerNorm, x: Buffer, total: Buffer) -> None:
+        """total = norm(total + x)."""
+        module, weights = self.root + norm.name, self.weights
+        names = (  # the first BERT checkpoints have the other names
+            weights.checkpoint.find(f"{module}.{new}", f"{module}.{old}")
+            for new, old in (("weight", "gamma"), ("bias", "beta"))
+        )
+        weight, bias = (self.on_device(weights.tensor(name, [x.width], weights.activation_dtype)) for name in names)
+        self.add(self.kernels.layer_norm, x=x, addend=total, weight=weight, bias=bias, eps=norm.eps, out=total)
 
     def wide_norm(self, norm: Norm, x: Buffer, *, heads: int, head_dim: int, groups: int = 1) -> None:
         """In place, over each of `groups` of heads, of which `x` holds this rank's share."""

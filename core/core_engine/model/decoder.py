@@ -14,9 +14,10 @@ from core_engine.model.builder import Builder
 from core_engine.model.caches import Caches
 from core_engine.model.inputs import Inputs
 from core_engine.model.operations import Operations
-from core_engine.model.parts import attention, experts, layer_embeddings, mlp, recurrent
+from core_engine.model.parts import added_embeddings, attention, experts, layer_embeddings, mlp, recurrent
+from core_engine.model.pooling_head import PoolingHead
 from core_engine.model.program import Buffer
-from core_engine.model.unread import refuse_unread
+from core_engine.model.unread import HEADS, refuse_unread
 
 _PARTS: Mapping[type, Callable[[Builder, Any, Buffer, Buffer], None]] = {
     mixers.Attention: attention.attention,
@@ -39,17 +40,23 @@ class Decoder:
         build = Builder(spec, setup, operations, caches, inputs)
         stream = _ResidualStream(build)
         head = build.weights.checkpoint.find("lm_head", f"{build.root.partition('.')[0]}.lm_head")
-        embed, self._project = operations.vocabulary(
-            build.root + spec.embedding, head, (spec.vocab_size, spec.width), tied=spec.tied
-        )
+        embedding, shape = build.root + spec.embedding, (spec.vocab_size, spec.width)
+        unused = tuple(f"{build.root}{module}." for module in spec.unused)
+        if pooler := setup.model.pooler:
+            embed, self.pooling_head = operations.embedding(embedding, shape), PoolingHead(build, pooler, head)
+            unused += () if pooler.reads_classifier else HEADS
+        else:
+            embed, self._project = operations.vocabulary(embedding, head, shape, tied=spec.tied)
         build.add(embed, inputs.token_ids, stream.residual)
         build.scale(stream.residual, spec.embedding_multiplier)
+        if spec.added_embeddings:
+            added_embeddings.add(build, spec.added_embeddings, stream.residual)
         if spec.layer_embeddings:
             layer_embeddings.embed(build, spec.layer_embeddings, stream.residual)
         for build.layer, layer in enumerate(spec.layers):
             stream.add_layer(layer)
         self.hidden = stream.read(spec.final_norm).whole
-        refuse_unread(build.weights.checkpoint, tuple(f"{build.root}{module}." for module in spec.unused))
+        refuse_unread(build.weights.checkpoint, unused)
 
         split, mixed = build.mixed or (len(build.calls), stream.residual)
         self._mixing, self._rest = build.calls[:split], build.calls[split:]
@@ -113,7 +120,10 @@ class _ResidualStream:
     def add_layer(self, layer: Layer) -> None:
         for sublayer in layer.sublayers:
             _add_sublayer(self._build, sublayer, self.read(sublayer.norm), self._update)
-            self._behind = True
+            if sublayer.sum_norm:
+                self._build.layer_norm(sublayer.sum_norm, self._update, self.residual)
+            else:
+                self._behind = True
         if layer.scale and (factor := self._build.floats(layer.scale, 1).item()) != 1:
             self._build.scale(self.read(None), factor)
 

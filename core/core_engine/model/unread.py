@@ -7,7 +7,7 @@ from core_engine.contracts.quantization import ACTIVATION_SCALES
 from core_engine.model.checkpoint import Checkpoint
 
 _BLOCK = re.compile(r".*?\.\d+\.")
-_TASK_HEADS = ("score.", "classifier.", "qa_outputs.")
+HEADS = ("score.", "classifier.", "qa_outputs.", "lm_head.")
 # Tables and masks that are computed.
 _HARMLESS = re.compile(r"rotary_emb\.|inv_freq$|\b(attn|attention)\.(bias|masked_bias|causal_mask)$|_extra_state$")
 
@@ -15,7 +15,7 @@ _HARMLESS = re.compile(r"rotary_emb\.|inv_freq$|\b(attn|attention)\.(bias|masked
 def refuse_unread(checkpoint: Checkpoint, unused: tuple[str, ...] = ()) -> None:
     """Parts that lie beside the language model, such as a vision tower or a value head, may stay unread."""
     read, unread = checkpoint.accounted, checkpoint.unaccounted()
-    parts = (*_TASK_HEADS, "lm_head.", *{_part(name) for name in read})
+    parts = (*HEADS, *{_part(name) for name in read})
     left_out = [
         name
         for name in unread

@@ -21,6 +21,8 @@ _SMALL_FILES = ("config.json", "generation_config.json", "*processor_config.json
 @contextmanager
 def dense_folder(order: Order, revision: str | None) -> Iterator[Path]:
     model = describe_model(EngineArgs(model=order.model, revision=revision, trust_remote_code=order.trust_remote_code))
+    if model.pooler:
+        raise ConfigError(f"'{order.model}' does not generate text\n  fix: give a causal language model")
     if model.quantization is not None:
         raise ConfigError(
             f"'{order.model}' is already quantized with {model.quantization}\n  fix: give the dense model"

@@ -7,7 +7,7 @@ from typing import Any
 from core_engine.config.args import EngineArgs
 from core_engine.config.caches import check_heads
 from core_engine.config.model import ModelDescription
-from core_engine.config.model_task import require_generator
+from core_engine.config.model_task import read_pooler
 from core_engine.contracts.architecture import ArchitectureSpec
 from core_engine.contracts.descriptor import Descriptor, SeparatePlugin
 from core_engine.contracts.errors import ConfigError
@@ -31,7 +31,7 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
     remote_code = args.trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
     asked = ArchitectureSpec(config=config, remote_code=remote_code)
     chosen = choose_architecture(registry, asked, args.model_impl)
-    require_generator(loader_spec.source, config)
+    pooler = read_pooler(args, loader, config, chosen.spec)
     check_heads(chosen.spec.caches, args.tensor_parallel_size)
     if (args.max_model_len or 0) > (limit := chosen.spec.max_positions):
         raise ConfigError(
@@ -44,7 +44,7 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
     stored_method, settings = _stored_quantization(files, asked, methods)
     method = _agreed_quantization(args, stored_method, methods, loader_name)
     stored_with = installed.get(stored_method or "")
-    return ModelDescription(
+    model = ModelDescription(
         loader=loader_name,
         loader_spec=replace(loader_spec, method=stored_with),
         model_type=config.model_type,
@@ -56,9 +56,13 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
         quantization=method,
         quantization_settings=settings,
         quantize_on_load=method != stored_method,
+        pooler=pooler,
         remote_code=remote_code,
         download_dir=args.download_dir,
     )
+    if model.takes_inputs_whole:
+        return replace(model, spec=replace(model.spec, longest_span=args.max_model_len or model.default_length))
+    return model
 
 
 def _stored_dtype(model: ArchitectureSpec) -> str:

@@ -86,13 +86,15 @@ def choose_backends(
     device = replace(device, dtype=usable_dtype(worker, device, stated=args.dtype != "auto"))
     model = replace(model, dtype=device.dtype)
     device_type = selector.chosen["worker"].descriptor.devices[0]
+    budget = args.max_num_batched_tokens or (CPU_STEP_TOKENS if device_type == "cpu" else ACCELERATOR_STEP_TOKENS)
     setup = ModelSetup(
         model=model,
         activation_dtype=worker.activation_dtype(dtype=model.dtype),
         block_size=0,  # until an attention backend is there to say
         max_sequences=args.max_num_seqs,
-        max_tokens=_step_tokens(args, model, device_type),
-        max_model_len=args.max_model_len or model.max_positions,
+        max_tokens=max(budget, _room_for_a_span(args, model)),
+        token_budget=budget if model.pooler else None,
+        max_model_len=args.max_model_len or model.default_length,
         world_size=args.tensor_parallel_size,
         quantize_head=args.quantize_head,
         byte_cache={"auto": None, "fp8": "fp8_e4m3"}.get(args.kv_cache_dtype, args.kv_cache_dtype),
@@ -132,11 +134,10 @@ def choose_backends(
     )
 
 
-def _step_tokens(args: EngineArgs, model: ModelDescription, device_type: str) -> int:
-    """A span is never cut, so a step holds the longest beside a token of every other sequence."""
-    wanted = args.max_num_batched_tokens or (CPU_STEP_TOKENS if device_type == "cpu" else ACCELERATOR_STEP_TOKENS)
+def _room_for_a_span(args: EngineArgs, model: ModelDescription) -> int:
+    """A span is never cut, so a step holds the longest beside a token of every sequence that is decoding."""
     span = min(model.spec.longest_span, args.max_model_len or model.max_positions)
-    return max(wanted, span + args.max_num_seqs - 1) if span else wanted
+    return span + args.max_num_seqs - 1 if span and not model.pooler else span
 
 
 def _as_it_is(cls: Any, spec: Any) -> Any:

@@ -46,6 +46,10 @@ def check_spec(spec: object) -> ModelSpec | TransformersSpec:
                     owners[number] = part.paged
     if not spec.caches:
         raise BadDescription("no layer has a mixer, such as Attention")
+    if added := spec.added_embeddings:
+        _require_positive(type_vocab_size=added.type_count)
+        if not spec.encoder:
+            raise BadDescription("added_embeddings are only for an encoder")
     if not spec.roots:
         raise BadDescription("roots is empty")
     return spec
@@ -62,6 +66,8 @@ def _parts(sublayer: Sublayer, where: str) -> Iterator[tuple[str, Any]]:
         raise BadDescription(f"{where}.part is empty")
     if isinstance(sublayer.part, tuple):
         for index, inner in enumerate(sublayer.part):
+            if inner.sum_norm:
+                raise BadDescription(f"{where}.part[{index}] has a sum_norm, which only a layer's own sublayers take")
             yield from _parts(inner, f"{where}.part[{index}]")
     else:
         yield f"{where}.part", sublayer.part

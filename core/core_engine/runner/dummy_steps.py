@@ -1,6 +1,7 @@
 """Steps that touch only the null block, for recording graphs, measuring memory and warming up."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -32,6 +33,8 @@ def null_step(setup: ModelSetup, *, tokens: int, sequences: int, length: int | N
 
 def largest_steps(setup: ModelSetup) -> list[Step]:
     """Between them they need as much memory as any step: a scored prompt, a long context and a full batch."""
+    if setup.model.pooler:
+        return [_pooled(null_step(setup, tokens=setup.max_tokens, sequences=n)) for n in (1, setup.max_sequences)]
     prompt = null_step(setup, tokens=setup.max_tokens, sequences=1)
     steps = [replace(prompt, scorings=[Scoring(first_row=0, targets=prompt.token_ids, num_logprobs=_MANY_LOGPROBS)])]
     if len(prompt.token_ids) >= setup.block_size:  # the prompt has filled the null block, so a long context can read it
@@ -56,13 +59,19 @@ def warm_up_steps(setup: ModelSetup, *, most_scored: int) -> list[Step]:
     Kernels choose by the number of rows, with a power of two or a limit in each range that they tell apart.
     """
     sizes = {2**power for power in range(setup.max_tokens.bit_length())} | {setup.max_tokens, setup.max_sequences}
-    steps = []
-    for size in sorted(size for size in sizes if size <= setup.max_tokens):
-        step = null_step(setup, tokens=size, sequences=setup.max_sequences)
-        scoring = Scoring(first_row=0, targets=step.token_ids[:most_scored], num_logprobs=1)
-        steps.append(replace(step, scorings=[scoring]))
+    bare = [null_step(setup, tokens=n, sequences=setup.max_sequences) for n in sorted(sizes) if n <= setup.max_tokens]
+    if setup.model.pooler:
+        return list(map(_pooled, bare))
+    steps = [
+        replace(step, scorings=[Scoring(first_row=0, targets=step.token_ids[:most_scored], num_logprobs=1)])
+        for step in bare
+    ]
 
     prompt = null_step(setup, tokens=min(2, setup.max_tokens), sequences=1)
     kinds = [DrawSettings(temperature=heat, logit_bias=bias) for heat in (0.0, 1.0) for bias in ({}, {0: 1.0})]
     kinds.append(DrawSettings(num_candidates=2))
     return steps + [replace(prompt, draws=[Draw(row=0, settings=settings)]) for settings in kinds]
+
+
+def _pooled(step: Step) -> Step:
+    return replace(step, poolings=[range(*ends) for ends in pairwise(step.query_starts.tolist())])

@@ -124,6 +124,7 @@ def _padded(step: Step, size: int) -> Step:
         state_slots=None if step.state_slots is None else np.concatenate([step.state_slots, zeros]),
         snapshots=step.snapshots,
         spans=step.spans,
+        token_types=None if step.token_types is None else np.concatenate([step.token_types, zeros]),
         long_rope=None if step.long_rope is None else np.concatenate([step.long_rope, zeros]),
     )
 
@@ -132,4 +133,6 @@ def _few_rows_read(step: Step) -> list[int] | None:
     """The rows whose last state is read, where many are not: most of a prompt needs only its keys and values."""
     if step.scorings or len(step.token_ids) - len(step.draws) < _ROWS_WORTH_SKIPPING:
         return None
-    return sorted({draw.row for draw in step.draws})
+    if any(len(rows) > 1 for rows in step.poolings):
+        return None
+    return sorted({draw.row for draw in step.draws}.union(*step.poolings))

@@ -32,6 +32,7 @@ from core_engine.model.weights import Weights
 from core_engine.runner.dummy_steps import largest_steps, warm_up_steps
 from core_engine.runner.finite import FiniteCheck
 from core_engine.runner.forward import Forward, Model
+from core_engine.runner.pooling import Pooling
 from core_engine.runner.sampling import Drawn, Sampler
 from core_engine.runner.sampling.device import DeviceSampler
 from core_engine.runner.sampling.host import HostSampler
@@ -61,6 +62,7 @@ class _InFlight(NamedTuple):
     wait: Callable[[], None]
     drawn: Sequence[Drawn]
     scored: Sequence[Sequence[Callable[[], list[Scores]]]]
+    pooled: Tensor | None
     not_finite: Callable[[], list[int]]
 
 
@@ -128,7 +130,10 @@ class ModelRunner:
             ):
                 inputs, spec = Inputs(setup, self._device), model.spec
                 if isinstance(spec, ModelSpec):
-                    self._model: Model = Decoder(spec, setup, operations, self._caches, inputs)
+                    decoder = Decoder(spec, setup, operations, self._caches, inputs)
+                    self._model: Model = decoder
+                    if model.pooler:
+                        self._pooling = Pooling(model.pooler.modes, decoder.pooling_head, transfers, self._finite)
                 else:
                     from core_engine.model.fallback.model import (
                         FallbackModel,  # transformers' modules are slow to import
@@ -137,7 +142,8 @@ class ModelRunner:
                     self._model = FallbackModel(spec, loader.config(), setup, operations, self._caches, inputs)
                 weights.forget()
                 self._forward = Forward(self._model, self._caches, inputs, self._worker, setup)
-                self._logits = self._model.hidden.new_empty(min(LOGIT_ROWS, setup.max_tokens), model.vocab_size)
+                logits = 0 if model.pooler else model.vocab_size
+                self._logits = self._model.hidden.new_empty(min(LOGIT_ROWS, setup.max_tokens), logits)
         costs: dict[Kind, str | None] = {"loader": checkpoint.cost, "kernels": weights.lowering.cost()}
         return {kind: cost for kind, cost in costs.items() if cost}
 
@@ -185,11 +191,12 @@ class ModelRunner:
             draws = step.draws[start : start + size]
             drawn.append(self._sampler.draw(self._logits_of([draw.row for draw in draws]), draws))
         scored = [self._score(scoring) for scoring in step.scorings]
+        pooled = self._pooling.run(step, self._model.hidden) if step.poolings else None
         self._latest_tokens = [piece.token_ids for piece in drawn]
-        self._in_flight.append(_InFlight(self._transfers.fence(), drawn, scored, self._finite.end_step()))
+        self._in_flight.append(_InFlight(self._transfers.fence(), drawn, scored, pooled, self._finite.end_step()))
 
     def finish(self) -> StepResult:
-        wait, drawn, scored, not_finite = self._in_flight.popleft()
+        wait, drawn, scored, pooled, not_finite = self._in_flight.popleft()
         wait()
         outcomes = [outcome for piece in drawn for outcome in piece.read()]
         return StepResult(
@@ -197,12 +204,13 @@ class ModelRunner:
             logprobs={i: outcome.scores for i, outcome in enumerate(outcomes) if outcome.scores is not None},
             candidates={i: outcome.candidates for i, outcome in enumerate(outcomes) if outcome.candidates is not None},
             scored=[[scores for read in pieces for scores in read()] for pieces in scored],
+            pooled=() if pooled is None else list(pooled.numpy()),
             not_finite=not_finite() + [row for piece in drawn for row in piece.not_finite],
         )
 
     def close(self) -> None:
         """Let go of the weights and the cache, then close the worker."""
-        for name in ("_forward", "_model", "_logits", "_sampler", "_caches"):
+        for name in ("_forward", "_model", "_logits", "_sampler", "_pooling", "_caches"):
             vars(self).pop(name, None)
         self._worker.close()
 

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from core_engine.contracts.model.caches import Cache, PagedCache
 from core_engine.contracts.model.feed_forward import FeedForward, LayerEmbeddings
 from core_engine.contracts.model.mixers import Attention, LatentAttention, Mixer
-from core_engine.contracts.model.tensors import Norm
+from core_engine.contracts.model.tensors import LayerNorm, Linear, Norm
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Sublayer:
     post_norm: Norm | None = None
     _: KW_ONLY
     multiplier: float = 1.0
+    sum_norm: LayerNorm | None = None
+    """Of the residual stream itself, once the result is added."""
 
     def parts(self) -> Iterator[Mixer | FeedForward]:
         if isinstance(self.part, tuple):
@@ -38,12 +40,40 @@ class Layer:
 
 
 @dataclass(frozen=True, kw_only=True)
+class AddedEmbeddings:
+    """Tables whose rows are added to a token's embedding: one for its position, and one for its text in a pair."""
+
+    positions: str
+    position_count: int
+    types: str
+    type_count: int
+    norm: LayerNorm
+    """Of the sum."""
+    padding_id: int | None = None
+    """As in RoBERTa, this token's position is its id, and the other tokens are numbered from the next on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classifier:
+    """The head of a `…ForSequenceClassification` checkpoint, under its whole names: output(tanh(hidden(x))).
+
+    It reads an encoder's first token, or a decoder's last.
+    """
+
+    output: Linear
+    hidden: Linear | None = None
+
+
+_SCORE = Classifier(output=Linear("score"))
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     vocab_size: int
     width: int
     max_positions: int
     layers: tuple[Layer, ...]
-    final_norm: Norm
+    final_norm: Norm | None
     embedding: str = "embed_tokens"
     tied: bool = False
     """The embedding is also the output head, unless the checkpoint has an `lm_head` that differs."""
@@ -51,8 +81,12 @@ class ModelSpec:
     logit_multiplier: float = 1.0
     logit_cap: float | None = None
     layer_embeddings: LayerEmbeddings | None = None
+    added_embeddings: AddedEmbeddings | None = None
+    classifier: Classifier = _SCORE
+    encoder: bool = False
+    """It generates nothing, and each input is one span."""
     roots: tuple[str, ...] = ("model.", "", "model.language_model.", "language_model.model.", "model.text_model.")
-    """What may come before the tensors' names. The first under which the final norm is stored counts."""
+    """What may come before the tensors' names. The first with the final norm, or else the embedding, counts."""
     unused: tuple[str, ...] = ()
     """Modules that checkpoints hold and the model does not use. Any other tensor in a layer must be read."""
     longest_span: int = 0

@@ -58,6 +58,14 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class LayerNorm:
+    """A module with a weight and a bias."""
+
+    name: str
+    eps: float
+
+
+@dataclass(frozen=True)
 class Convolution:
     """A causal convolution of each channel by itself: a module with a weight of [channels, 1, size]."""
 

@@ -22,6 +22,7 @@ class Generation:
         """Every one that may yet be returned. Beam search keeps its best first."""
         self.cached_tokens: int | None = None
         self.prompt_logprobs: list[dict[int, Logprob] | None] = [None]
+        self.pooled: list[float] | None = None
         self._detokenizer = detokenizer if request.params.detokenize else None
         self._first_token_time: float | None = None
         self._last_token_time: float | None = None
@@ -67,6 +68,7 @@ class Generation:
             outputs=self._undecided_outputs() if request.ranked and self.jobs else self._outputs(),
             finished=not self.jobs,
             num_cached_tokens=self.cached_tokens or 0,
+            pooled=self.pooled,
             metrics=RequestMetrics(
                 arrival_time=request.arrival_time,
                 first_token_time=self._first_token_time,

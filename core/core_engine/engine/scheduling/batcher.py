@@ -61,12 +61,20 @@ class Batcher:
         starts = [0]
         draws: list[Draw] = []
         scorings: list[Scoring] = []
+        poolings: list[range] = []
+        token_types: list[int] = []
         for chunk in plan.chunks:
             job, chunk.first_row = cast(DecodingJob, chunk.job), len(token_ids)
             token_ids += chunk.token_ids
             positions += range(chunk.start, chunk.stop)
             starts.append(len(token_ids))
-            if chunk.stop >= len(chunk.sequence.token_ids):
+            is_at_end = chunk.stop >= len(chunk.sequence.token_ids)
+            if task := job.request.pooling:
+                token_types += task.token_types or [0] * len(chunk.token_ids)
+                if is_at_end:
+                    chunk.pooling, shift = len(poolings), chunk.first_row - chunk.start
+                    poolings.append(range(task.positions.start + shift, task.positions.stop + shift))
+            elif is_at_end:
                 first_draw = len(draws)
                 draws += job.draws(chunk)
                 chunk.draws = range(first_draw, len(draws))
@@ -85,8 +93,10 @@ class Batcher:
             snapshots=_snapshots(plan) if layout.has_state else (),
             long_rope=np.array([one.is_long for one in sequences], np.int32) if layout.rope_switch else None,
             spans=_spans(plan),
+            token_types=np.array(token_types, np.int32) if any(token_types) else None,
             draws=draws,
             scorings=scorings,
+            poolings=poolings,
         )
 
     def apply(self, plan: Plan, result: StepResult) -> list[Delivery]:
@@ -99,7 +109,9 @@ class Batcher:
                 continue
             if chunk.scoring is not None:
                 generation.add_prompt_scores(list(result.scored[chunk.scoring]))
-            if not chunk.draws:
+            if job.request.pooling and chunk.pooling is not None:
+                generation.pooled = job.request.pooling.result(result.pooled[chunk.pooling])
+            elif not chunk.draws:
                 self.scheduler.cache.commit(chunk.sequence, chunk.stop)
                 continue
             if not generation.completions[0].token_ids:

@@ -52,6 +52,7 @@ class Chunk:
     draws: range = range(0)
     """Its place among the rows and draws, once the step is built."""
     scoring: int | None = None
+    pooling: int | None = None
 
     @property
     def stop(self) -> int:

@@ -72,7 +72,7 @@ class Scheduler:
     def _fill(self, plan: Plan) -> None:
         preemptions = self.preemptions
         for job in self.running:  # preemption shortens the list from its end
-            if plan.tokens == self._max_tokens or not self._advance(job, plan):
+            if plan.tokens >= self._max_tokens or not self._advance(job, plan):
                 return
         room = self._free_sequences()
         while self.waiting and plan.tokens < self._max_tokens and self.preemptions == preemptions:
@@ -110,7 +110,10 @@ class Scheduler:
         """Add the job's rows to the plan. False if the step should take no more jobs."""
         planned = len(plan.chunks)
         for sequence, wanted in self._pending(job):
-            wanted = wanted[: self._max_tokens - plan.tokens]
+            room = self._max_tokens - plan.tokens
+            if sequence.spans and not plan.chunks:  # the step grows to hold a span that it starts with
+                room = max([room, *(len(span) for span in sequence.spans if span.start == sequence.computed)])
+            wanted = wanted[: max(0, room)]
             if not wanted or not job.ready(sequence):
                 continue
             if sequence.spans and sequence.last_cut(sequence.computed + len(wanted)) == sequence.computed:

@@ -2,8 +2,11 @@
 
 from torch import Tensor
 
+from core_engine.contracts.kernels import Activation, Kernels
 from core_engine.contracts.model.feed_forward import MLP, CustomPart
+from core_engine.contracts.quantization import CustomLinear
 from core_engine.model.builder import Builder
+from core_engine.model.matrix import Matrix
 from core_engine.model.program import Buffer
 
 
@@ -18,14 +21,23 @@ def mlp(build: Builder, part: MLP, x: Buffer, out: Buffer) -> None:
     elif gate:
         build.add(build.operations.gated(gate, up, part.activation), x, inner)
     else:
-        ones = build.buffer("ones", len(share))
-        ones.whole.fill_(1)
-        build.add(build.operations.linear(up), x, inner)
-        build.add(build.kernels.gated_activation, gate=inner, up=ones, activation=part.activation, out=inner)
+        _activated(build, up, part.activation, x, inner)
     build.project_back(part.down, part.width, share, inner, out)
     if part.output_gate:
         [factor] = build.project("output gate", x, build.matrix(part.output_gate, 1, x.width, precise=True))
         build.add(build.kernels.gate, gate=factor, up=out, function="sigmoid", out=out)
+
+
+def _activated(build: Builder, up: Matrix, activation: Activation, x: Buffer, out: Buffer) -> None:
+    kernels = build.kernels
+    if type(kernels).activated_linear is not Kernels.activated_linear and not isinstance(up.weight, CustomLinear):
+        weight = kernels.prepare_linear(weight=up.weight, bias=up.bias)
+        build.add(kernels.activated_linear, x=x, weight=weight, activation=activation, out=out)
+        return
+    ones = build.buffer("ones", out.width)  # the inherited body would make these in every call, and not be recorded
+    ones.whole.fill_(1)
+    build.add(build.operations.linear(up), x, out)
+    build.add(kernels.gated_activation, gate=out, up=ones, activation=activation, out=out)
 
 
 def custom_part(build: Builder, part: CustomPart, x: Buffer, out: Buffer) -> None:

@@ -13,6 +13,7 @@ import transformers
 from core_engine.contracts.architecture import ArchitectureSpec
 from core_engine.contracts.errors import ConfigError, EngineError, Unsupported
 from core_engine.logs import show_logs
+from core_engine.testing.architecture import encoders
 from core_engine.testing.architecture.checkpoints import write_checkpoint
 from core_engine.testing.architecture.comparison import compare, require_reference
 from core_engine.testing.architecture.diagnosis import likely_cause, stored_tensors
@@ -28,7 +29,18 @@ def cases(subject: Subject) -> Iterator[Case]:
         found = list(variants(subject.descriptor.model_types, subject.implementation.samples()))
     with TemporaryDirectory() as scratch:  # it outlasts a case, for the diagnosis
         for number, variant in enumerate(found):
-            yield Case(variant.name, partial(_agrees, subject, variant, Path(scratch, str(number)), worker.name))
+            check = _encoder_agrees if variant.is_encoder else _agrees
+            yield Case(variant.name, partial(check, subject, variant, Path(scratch, str(number)), worker.name))
+
+
+def _encoder_agrees(subject: Subject, variant: Variant, folder: Path, device: str) -> None:
+    with _quietly():
+        try:
+            encoders.agrees(
+                variant.model_type, dict(variant.settings), folder, model_impl=subject.descriptor.name, device=device
+            )
+        except EngineError as error:
+            raise Failed(str(error).partition("\n  fix: ")[0]) from error
 
 
 def _agrees(subject: Subject, variant: Variant, folder: Path, device: str) -> None:

@@ -47,10 +47,10 @@ def tiny_config(default: Any, tuned: Mapping[str, Settings], text_type: str | No
     return type(default)(**copy.deepcopy(settings))
 
 
-def write_checkpoint(config: Any, folder: Path) -> Any:
+def write_checkpoint(config: Any, folder: Path, auto: Any = None) -> Any:
     """Returns the model as transformers loads it from there."""
     has_tower = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    auto: Any = AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+    auto = auto or (AutoModelForImageTextToText if has_tower else AutoModelForCausalLM)
     with torch.device("meta"):
         count = auto.from_config(copy.deepcopy(config)).num_parameters()
     if count > MOST_PARAMETERS:

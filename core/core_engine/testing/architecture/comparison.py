@@ -61,10 +61,14 @@ def require_reference(model: Any) -> None:
         raise ValueError("transformers' own logprobs are not finite")
 
 
-def compare(model: Any, folder: Path, **options: Any) -> Comparison:
-    """`model` is what transformers loaded from `folder`. `options` are engine arguments."""
+def write_tokenizer(folder: Path) -> str:
     words = Tokenizer(WordLevel({f"t{token}": token for token in range(VOCAB)}, unk_token="t0"))
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder / "tokenizer")
+    return str(folder / "tokenizer")
+
+
+def compare(model: Any, folder: Path, **options: Any) -> Comparison:
+    """`model` is what transformers loaded from `folder`. `options` are engine arguments."""
     params = SamplingParams(
         seed=0,
         max_tokens=NEW_TOKENS,
@@ -75,7 +79,7 @@ def compare(model: Any, folder: Path, **options: Any) -> Comparison:
     )
     with LLM(
         folder,
-        tokenizer=str(folder / "tokenizer"),
+        tokenizer=write_tokenizer(folder),
         dtype="float32",
         generation_config="vllm",
         max_model_len=128,

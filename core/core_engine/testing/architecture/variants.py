@@ -7,6 +7,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from core_engine.testing.architecture.checkpoints import Settings, declared, generates_text, pattern, tiny_config
+from core_engine.testing.architecture.encoders import is_encoder
 from core_engine.testing.architecture.sizes import FACTOR, FEATURES, SHARED_EXPERTS, SWITCHES
 from core_engine.testing.cases import require
 
@@ -20,6 +21,7 @@ class Variant:
     text_type: str | None = None
     """The text model to put in a wrapper that takes any."""
     is_sample: bool = False
+    is_encoder: bool = False
 
     def config(self) -> Any:
         inside: Settings = {"text_config": {"model_type": self.text_type}} if self.text_type else {}
@@ -37,7 +39,11 @@ def variants(model_types: Sequence[str], samples: Iterable[Settings]) -> Iterato
         by_type.setdefault(model_type, []).append({name: sample[name] for name in sample if name != "model_type"})
 
     for model_type, own in by_type.items():
-        if model_type not in CONFIG_MAPPING:
+        if model_types and is_encoder(model_type):
+            for number, settings in enumerate(own or [{}]):
+                name = f"{model_type}, sample {number + 1}" if number else model_type
+                yield Variant(name=name, model_type=model_type, settings=settings, is_encoder=True)
+        elif model_type not in CONFIG_MAPPING:
             yield Variant(name=model_type, model_type=model_type, settings={})
         elif generates_text(model_type):
             yield from _of_type(model_type, own, by_type, model_types)

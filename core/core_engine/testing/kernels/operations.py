@@ -48,6 +48,24 @@ def add_rms_norm(kernels: Kernels, make: Operands, *, width: int, size: float = 
     return partial(kernels.add_rms_norm, x=x, residual=residual, weight=make.norm_weight(width), eps=1e-5, out=out)
 
 
+def layer_norm(
+    kernels: Kernels, make: Operands, *, width: int, size: float = 1.0, out: Literal["out", "x", "addend"] = "out"
+) -> Call:
+    """It has an addend unless it writes into x."""
+    x, addend = make.input("x", width, size=size), None if out == "x" else make.input("addend", width, size=size)
+    weight, bias = make.norm_weight(width), make.norm_weight(width).flip(0)
+    target = make.out(width) if out == "out" else make.tensors[out]
+    return partial(kernels.layer_norm, x=x, addend=addend, weight=weight, bias=bias, eps=1e-5, out=target)
+
+
+def activated_linear(
+    kernels: Kernels, make: Operands, *, activation: Activation, outputs: int, form: Form = DENSE, bias: bool = True
+) -> Call:
+    weight = kernels.prepare_linear(weight=make.weight(outputs, 64, form), bias=make.bias(outputs) if bias else None)
+    x, out = make.input("x", 64), make.out(outputs)
+    return partial(kernels.activated_linear, x=x, weight=weight, activation=activation, out=out)
+
+
 def rotary(
     kernels: Kernels, make: Operands, *, heads: int, kv_heads: int, head_dim: int, before: int = 0, after: int = 0
 ) -> Call:

@@ -51,7 +51,7 @@ class Scenario:
 def _scenario(
     operation: Callable[..., op.Call], detail: str = "", tokens: tuple[int, ...] = (1, 3, 19), **arguments: Any
 ) -> Scenario:
-    slack = 2.0 if operation in (op.gated_linear, op.experts, op.mixture) else 1.0
+    slack = 2.0 if operation in (op.gated_linear, op.activated_linear, op.experts, op.mixture) else 1.0
     return Scenario(f"{operation.__name__} {detail}".strip(), partial(operation, **arguments), tokens, slack)
 
 
@@ -69,6 +69,9 @@ def dense_scenarios() -> Iterator[Scenario]:
     yield _scenario(op.rms_norm, "of values whose squares overflow float16", shape=(32,), size=500.0)
     yield _scenario(op.add_rms_norm, width=32)
     yield _scenario(op.add_rms_norm, "in place, of values as small as eps", width=77, size=0.002, in_place=True)
+    yield _scenario(op.layer_norm, width=32)
+    yield _scenario(op.layer_norm, "into the addend, of odd width", width=77, out="addend")
+    yield _scenario(op.layer_norm, "in place, of values as small as eps", width=32, size=0.002, out="x")
     for heads, kv_heads, head_dim in (2, 2, 16), (9, 3, 64), (3, 1, 20), (4, 1, 128):
         detail = f"of {heads} and {kv_heads} heads of {head_dim}"
         yield _scenario(op.rotary, detail, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
@@ -83,6 +86,8 @@ def dense_scenarios() -> Iterator[Scenario]:
     yield _scenario(op.tied, "embedding and head", vocabulary=131, width=45)
     for activation in get_args(Activation):
         yield _scenario(op.gated_linear, activation, outputs=75, inputs=40, activation=activation)
+        yield _scenario(op.activated_linear, activation, outputs=75, activation=activation)
+    yield _scenario(op.activated_linear, "without a bias", outputs=64, activation="gelu", bias=False)
     yield _scenario(op.experts, "top 2 of 4", forms=[DENSE] * 4, routing=TOP_2)
     top_3 = Routing(top_k=3, renormalize=False)
     detail = "top 3 of 5, not renormalized"

@@ -6,6 +6,7 @@ _PLAIN_WRAPPERS = "idefics3 internvl llava smolvlm"
 """Vision-language models that add nothing to their text model while there is no image."""
 
 _FAMILIES = {
+    "bert:Bert": "bert roberta xlm-roberta camembert",
     "deepseek_v3:DeepseekV3": "deepseek_v3 glm4_moe_lite",
     "gemma3:Gemma3": "gemma3_text gemma3",
     "gemma4:Gemma4": "gemma4_text gemma4 gemma4_unified_text gemma4_unified",

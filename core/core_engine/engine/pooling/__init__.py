@@ -1,0 +1,1 @@
+"""Embeddings, scores and classes: requests that generate nothing, and pool what the model made of their prompt."""
