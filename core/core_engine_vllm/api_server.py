@@ -1,4 +1,4 @@
-"""`vllm serve` and `python -m vllm.entrypoints.openai.api_server`: `core-engine serve`, with their arguments."""
+"""`vllm serve`, `vllm run-batch` and their `python -m` forms: this engine's commands, with vLLM's arguments."""
 
 import json
 import sys
@@ -15,17 +15,21 @@ from core_engine_vllm.old_names import OLD_FLAGS, current_options
 
 
 def command() -> NoReturn:
-    if sys.argv[1:2] != ["serve"]:
+    if sys.argv[1:2] not in (["serve"], ["run-batch"]):
         sys.exit(lacks(f"`{' '.join(['vllm', *sys.argv[1:2]])}`"))
-    sys.exit(run(lambda: parse(sys.argv[2:])))
+    sys.exit(run(lambda: parse(sys.argv[2:], sys.argv[1])))
 
 
 def serve() -> NoReturn:
     sys.exit(run(lambda: parse(sys.argv[1:])))
 
 
-def parse(words: list[str]) -> Namespace:
-    parser = command_parser("serve")
+def run_batch() -> NoReturn:
+    sys.exit(run(lambda: parse(sys.argv[1:], "run-batch")))
+
+
+def parse(words: list[str], name: str = "serve") -> Namespace:
+    parser = command_parser(name)
     own = {action.dest for action in parser._actions}
     kinds = {name: type(default) for name, default in {**DEFAULTS, **SERVER_DEFAULTS}.items()} | OLD_FLAGS
     lacking = [name for name in kinds if name not in own]
@@ -38,6 +42,8 @@ def parse(words: list[str]) -> Namespace:
     except ValueError as error:
         parser.error(str(error))
     args.distributed_executor_backend = current.get("distributed_executor_backend")
+    if "convert" in current:
+        args.runner, args.convert = current["runner"], current["convert"]
     return args
 
 

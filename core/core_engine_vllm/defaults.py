@@ -28,8 +28,8 @@ _BY_DEFAULT: list[tuple[Any, str]] = [
     (True, "mm_device_do_normalize scheduler_reserve_full_isl swa_bounded_replay use_tqdm_on_load"),
     (
         "auto",
-        """all2all_backend convert linear_backend lora_dtype mamba_cache_dtype mamba_ssm_cache_dtype
-        mm_processor_device moe_backend offload_backend runner sparse_indexer_topk_backend task worker_cls""",
+        """all2all_backend linear_backend lora_dtype mamba_cache_dtype mamba_ssm_cache_dtype
+        mm_processor_device moe_backend offload_backend sparse_indexer_topk_backend worker_cls""",
     ),
     ("", "allowed_local_media_path model_weights reasoning_parser worker_extension_cls"),
     (

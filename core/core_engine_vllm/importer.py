@@ -15,7 +15,15 @@ _LLM = {"LLM": "core_engine_vllm.engines:LLM"}
 _ASYNC = dict.fromkeys(["AsyncLLM", "AsyncLLMEngine"], "core_engine_vllm.engines:AsyncLLMEngine")
 _ARGUMENTS = dict.fromkeys(["EngineArgs", "AsyncEngineArgs"], "core_engine_vllm.arguments:EngineArgs")
 _SAMPLING = {name: f"core_engine:{name}" for name in ("SamplingParams", "BeamSearchParams")}
-_OUTPUTS = {"RequestOutput": "core_engine:RequestOutput", "CompletionOutput": "core_engine:CompletionOutput"}
+_POOLING = {"PoolingParams": "core_engine:PoolingParams"}
+_OUTPUTS = {
+    **{f"{kind}Output": f"core_engine:{kind}Output" for kind in ("Request", "Completion", "Embedding")},
+    **{f"{kind}Output": f"core_engine:{kind}Output" for kind in ("Classification", "Scoring")},
+    **dict.fromkeys(
+        [f"{kind}RequestOutput" for kind in ("Pooling", "Embedding", "Classification", "Scoring")],
+        "core_engine:PoolingRequestOutput",
+    ),
+}
 _PROMPTS = dict.fromkeys(["TextPrompt", "TokensPrompt"], "builtins:dict")
 _LOGPROB = {"Logprob": "core_engine:Logprob"}
 _TOKENIZER = {"get_tokenizer": "core_engine_vllm.helpers:get_tokenizer"}
@@ -23,7 +31,8 @@ _VERSION = {"__version__": "core_engine_vllm.helpers:VERSION"}
 _TEMPLATE = "core_engine_vllm.helpers:resolve_chat_template"
 
 MODULES: Mapping[str, Mapping[str, str]] = {
-    "vllm": _LLM | _ASYNC | _ARGUMENTS | _SAMPLING | _OUTPUTS | _PROMPTS | _VERSION,
+    "vllm": _LLM | _ASYNC | _ARGUMENTS | _SAMPLING | _POOLING | _OUTPUTS | _PROMPTS | _VERSION,
+    "vllm.config": {"PoolerConfig": "builtins:dict"},
     "vllm.distributed.parallel_state": dict.fromkeys(
         ["destroy_model_parallel", "destroy_distributed_environment"], "core_engine_vllm.helpers:nothing_to_destroy"
     ),
@@ -33,10 +42,12 @@ MODULES: Mapping[str, Mapping[str, str]] = {
     "vllm.entrypoints.cli.main": {},
     "vllm.entrypoints.llm": _LLM,
     "vllm.entrypoints.openai.api_server": {},
+    "vllm.entrypoints.openai.run_batch": {},
     "vllm.inputs": _PROMPTS,
     "vllm.logprobs": _LOGPROB,
     "vllm.lora.request": {"LoRARequest": "core_engine_vllm.helpers:LoRARequest"},
     "vllm.outputs": _OUTPUTS,
+    "vllm.pooling_params": _POOLING,
     "vllm.renderers.hf": {"resolve_chat_template": _TEMPLATE},
     "vllm.sampling_params": _SAMPLING | {"StructuredOutputsParams": "core_engine:StructuredOutputs"},
     "vllm.sequence": _LOGPROB,
@@ -50,6 +61,7 @@ MODULES: Mapping[str, Mapping[str, str]] = {
 PROGRAMS = {
     "vllm.entrypoints.cli.main": "from core_engine_vllm.api_server import command; command()",
     "vllm.entrypoints.openai.api_server": "from core_engine_vllm.api_server import serve; serve()",
+    "vllm.entrypoints.openai.run_batch": "from core_engine_vllm.api_server import run_batch; run_batch()",
 }
 """What `python -m` runs."""
 

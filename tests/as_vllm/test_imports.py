@@ -55,7 +55,7 @@ def test_probes_find_a_version_that_lighteval_accepts_and_only_the_modules_that_
         print([bool(find_spec(name)) for name in ("vllm", "vllm.lora.request", "vllm.lora.layers")])
         import vllm
         print(vllm.__version__ == version("vllm") and version("vllm") in SpecifierSet(">=0.10.0,<0.10.2"))
-        print(hasattr(vllm, "PoolingParams"), vllm.inputs.TokensPrompt(prompt_token_ids=[1]))
+        print(hasattr(vllm, "ModelRegistry"), vllm.inputs.TokensPrompt(prompt_token_ids=[1]))
     """) == ["[True, True, False]", "True", "False {'prompt_token_ids': [1]}"]
 
 

@@ -185,7 +185,7 @@ def test_a_run_goes_on_with_a_moved_model_less_memory_and_an_input_saved_again(
 def test_a_file_that_something_else_wrote_is_refused_and_kept(generate, output, content):
     output.write_bytes(content)
     run = generate(LINES, "--output", output)
-    assert run.status == 1 and "did not write" in run.err and output.read_bytes() == content
+    assert run.status == 1 and "no result of this command" in run.err and output.read_bytes() == content
 
 
 @pytest.mark.parametrize(("name", "cause"), [(".", "no regular file"), ("absent/out", "cannot write")])

@@ -30,8 +30,9 @@ class Progress:
             print(line, file=file, flush=True)
 
     def summary(self) -> str:
+        new = "" if self._pooling else f" and {self._generated_tokens:,} new tokens"
         return (
-            f"{self._prompt_tokens:,} prompt tokens and {self._generated_tokens:,} new tokens in "
+            f"{self._prompt_tokens:,} prompt tokens{new} in "
             f"{time.perf_counter() - self._started:.2f} s: {self._rate():.1f} tokens/s"
         )
 

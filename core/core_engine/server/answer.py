@@ -4,6 +4,7 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, ClassVar, NamedTuple
 
 from fastapi import Response
@@ -60,10 +61,12 @@ class Answer(ABC):
     @abstractmethod
     def last_events(self, error: ApiError | None) -> Iterator[bytes]: ...
 
-    async def respond(self, exchange: Exchange) -> Response:
-        admission = self.service.admit(self._request, self._num_prompts, exchange.key)
-        self.id, self.key = self.id_prefix + exchange.cleanup.enter_context(admission), exchange.key
+    def admit(self, cleanup: ExitStack, key: int = 0) -> None:
+        admission = self.service.admit(self._request, self._num_prompts, key)
+        self.id, self.key = self.id_prefix + cleanup.enter_context(admission), key
 
+    async def respond(self, exchange: Exchange) -> Response:
+        self.admit(exchange.cleanup, exchange.key)
         streams = self.service.llm.submit(await asyncio.to_thread(self.requests))
         for stream in streams:
             exchange.cleanup.callback(stream.abort)
@@ -79,8 +82,9 @@ class Answer(ABC):
         return Response(await asyncio.to_thread(lambda: to_json(self.whole())), media_type="application/json")
 
     def requests(self) -> list[Request]:
+        self.service.engine.require_generator()
         token_ids, params = self.prepare()
-        salt = f"{self.key}:{self._request.cache_salt or ''}"  # a hit would tell one key what another had sent
+        salt = self._request.salt(self.key)
         prompts = [{"prompt_token_ids": ids, "cache_salt": salt} for ids in token_ids]
         return self.service.llm.prepare(prompts, params, stream=self._request.stream)
 

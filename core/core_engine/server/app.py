@@ -15,6 +15,7 @@ from core_engine.server.apis.chat_completions import ChatAnswer, chat_request
 from core_engine.server.apis.completions import CompletionAnswer
 from core_engine.server.apis.messages.answer import MessagesAnswer, messages_error
 from core_engine.server.apis.messages.request import CountTokensRequest, MessagesRequest
+from core_engine.server.apis.pooling.answer import POOLING_ROUTES
 from core_engine.server.apis.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from core_engine.server.apis.responses.answer import ResponsesAnswer
 from core_engine.server.apis.responses.request import ResponsesRequest
@@ -39,6 +40,8 @@ def build_app(llm: AsyncLLM, settings: ServerSettings) -> FastAPI:
     _add_openai_routes(app, service)
     _add_responses_routes(app, service)
     _add_messages_routes(app, service)
+    for path in POOLING_ROUTES:
+        _add_pooling_route(app, service, path)
     _add_tokenizer_routes(app, service)
     _add_operator_routes(app, service)
     return app
@@ -106,6 +109,14 @@ def _add_messages_routes(app: FastAPI, service: Service) -> None:
         service.check(body)
         prompt = service.chat.render(body.chat_request())
         return {"input_tokens": len(service.encode(prompt, add_special_tokens=False, must_fit=False))}
+
+
+def _add_pooling_route(app: FastAPI, service: Service, path: str) -> None:
+    body_type, answer_type = POOLING_ROUTES[path]
+
+    @app.post(path)
+    async def pool(body: body_type, request: Request) -> Response:  # type: ignore[valid-type]
+        return await answer_type(service, body).respond(request.scope["exchange"])
 
 
 def _add_tokenizer_routes(app: FastAPI, service: Service) -> None:

@@ -125,13 +125,31 @@ class SamplingFields(Body):
         return biases
 
 
-class GenerationRequest(ModelRequest, SamplingFields):
-    do_sample: bool | None = None
-    repeat_last_n: int = -1
-    stream: bool = False
+class QueuedRequest(ModelRequest):
+    """One that the engine runs."""
+
     cache_salt: Annotated[str, Field(max_length=1024)] | None = None
     request_id: Annotated[str, Field(pattern=r"^[!-~]{1,128}$")] | None = None
     user: str | None = None
+
+    @property
+    def samples(self) -> int:
+        """Of each prompt."""
+        return 1
+
+    def salt(self, key: int) -> str:
+        """Each key has its own, as a hit would tell one what another had sent."""
+        return f"{key}:{self.cache_salt or ''}"
+
+
+class GenerationRequest(QueuedRequest, SamplingFields):
+    do_sample: bool | None = None
+    repeat_last_n: int = -1
+    stream: bool = False
+
+    @property
+    def samples(self) -> int:
+        return self.best_of or self.n
 
     @model_validator(mode="before")
     @classmethod

@@ -14,7 +14,7 @@ from core_engine.contracts.errors import RequestError
 from core_engine.engine.async_llm import AsyncLLM
 from core_engine.engine.prompts import MAX_CHARACTERS_PER_TOKEN, text_of
 from core_engine.server.errors import ApiError
-from core_engine.server.fields import GenerationRequest, ModelRequest, SamplingFields
+from core_engine.server.fields import GenerationRequest, ModelRequest, QueuedRequest, SamplingFields
 from core_engine.server.metrics import Metrics
 from core_engine.server.settings import LONG_TEXT_CHARACTERS, MAX_SEQUENCES, ServerSettings
 from core_engine.server.vocabulary import Vocabulary
@@ -51,10 +51,10 @@ class Service:
                 logger.warning("requests have a field %r, which this server ignores", name[:100])
 
     @contextmanager
-    def admit(self, body: GenerationRequest, num_prompts: int, key: int) -> Iterator[str]:
+    def admit(self, body: QueuedRequest, num_prompts: int, key: int) -> Iterator[str]:
         """Holds a place in the queue, and gives the request's id. Each key has ids of its own."""
         self.check(body)
-        if (sequences := num_prompts * (body.best_of or body.n)) > MAX_SEQUENCES:
+        if (sequences := num_prompts * body.samples) > MAX_SEQUENCES:
             raise RequestError(f"the request asks for {sequences} sequences; the limit is {MAX_SEQUENCES}")
         request_id = body.request_id or uuid.uuid4().hex
         if (key, request_id) in self._pending:

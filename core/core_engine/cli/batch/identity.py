@@ -47,20 +47,21 @@ def identify(records: Sequence[Record], args: EngineArgs, sampling: Mapping[str,
         name, spec = choose_tokenizer(registry, model, args.tokenizer)
         commit = spec.files.revision
         tokenizer = [args.tokenizer, commit] if commit else _contents(open_loader(registry, name, spec))
+    own = open_loader(registry, model.loader, model.loader_spec)
     return Identity(
         input=_digest([[record.number, record.value] for record in records]),
-        model=_digest([_contents(open_loader(registry, model.loader, model.loader_spec)), model.revision, tokenizer]),
+        model=_digest([_contents(own, model.pooler.files if model.pooler else ()), model.revision, tokenizer]),
         settings=_digest(sorted({**chosen, **sampling, "dtype": model.dtype}.items())),
     )
 
 
-def _contents(loader: Loader) -> str | dict[str, str]:
+def _contents(loader: Loader, more: Sequence[str] = ()) -> str | dict[str, str]:
     """A folder may be moved, and another model may be saved in its place, so it is known by its files."""
     files = loader.spec.files
     if files.revision is not None:
         return loader.spec.source
     digests = {}
-    for path in sorted(files.folder / name for name in loader.file_names()):
+    for path in sorted(files.folder / name for name in {*loader.file_names(), *more}):
         if path.is_file():
             with path.open("rb") as file:
                 digests[path.relative_to(files.folder).as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()

@@ -48,17 +48,17 @@ _ROUTES = {"/chat/completions": "messages", "/completions": "prompt"}
 _WRITTEN = ("line", "run", "error", "prompt", "text", "finish_reason", "prompt_tokens", "outputs", "prompt_logprobs")
 
 
-def read_input(name: str) -> list[Record]:
+def read_input(name: str, example: str = '{"prompt": "..."}') -> list[Record]:
     try:
         records = read_records(decode(sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()))
     except (OSError, ValueError) as error:
         raise ConfigError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
     if not records:
-        raise RequestError(f'{name} is empty; write one {{"prompt": "..."}} on each line')
+        raise RequestError(f"{name} is empty; write one {example} on each line")
     if len(records) > 1 and all(record.problem for record in records):
         raise RequestError(
             f"{name} has no line of JSON: {records[0].problem}; CSV and plain text are not read, so write one "
-            '{"prompt": "..."} on each line'
+            f"{example} on each line"
         )
     return records
 

@@ -72,14 +72,14 @@ class ResultFile:
                 if line is lines[-1] and not content.endswith(b"\n") and _is_cut_off(line):
                     break
                 raise ConfigError(
-                    f"{self._name} holds something that `generate --output` did not write; {_REMEDY}"
+                    f"{self._name} holds something that is no result of this command; {_REMEDY}"
                 ) from None
             if changed := [part for part in theirs._fields if getattr(theirs, part) != getattr(self._identity, part)]:
                 raise ConfigError(
                     f"{self._name} holds results of a run that differs from this one in its {' and '.join(changed)}; "
                     f"repeat that run's command to finish it, or {_REMEDY}"
                 )
-            if "error" not in result:
+            if result.get("error") is None:
                 self._lines[number] = line + b"\n"
         return b"".join(self._lines.values()) != content
 

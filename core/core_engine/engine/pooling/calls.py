@@ -68,11 +68,11 @@ class PoolingCalls:
                 f"'{engine.model.source}' generates text, and cannot {method}; use an embedding model or a classifier, "
                 'or start this one with runner="pooling" (--runner pooling) to embed with it'
             )
-        self._engine, self._pooler = engine, pooler
+        self._engine, self.pooler = engine, pooler
         self._inputs = PoolingInputs(engine.model, pooler, engine.prompts, engine.chat, engine.max_model_len)
 
     def embed(self, inputs: Inputs, params: Params) -> Call[EmbeddingOutput]:
-        if self._pooler.task != "embed":
+        if self.pooler.task != "embed":
             raise RequestError(
                 'this model is a classifier; use classify or score, or start it with convert="embed" to leave its '
                 "head out"
@@ -80,7 +80,7 @@ class PoolingCalls:
         return Call(self._requests(_listed(inputs), params), EmbeddingOutput)
 
     def classify(self, inputs: Inputs, params: Params) -> Call[ClassificationOutput]:
-        if self._pooler.task != "classify":
+        if self.pooler.task != "classify":
             raise RequestError("this is an embedding model, which has no classes; use embed or score")
         return Call(self._requests(_listed(inputs), params), ClassificationOutput)
 
@@ -92,12 +92,12 @@ class PoolingCalls:
         if len(first) not in (1, len(second)):
             raise RequestError(f"there are {len(first)} queries and {len(second)} documents; give one, or one for each")
         places = [(index % len(first), index) for index in range(len(second))]
-        if self._pooler.task == "embed":
+        if self.pooler.task == "embed":
             if chat_template is not None:
                 raise RequestError("an embedding model reads each text alone; leave chat_template out")
             return self._cosines(first, second, places, params)
-        if self._pooler.width != 1:
-            raise RequestError(f"this model has {self._pooler.width} labels, and a score takes one; use classify")
+        if self.pooler.width != 1:
+            raise RequestError(f"this model has {self.pooler.width} labels, and a score takes one; use classify")
         pairs = [self._pair(first[query], second[document], chat_template) for query, document in places]
         return Call(self._requests(pairs, params), lambda scores: ScoringOutput(scores[0]))
 
@@ -105,7 +105,7 @@ class PoolingCalls:
         self, queries: list[Any], documents: list[Any], places: list[tuple[int, int]], params: PoolingParams | None
     ) -> Call[ScoringOutput]:
         """Each side gets the checkpoint's prompt for it, if there is one."""
-        checked, stated = settled(params, self._pooler, self._engine.max_model_len), self._pooler.text.prompts
+        checked, stated = settled(params, self.pooler, self._engine.max_model_len), self.pooler.text.prompts
         asked = params and params.prompt_name
 
         def side(name: str, texts: list[Any], *prompts: str | None) -> list[Request]:
@@ -126,8 +126,8 @@ class PoolingCalls:
     def _requests(self, inputs: Sequence[Any], params: Params, name: str = "inputs") -> list[Request]:
         limit = self._engine.max_model_len
         if not isinstance(params, list | tuple):
-            each = [settled(params, self._pooler, limit)] * len(inputs)  # type: ignore[arg-type]
-        elif len(each := [settled(own, self._pooler, limit) for own in params]) != len(inputs):
+            each = [settled(params, self.pooler, limit)] * len(inputs)  # type: ignore[arg-type]
+        elif len(each := [settled(own, self.pooler, limit) for own in params]) != len(inputs):
             raise RequestError(
                 f"there are {len(inputs)} inputs and {len(each)} PoolingParams; give one, or one for each"
             )
@@ -142,11 +142,11 @@ class PoolingCalls:
     def _request(self, given: PromptInput | Pair, params: PoolingParams) -> Request:
         read = self._inputs.read(given, params)
         task = PoolingTask(
-            positions=_pooled_positions(self._pooler, range(read.unpooled, len(read.token_ids))),
+            positions=_pooled_positions(self.pooler, range(read.unpooled, len(read.token_ids))),
             token_types=read.token_types,
             dimensions=params.dimensions,
             normalize=bool(params.normalize),
-            function="identity" if params.use_activation is False else self._pooler.function,
+            function="identity" if params.use_activation is False else self.pooler.function,
         )
         return Request(
             id=self._engine.new_request_id(),

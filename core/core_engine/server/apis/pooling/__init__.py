@@ -1,0 +1,1 @@
+"""/v1/embeddings, /classify, /score and /v1/rerank"""
