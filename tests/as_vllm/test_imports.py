@@ -104,9 +104,18 @@ def test_an_argument_is_accepted_at_vllms_default_and_refused_by_name_at_any_oth
     usual = {"cpu_offload_gb": 0, "runner": "auto", "pooler_config": None, "hf_overrides": {}, "download_dir": None}
     assert engine_args(**current_options({"model": "m", **usual, **DEFAULTS})) == engine_args(model="m")
     assert not DEFAULTS.keys() & {*ALIASES["LLM"], *(field.name for field in fields(core_args.EngineArgs))}
-    for name, value in {"cpu_offload_gb": 4, "runner": "pooling", "pooler_config": {"task": "embed"}}.items():
+    for name, value in {"cpu_offload_gb": 4, "runner": "draft", "task": "reward"}.items():
         with pytest.raises(ConfigError, match=name):
             engine_args(**current_options({"model": "m", name: value}))
+
+
+def test_vllms_embedding_scripts_and_batch_command_carry_over(tmp_path):
+    with LLM(str(tiny_checkpoint(tmp_path)), task="embed", pooler_config={"pooling_type": "MEAN"}) as llm:
+        [result] = llm.embed(["Hello"], use_tqdm=False, lora_request=None)
+        assert len(result.outputs.embedding) == 64 and llm.engine.model.pooler.modes == ("mean",)
+    flags = "-i a -o b --model m --task embed --response-role assistant"
+    args = api_server.parse(flags.split(), "run-batch")
+    assert engine_args(**engine_options(args)) == engine_args(model="m", runner="pooling", convert="embed")
 
 
 def test_so_is_a_flag_of_the_server_whether_typed_or_in_a_file(tmp_path, capsys):
