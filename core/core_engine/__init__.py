@@ -4,12 +4,21 @@ from importlib.metadata import version
 
 from core_engine.config.beam_search import BeamSearchParams
 from core_engine.config.lora import LoRARequest
+from core_engine.config.pooling import PoolingParams
 from core_engine.config.sampling import SamplingParams, StructuredOutputs
 from core_engine.contracts.errors import ConfigError, EngineError, PluginError, RequestError
 from core_engine.contracts.logits import LogitsContext, LogitsProcessor, LogitsProcRequestState
 from core_engine.engine.async_llm import AsyncLLM
 from core_engine.engine.llm import LLM
-from core_engine.engine.outputs import CompletionOutput, Logprob, RequestOutput
+from core_engine.engine.outputs import (
+    ClassificationOutput,
+    CompletionOutput,
+    EmbeddingOutput,
+    Logprob,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+)
 
 __version__ = version("core-engine")
 
@@ -17,8 +26,10 @@ __all__ = [
     "LLM",
     "AsyncLLM",
     "BeamSearchParams",
+    "ClassificationOutput",
     "CompletionOutput",
     "ConfigError",
+    "EmbeddingOutput",
     "EngineError",
     "LoRARequest",
     "LogitsContext",
@@ -26,8 +37,11 @@ __all__ = [
     "LogitsProcessor",
     "Logprob",
     "PluginError",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
     "StructuredOutputs",
 ]

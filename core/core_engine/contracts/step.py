@@ -109,10 +109,14 @@ class Step:
     """(slot, adapter) pairs, loaded before the step runs."""
     spans: tuple[tuple[int, int], ...] = ()
     """(first row, row after the last) pairs. In `bidirectional` layers, the rows of a span all see each other."""
+    token_types: IntArray | None = None
+    """[tokens], for an encoder: which text of a pair each belongs to. None is all zeros."""
     draws: Sequence[Draw] = ()
     scorings: Sequence[Scoring] = ()
     returned_rows: Sequence[int] = ()
     """The rows of draws whose logits go back to the driver, for its logits processors."""
+    poolings: Sequence[range] = ()
+    """Runs of rows, each to be pooled into one vector."""
 
 
 class TokenScore(NamedTuple):
@@ -147,6 +151,8 @@ class StepResult:
     """By draw number, best first."""
     scored: Sequence[Sequence[Scores]] = ()
     """For each scoring, one for each target."""
+    pooled: Sequence[NDArray[np.float32]] = ()
+    """For each pooling, what the model's head gives, before it is normalized or activated."""
     not_finite: Sequence[int] = ()
     """Rows that came to NaN or infinity. All that the step gave or stored for their sequences is void."""
     logits: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)

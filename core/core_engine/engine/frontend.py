@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from core_engine.collector import importing_libraries
+from core_engine.config.aliases import current_names
 from core_engine.config.sampling import SamplingParams
 from core_engine.contracts.errors import RequestError
 from core_engine.logs import show_logs
@@ -15,6 +16,7 @@ from core_engine.logs import show_logs
 if TYPE_CHECKING:
     from core_engine.config.lora import LoRARequest
     from core_engine.engine.adapters import Adapter
+    from core_engine.engine.pooling.calls import PoolingCalls
     from core_engine.engine.prompts import PromptInput
     from core_engine.engine.request import Request
 
@@ -75,6 +77,12 @@ class Frontend:
         distinct = {id(one): one for one in asked}  # each is read once, even if there are more than are kept
         found = {key: self.engine.adapters.find(one) for key, one in distinct.items()}
         return [found[id(one)] for one in asked]
+
+    def _pooling_calls(self, method: str, vllm_names: dict[str, Any]) -> PoolingCalls:
+        from core_engine.engine.pooling.calls import PoolingCalls  # as heavy as the engine
+
+        current_names("pooling", vllm_names, ("pooling_params", "truncate_prompt_tokens", "use_tqdm"), RequestError)
+        return PoolingCalls(self.engine, method)
 
     def _one_each(self, params: Params, count: int) -> Sequence[SamplingParams]:
         each = params if isinstance(params, Sequence) else [params] * count

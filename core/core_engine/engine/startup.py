@@ -63,7 +63,7 @@ def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | 
         loader = open_loader(registry, model.loader, model.loader_spec)
         stated = loader.generation_config()
         stated = with_overrides(stated if args.generation_config == "auto" else None, args.override_generation_config)
-        defaults = read_sampling_defaults(model, stated)
+        defaults = SamplingDefaults() if model.pooler else read_sampling_defaults(model, stated)
         if own_adapter := model.adapter and read_adapter(model.adapter):
             check_ranks(own_adapter, args.max_lora_rank)
         placed = choose_for_workers(registry, args, model, failed)
@@ -126,7 +126,7 @@ def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | 
     logger.log(
         logging.WARNING if choices.advice else logging.INFO,
         "%s in %s | %s | cache: %s tokens (%s, %.2f GiB) | max_model_len: %d%s",
-        model.model_type,
+        f"{model.model_type} to {model.pooler}" if model.pooler else model.model_type,
         setup.model.dtype,
         ", ".join(f"{kind}: {name}" for kind, name in {**choices.names, "kernels": "+".join(choices.kernels)}.items()),
         f"{_tokens_held(layout, num_blocks, max_model_len):,}",

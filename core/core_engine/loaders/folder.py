@@ -19,7 +19,6 @@ _MODEL_FILES = (
 
 class FolderLoader(Loader):
     def config(self) -> Any:
-        _refuse_other_uses(self.spec.files)
         return _read_config(self.spec.files, trust_remote_code=self.spec.trust_remote_code)
 
     def generation_config(self) -> GenerationConfig:
@@ -46,14 +45,6 @@ class FolderLoader(Loader):
         from core_engine.loaders.sample import write_sample  # it imports transformers' modules
 
         return write_sample(folder)
-
-
-def _refuse_other_uses(files: Files) -> None:
-    if b"Pooling" in (files.read("modules.json") or b""):
-        raise ConfigError(
-            f"'{files.source}' is an embedding model (modules.json), which does not generate text\n"
-            "  fix: give a causal language model"
-        )
 
 
 def _read_config(files: Files, *, trust_remote_code: bool) -> Any:

@@ -100,6 +100,14 @@ def read_all(path: Path) -> dict[str, Tensor]:
         return {name.replace(COMPILED, ""): file.read(name) for name in file.names}
 
 
+def read_module(files: Files, folder: str) -> dict[str, Tensor]:
+    """The few tensors that sentence-transformers keeps in a folder beside the model's."""
+    path = next(filter(None, (files.path(f"{folder}/{name}") for name in USUAL_FILES.values())), None)
+    if path is None:
+        raise ConfigError(f"found no weights in {folder} of '{files.source}'; copy or download the model again")
+    return read_all(path)
+
+
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:

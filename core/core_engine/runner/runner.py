@@ -34,6 +34,7 @@ from core_engine.model.weights import Weights
 from core_engine.runner.dummy_steps import largest_steps, warm_up_steps
 from core_engine.runner.finite import FiniteCheck
 from core_engine.runner.forward import Forward, Model
+from core_engine.runner.pooling import Pooling
 from core_engine.runner.sampling import Drawn, Sampler, result_of
 from core_engine.runner.sampling.device import DeviceSampler
 from core_engine.runner.sampling.host import HostSampler
@@ -63,6 +64,7 @@ class _InFlight(NamedTuple):
     wait: Callable[[], None]
     drawn: Sequence[Drawn]
     scored: Sequence[Sequence[Callable[[], list[Scores]]]]
+    pooled: Tensor | None
     not_finite: Callable[[], list[int]]
     logits: dict[int, Tensor]
 
@@ -135,7 +137,10 @@ class ModelRunner:
             ):
                 inputs, spec = Inputs(setup, self._device), model.spec
                 if isinstance(spec, ModelSpec):
-                    self._model: Model = Decoder(spec, setup, operations, self._caches, inputs)
+                    decoder = Decoder(spec, setup, operations, self._caches, inputs)
+                    self._model: Model = decoder
+                    if model.pooler:
+                        self._pooling = Pooling(model.pooler.modes, decoder.pooling_head, transfers, self._finite)
                 else:
                     from core_engine.model.fallback.model import (
                         FallbackModel,  # transformers' modules are slow to import
@@ -144,7 +149,8 @@ class ModelRunner:
                     self._model = FallbackModel(spec, deepcopy(self._config), setup, operations, self._caches, inputs)
                 weights.forget()
                 self._forward = Forward(self._model, self._caches, inputs, self._worker, setup)
-                self._logits = self._model.hidden.new_empty(min(LOGIT_ROWS, setup.max_tokens), model.vocab_size)
+                logits = 0 if model.pooler else model.vocab_size
+                self._logits = self._model.hidden.new_empty(min(LOGIT_ROWS, setup.max_tokens), logits)
         costs: dict[Kind, str | None] = {"loader": checkpoint.cost, "kernels": weights.lowering.cost()}
         return {kind: cost for kind, cost in costs.items() if cost}
 
@@ -201,15 +207,19 @@ class ModelRunner:
                 returned[row] = logits[rows.index(row)].to(torch.float32, copy=True)
             drawn.append(self._sampler.draw(logits, draws))
         scored = [self._score(step, scoring) for scoring in step.scorings]
+        pooled = self._pooling.run(step, self._model.hidden) if step.poolings else None
         self._latest_tokens = [piece.token_ids for piece in drawn]
-        self._in_flight.append(_InFlight(self._transfers.fence(), drawn, scored, self._finite.end_step(), returned))
+        self._in_flight.append(
+            _InFlight(self._transfers.fence(), drawn, scored, pooled, self._finite.end_step(), returned)
+        )
 
     def finish(self) -> StepResult:
-        wait, drawn, scored, not_finite, logits = self._in_flight.popleft()
+        wait, drawn, scored, pooled, not_finite, logits = self._in_flight.popleft()
         wait()
         return result_of(
             [outcome for piece in drawn for outcome in piece.read()],
             scored=[[scores for read in pieces for scores in read()] for pieces in scored],
+            pooled=() if pooled is None else list(pooled.numpy()),
             not_finite=not_finite() + [row for piece in drawn for row in piece.not_finite],
             logits={row: values.cpu().numpy() for row, values in logits.items()},
         )
@@ -227,7 +237,7 @@ class ModelRunner:
         self._worker.close()
 
     def _drop_the_model(self) -> None:
-        for name in ("_forward", "_model", "_logits", "_sampler", "_caches"):
+        for name in ("_forward", "_model", "_logits", "_sampler", "_pooling", "_caches"):
             vars(self).pop(name, None)
 
     def _score(self, step: Step, scoring: Scoring) -> list[Callable[[], list[Scores]]]:

@@ -48,7 +48,8 @@ def identify(records: Sequence[Record], args: EngineArgs, sampling: Mapping[str,
         name, spec = choose_tokenizer(registry, model, args.tokenizer)
         commit = spec.files.revision
         tokenizer = [args.tokenizer, commit] if commit else _contents(open_loader(registry, name, spec))
-    sources = [_contents(open_loader(registry, model.loader, model.loader_spec)), model.revision, tokenizer]
+    own = open_loader(registry, model.loader, model.loader_spec)
+    sources = [_contents(own, model.pooler.files if model.pooler else ()), model.revision, tokenizer]
     if adapter := model.adapter:  # those names cover its weights and its tokenizer
         sources.append([_contents(FolderLoader(spec=LoaderSpec(files=adapter))), adapter.revision])
     return Identity(
@@ -58,13 +59,13 @@ def identify(records: Sequence[Record], args: EngineArgs, sampling: Mapping[str,
     )
 
 
-def _contents(loader: Loader) -> str | dict[str, str]:
+def _contents(loader: Loader, more: Sequence[str] = ()) -> str | dict[str, str]:
     """A folder may be moved, and another model may be saved in its place, so it is known by its files."""
     files = loader.spec.files
     if files.revision is not None:
         return loader.spec.source
     digests = {}
-    for path in sorted(files.folder / name for name in loader.file_names()):
+    for path in sorted(files.folder / name for name in {*loader.file_names(), *more}):
         if path.is_file():
             with path.open("rb") as file:
                 digests[path.relative_to(files.folder).as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()

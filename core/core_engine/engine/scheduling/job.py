@@ -54,6 +54,7 @@ class Chunk:
     scoring: int | None = None
     to_process: list[Draw] = field(default_factory=list)
     """Its draws, if the driver makes them anew after logits processors."""
+    pooling: int | None = None
 
     @property
     def stop(self) -> int:
