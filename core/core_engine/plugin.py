@@ -27,6 +27,7 @@ from core_engine.contracts.model.feed_forward import MLP, CustomPart, Experts, L
 from core_engine.contracts.model.mixers import Attention, GatedDeltaNet, LatentAttention, Mamba2, Rope, ShortConvolution
 from core_engine.contracts.model.spec import Layer, ModelSpec, Sublayer, TransformersSpec
 from core_engine.contracts.model.tensors import Convolution, Linear, Norm
+from core_engine.contracts.model.vision import ProcessedImage, Vision
 from core_engine.contracts.packed import PackedWeight
 from core_engine.contracts.quantization import (
     CustomLinear,
@@ -99,6 +100,7 @@ __all__ = [
     "PagedCache",
     "Placement",
     "PluginError",
+    "ProcessedImage",
     "Projection",
     "QuantizationMethod",
     "QuantizationSpec",
@@ -119,6 +121,7 @@ __all__ = [
     "Sublayer",
     "TransformersSpec",
     "Unsupported",
+    "Vision",
     "Worker",
     "WorkerProcess",
     "WorkerSpec",

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from core_engine.contracts.architecture import ArchitectureSpec
-from core_engine.contracts.errors import Unsupported
+from core_engine.contracts.errors import ConfigError, Unsupported
 from core_engine.contracts.kernels import Activation, Routing
 from core_engine.contracts.model.feed_forward import MLP, Experts, FeedForward
 from core_engine.contracts.model.mixers import Attention, Mixer, Rope
@@ -21,6 +21,8 @@ __all__ = [
     "attention",
     "experts",
     "head_dim",
+    "image_features",
+    "image_processor",
     "layer",
     "max_positions",
     "mlp",
@@ -164,6 +166,31 @@ def rope(config: Any, layer_type: str | None = None, *, partial: bool = False, *
         long, _ = compute(copy.copy(config), seq_len=switch + 1, layer_type=layer_type)
         usual = replace(usual, switch=switch, long_frequencies=tuple(long.tolist()))
     return replace(usual, **fields)
+
+
+def image_processor(spec: ArchitectureSpec, name: str, **settings: Any) -> Any:
+    """transformers' class of that `name`, with the checkpoint's settings, then the user's, and then these."""
+    import transformers
+
+    kind, asked = getattr(transformers, name), spec.processor_kwargs or {}
+    if unknown := sorted(asked.keys() - (known := kind.valid_kwargs.__annotations__.keys())):
+        raise ConfigError(f"mm_processor_kwargs has {unknown[0]!r}, and {name} takes {', '.join(sorted(known))}")
+    try:
+        return kind.from_dict({**(spec.processor or {})["image_processor"], **asked, **settings})
+    except (ValueError, TypeError, KeyError) as error:
+        raise ConfigError(
+            f"cannot use the image processor's settings: {error}\n  fix: correct preprocessor_config.json or "
+            "mm_processor_kwargs, or run on text alone with --language-model-only"
+        ) from error
+
+
+def image_features(model: Any, **inputs: Any) -> list[Any]:
+    """As `Vision.encode`, for a model that has `get_image_features`."""
+    import torch
+
+    output = model.get_image_features(**inputs, return_dict=True)
+    layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+    return [(one if torch.is_tensor(one) else torch.cat(list(one))).flatten(0, -2) for one in layers]
 
 
 def max_positions(config: Any) -> int:

@@ -20,7 +20,6 @@ class Alias:
 
 _NO_EFFECT = "it has no effect here"
 _NO_LORA = "LoRA adapters are not supported; merge them into the checkpoint"
-_TEXT_ONLY = "only text is read, so it has no effect here"
 _OWN_CAPTURE = "the engine chooses which steps it records; enforce_eager turns that off"
 
 ALIASES: Mapping[str, Mapping[str, Alias]] = {
@@ -39,11 +38,9 @@ ALIASES: Mapping[str, Mapping[str, Alias]] = {
         "enable_expert_parallel": Alias("experts are always split as tensor_parallel_size splits the rest"),
         "compilation_config": Alias(_OWN_CAPTURE, flag_type=dict),
         "max_cudagraph_capture_size": Alias(_OWN_CAPTURE, flag_type=int),
-        "language_model_only": Alias(_TEXT_ONLY),
-        "limit_mm_per_prompt": Alias(_TEXT_ONLY, flag_type=dict),
-        "mm_encoder_tp_mode": Alias(_TEXT_ONLY, flag_type=str),
-        "mm_processor_cache_gb": Alias(_TEXT_ONLY, flag_type=float),
-        "mm_processor_cache_type": Alias(_TEXT_ONLY, flag_type=str),
+        "mm_encoder_tp_mode": Alias("every worker runs the whole vision tower", flag_type=str),
+        "mm_processor_cache_type": Alias(_NO_EFFECT, flag_type=str),
+        "allowed_local_media_path": Alias("no path is opened; send a data: URL", only=("",), flag_type=str),
         "config_format": Alias("config.json is read; leave it out", only=("auto", "hf"), flag_type=str),
         "hf_token": Alias("set HF_TOKEN", only=(True,), flag_type=str),
         "speculative_config": Alias("use prompt_lookup_tokens", only=(), flag_type=dict),

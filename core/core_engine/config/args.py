@@ -10,6 +10,7 @@ from typing import Any, get_args, get_origin
 from core_engine.contracts.errors import ConfigError
 
 _DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
+_IMAGES_IN_A_REQUEST = 32
 
 
 def option(default: Any, help: str, *, choices: tuple[Any, ...] = (), minimum: float | None = None) -> Any:
@@ -71,6 +72,15 @@ class EngineArgs:
     prompt_lookup_tokens: int = option(
         0, "Guess up to this many tokens a step from text that repeats. The output stays the same.", minimum=0
     )
+    language_model_only: bool = option(False, "Leave a vision tower unread, and refuse images.")
+    limit_mm_per_prompt: dict[str, Any] | None = option(
+        None, f'The most images in a request. Default: {{"image": {_IMAGES_IN_A_REQUEST}}}.'
+    )
+    max_image_pixels: int = option(
+        64_000_000, "The most pixels in an image. A request's images may have four times as many.", minimum=1
+    )
+    mm_processor_kwargs: dict[str, Any] | None = option(None, "Settings that replace those of the image processor.")
+    mm_processor_cache_gb: float = option(1.0, "GiB of memory for images that have been resized.", minimum=0)
     gpu_memory_utilization: float = option(0.9, "The share of the device's memory that the engine may fill.")
     kv_cache_memory_bytes: int | None = option(None, "The cache's size on each worker.", minimum=1)
     num_gpu_blocks_override: int | None = option(
@@ -92,6 +102,13 @@ class EngineArgs:
             raise ConfigError(
                 f"gpu_memory_utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}"
             )
+        for kind, limit in (self.limit_mm_per_prompt or {}).items():
+            if kind not in ("image", "video", "audio") or type(limit) is not int or limit < 0:
+                raise ConfigError(f'limit_mm_per_prompt must be like {{"image": 4}}, not {self.limit_mm_per_prompt}')
+
+    @property
+    def max_images(self) -> int:
+        return 0 if self.language_model_only else (self.limit_mm_per_prompt or {}).get("image", _IMAGES_IN_A_REQUEST)
 
 
 def value_type(argument: Field[Any]) -> Any:

@@ -32,6 +32,8 @@ class ModelDescription:
     passed_over: tuple[tuple[str, str], ...] = ()
     """Each other architecture that was asked, and why it was not taken."""
     download_dir: str | None = None
+    why_no_images: str = ""
+    """With the remedy, if `spec` has no vision."""
 
     @property
     def files(self) -> Files:

@@ -184,9 +184,7 @@ def _check_bans(params: SamplingParams, vocab_size: int) -> None:
     if isinstance(words, str) or not isinstance(words, Collection) or len(words) > MAX_BAD_WORDS:
         raise RequestError(f"bad_words must be a list of up to {MAX_BAD_WORDS} strings")
     if not all(isinstance(word, str) and word.strip() and len(word) <= MAX_BAD_WORD_CHARACTERS for word in words):
-        raise RequestError(
-            f"each of bad_words must be up to {MAX_BAD_WORD_CHARACTERS} characters, not blank"
-        )
+        raise RequestError(f"each of bad_words must be up to {MAX_BAD_WORD_CHARACTERS} characters, not blank")
     params.bad_words = list(words) or None
     if params.allowed_token_ids is not None:
         params.allowed_token_ids = token_ids("allowed_token_ids", params.allowed_token_ids, vocab_size)

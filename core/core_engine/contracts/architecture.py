@@ -14,6 +14,10 @@ class ArchitectureSpec:
     """transformers' configuration of the whole checkpoint, which may have a vision tower beside its text model."""
     remote_code: bool = False
     """The checkpoint brings its own model code, and the user trusts it."""
+    processor: Mapping[str, Any] | None = None
+    """The settings of its processor, with "image_processor" among them. None where only text is to be read."""
+    processor_kwargs: Mapping[str, Any] | None = None
+    """The user's, which replace settings of the image processor."""
 
     @property
     def text(self) -> Any:

@@ -130,6 +130,10 @@ class Loader(ABC):
     def generation_config(self) -> GenerationConfig:
         return GenerationConfig()
 
+    def processor(self) -> Mapping[str, Any] | None:
+        """For a model that takes images: what processor_config.json holds, with "image_processor" in it."""
+        return None
+
     @classmethod
     def samples(cls, *, folder: Path) -> Iterable[LoaderSample]:
         """Write small models into an empty folder, for `core-engine check` to read back and run."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     import numpy as np
@@ -65,6 +65,23 @@ class Scoring:
     num_logprobs: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class ImageRows:
+    """The part of an image that lies in a step."""
+
+    key: bytes
+    inputs: Mapping[str, NDArray[Any]] | None
+    """Given unless the workers hold the image's embeddings. They then encode it, and hold it until it is dropped."""
+    length: int
+    """The rows of the whole image."""
+    first: int
+    """Which of them is the first here."""
+    rows: IntArray
+    """Where they go in the step."""
+    positions: IntArray | None = None
+    """[axes, rows], for multimodal rope."""
+
+
 class BlockCopy(NamedTuple):
     """In every cache of one pool."""
 
@@ -92,6 +109,11 @@ class Step:
     """[sequences], for a model whose rope has a switch: 1 for those that are past it."""
     draws: Sequence[Draw] = ()
     scorings: Sequence[Scoring] = ()
+    images: Sequence[ImageRows] = ()
+    dropped_images: Sequence[bytes] = ()
+    """Keys, let go of before any image is encoded."""
+    rope_positions: IntArray | None = None
+    """[tokens], where they differ from `positions`: with multimodal rope an image takes fewer than it has rows."""
 
 
 class TokenScore(NamedTuple):
@@ -128,3 +150,5 @@ class StepResult:
     """For each scoring, one for each target."""
     not_finite: Sequence[int] = ()
     """Rows that came to NaN or infinity. All that the step gave or stored for their sequences is void."""
+    image_errors: Mapping[bytes, str] = field(default_factory=dict)
+    """By key, why an image could not be encoded. Its rows are not finite."""

@@ -23,6 +23,7 @@ from core_engine.engine.request import Request
 from core_engine.engine.router import Router
 from core_engine.engine.scheduling.batcher import Batcher, Delivery
 from core_engine.engine.scheduling.beam_search import worst_case_blocks
+from core_engine.engine.scheduling.images import HeldImages
 from core_engine.engine.scheduling.scheduler import Scheduler
 from core_engine.engine.startup import start
 from core_engine.engine.structured.grammar import GrammarCompiler
@@ -47,7 +48,7 @@ class Engine:
         self.tokenizer = started.tokenizer
         self.sampling_defaults = started.sampling_defaults
         self.max_model_len = started.max_model_len
-        self.prompts = Prompts(self.tokenizer, self.model.vocab_size, self.max_model_len)
+        self.prompts = Prompts(self.tokenizer, self.model, self.max_model_len, args)
         self.failure: EngineError | None = None
         self._layout, self._num_blocks = started.layout, started.num_blocks
         self._max_sequences = started.setup.max_sequences
@@ -66,6 +67,7 @@ class Engine:
         grammars = GrammarCompiler(self.tokenizer, self.model.vocab_size, self._eos_token_ids)
         self._stop_check = StopCheck(grammars, self._deliver)
         self._replicas: list[Replica] = []
+        spec = self.model.spec
         for executor in started.executors:
             scheduler = Scheduler(
                 CacheManager(started.layout, started.num_blocks, prefix_caching=args.enable_prefix_caching),
@@ -76,7 +78,9 @@ class Engine:
             self._replicas.append(
                 Replica(
                     executor,
-                    Batcher(scheduler, detokenizer, self.model.dtype),
+                    Batcher(
+                        scheduler, detokenizer, self.model.dtype, HeldImages(spec, spec.vision) if spec.vision else None
+                    ),
                     grammars,
                     run_ahead=started.asynchronous,
                     deliver=self._stop_check,
@@ -106,6 +110,7 @@ class Engine:
                 "the engine with a larger max_model_len and a cache that holds it"
             )
         encode = partial(self.prompts.encode, add_special_tokens=False)
+        images = self.prompts.place(ids, read.images)
         request = Request(
             id=f"auto-{next(self._numbers)}" if request_id is None else request_id,
             prompt=read.text,
@@ -118,6 +123,7 @@ class Engine:
             bad_words=BadWords(params.bad_words, encode, self.model.vocab_size) if params.bad_words else None,
             cache_salt=read.cache_salt,
             stream=stream,
+            images=images,
         )
         if params.allowed_token_ids:
             _check_some_token_is_left(request)

@@ -78,6 +78,7 @@ class EngineStats:
     prefix_cache_queries: int = 0
     prefix_cache_hits: int = 0
     preemptions: int = 0
+    images_encoded: int = 0
 
 
 def is_last(outcome: RequestOutput | EngineError) -> bool:

@@ -1,17 +1,25 @@
 """From a caller's text, messages or ids to prompt tokens."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from core_engine.chat.messages import Messages
 from core_engine.chat.template import ChatPrompt, ChatTemplates
+from core_engine.config.args import EngineArgs
+from core_engine.config.model import ModelDescription
 from core_engine.config.sampling import token_ids
 from core_engine.contracts.errors import RequestError
 
+if TYPE_CHECKING:
+    from core_engine.engine.images.placed import PlacedImage
+    from core_engine.engine.images.reader import ImageReader, ReadImage
+
 PromptInput = str | Mapping[str, Any]
 
-PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data")
 MAX_CHARACTERS_PER_TOKEN = 128
 """Text longer than this many characters for each token of the model's length is refused without being tokenized."""
 
@@ -21,14 +29,27 @@ class Prompt:
     text: str | None
     token_ids: list[int]
     cache_salt: str
+    images: Sequence[ReadImage] = ()
 
 
 class Prompts:
-    def __init__(self, tokenizer: Any, vocab_size: int, max_model_len: int) -> None:
+    def __init__(self, tokenizer: Any, model: ModelDescription, max_model_len: int, args: EngineArgs) -> None:
         self.templates = ChatTemplates(tokenizer)
         self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
+        self._vocab_size = model.vocab_size
         self._max_model_len = max_model_len
+        self._why_no_images = model.why_no_images
+        self._images: ImageReader | None = None
+        if model.spec.vision:
+            from core_engine.engine.images.reader import ImageReader  # it needs Pillow
+
+            self._images = ImageReader(model.spec.vision, tokenizer, args, max_model_len)
+
+    @property
+    def images(self) -> ImageReader:
+        if self._images is None:
+            raise RequestError(f"an image was given, but {self._why_no_images}")
+        return self._images
 
     def encode(self, prompt: str | ChatPrompt, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -45,15 +66,23 @@ class Prompts:
             raise RequestError(f'a prompt is a string or {{"prompt_token_ids": [...]}}, not {type(prompt).__name__}')
         if unknown := [key for key in given if key not in PROMPT_KEYS and given[key] is not None]:
             raise RequestError(f"a prompt has no key {unknown[0]!r}; it takes {', '.join(PROMPT_KEYS)}")
-        text, ids, salt = (given.get(key) for key in PROMPT_KEYS)
+        text, ids, salt, media = (given.get(key) for key in PROMPT_KEYS)
         if not isinstance(text, str | None) or not isinstance(salt, str | None):
             raise RequestError("prompt and cache_salt must be strings; a conversation goes under messages, or to chat")
+        images = self.images.read(pictures, salt or "") if (pictures := _images_in(media)) else []
         if ids is None and text:
-            ids = self._encode_prompt(text, add_special_tokens=True, truncating=truncating)
+            whole = self.images.in_text(text, images) if images else text
+            ids = self._encode_prompt(whole, add_special_tokens=True, truncating=truncating)
+        elif ids is not None and images:
+            ids = self.images.in_ids(token_ids("the prompt", ids, self._vocab_size), images)
         ids = token_ids("the prompt", [] if ids is None else ids, self._vocab_size)
         if not ids:
             raise RequestError("the prompt is empty; give at least one token")
-        return Prompt(text, ids, salt or "")
+        return Prompt(text, ids, salt or "", images)
+
+    def place(self, ids: list[int], images: Sequence[ReadImage]) -> tuple[PlacedImage, ...]:
+        """In the ids that are to run, after any truncation."""
+        return self.images.place(ids, images) if images else ()
 
     def from_chat(self, messages: Messages, *, truncating: bool = False, **options: Any) -> dict[str, Any]:
         prompt = self.templates.render(messages, **options)
@@ -74,6 +103,17 @@ class Prompts:
         bare, whole = self.encode("a", False), self.encode("a", True)
         start = whole.index(bare[0])
         return [*whole[:start], *ids, *whole[start + len(bare) :]]
+
+
+def _images_in(media: Any) -> Sequence[Any]:
+    if not isinstance(media, Mapping | None):
+        raise RequestError('multi_modal_data must be like {"image": image} or {"image": [first, second]}')
+    lists = {
+        kind: one if isinstance(one, list | tuple) else [one] for kind, one in (media or {}).items() if one is not None
+    }
+    if others := [kind for kind, given in lists.items() if given and kind != "image"]:
+        raise RequestError(f"multi_modal_data has {others[0]!r}, and only 'image' is read")
+    return lists.get("image", ())
 
 
 def text_of(prompt: str | ChatPrompt) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 from core_engine.config.sampling import SamplingParams
 from core_engine.contracts.step import DrawSettings, IntArray
 from core_engine.engine.bad_words import BadWords
+from core_engine.engine.images.placed import PlacedImage
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -30,6 +31,7 @@ class Request:
     bad_words: BadWords | None = None
     cache_salt: str = ""
     stream: bool = False
+    images: tuple[PlacedImage, ...] = ()
     arrival_time: float = field(default_factory=time.monotonic)
 
     @property

@@ -52,7 +52,9 @@ class Router:
 
 
 def _prefix_keys(request: Request) -> list[int]:
-    prompt, keys = request.prompt_token_ids, [hash(request.cache_salt)]
+    prompt, keys = request.prompt_token_ids.copy(), [hash(request.cache_salt)]
+    for image in request.images:
+        prompt[image.span.start] = hash(image.key)
     for end in range(_STRETCH, len(prompt) + 1, _STRETCH):
         keys.append(hash((keys[-1], *prompt[end - _STRETCH : end])))
     return keys[1:]

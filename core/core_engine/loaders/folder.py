@@ -29,6 +29,11 @@ class FolderLoader(Loader):
         # Older checkpoints keep them there, and transformers looks.
         return GenerationConfig(place="config.json", values=files.json("config.json") or {})
 
+    def processor(self) -> Mapping[str, Any] | None:
+        settings = self.spec.files.json("processor_config.json") or {}
+        images = settings.get("image_processor") or self.spec.files.json("preprocessor_config.json")
+        return settings | {"image_processor": images} if images else None
+
     def tokenizer(self, *, options: Mapping[str, Any]) -> Any:
         return read_tokenizer(self.spec.files, trust_remote_code=self.spec.trust_remote_code, **options)
 

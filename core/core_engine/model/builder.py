@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from core_engine.config.setup import ModelSetup
+from core_engine.contracts.model.mixers import Rope
 from core_engine.contracts.model.spec import ModelSpec
 from core_engine.contracts.model.tensors import Linear, Norm
 from core_engine.model.caches import Caches
@@ -32,6 +33,7 @@ class Builder:
         """By layer, the arguments of `Caches.attend` that say what its attention stores, and where."""
         self.mixed: tuple[int, Buffer] | None = None
         """After so many calls no token reads another any more, and this is what the last mixer gave."""
+        self.rope_tables: dict[Rope, Tensor] = {}
         self._kept: dict[Hashable, Any] = {}
 
     def add(self, function: Callable[..., None], /, *positional: Buffer, **keywords: Any) -> None:

@@ -14,7 +14,7 @@ from core_engine.model.builder import Builder
 from core_engine.model.caches import Caches
 from core_engine.model.inputs import Inputs
 from core_engine.model.operations import Operations
-from core_engine.model.parts import attention, experts, layer_embeddings, mlp, recurrent
+from core_engine.model.parts import attention, experts, images, layer_embeddings, mlp, recurrent
 from core_engine.model.program import Buffer
 from core_engine.model.unread import refuse_unread
 
@@ -44,10 +44,16 @@ class Decoder:
         )
         build.add(embed, inputs.token_ids, stream.residual)
         build.scale(stream.residual, spec.embedding_multiplier)
+        self._image_calls: list[tuple[int, images.ImageCall]] = []
+        """Each with the number of calls that come before it."""
+        if spec.vision:
+            self._image_calls.append((len(build.calls), images.embed(build, spec.vision, stream.residual)))
         if spec.layer_embeddings:
             layer_embeddings.embed(build, spec.layer_embeddings, stream.residual)
         for build.layer, layer in enumerate(spec.layers):
             stream.add_layer(layer)
+            if spec.vision and build.layer < spec.vision.added_layers:
+                self._image_calls.append((len(build.calls), images.add(1 + build.layer, stream.residual)))
         self.hidden = stream.read(spec.final_norm).whole
         refuse_unread(build.weights.checkpoint, tuple(f"{build.root}{module}." for module in spec.unused))
 
@@ -61,6 +67,14 @@ class Decoder:
     def forward(self, count: int) -> None:
         self.begin(count)
         program.run(self._rest, count)
+
+    def forward_with_images(self, count: int, step_images: images.StepImages) -> None:
+        calls, done = self._mixing + self._rest, 0
+        for place, call in self._image_calls:
+            program.run(calls[done:place], count)
+            call(step_images)
+            done = place
+        program.run(calls[done:], count)
 
     def begin(self, count: int) -> None:
         program.run(self._mixing, count)

@@ -21,7 +21,7 @@ class Inputs:
 
     def values(self, step: Step) -> list[NDArray[np.int32]]:
         """For the first columns of `whole`."""
-        values = [step.token_ids, step.positions]
+        values = [step.token_ids, step.positions if step.rope_positions is None else step.rope_positions]
         if step.long_rope is not None and self._rope_switch:
             values[1] = step.positions + step.long_rope.repeat(np.diff(step.query_starts)) * self._rope_switch
         if step.state_slots is not None:

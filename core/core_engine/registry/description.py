@@ -16,6 +16,7 @@ from core_engine.registry.architectures import choose_architecture
 from core_engine.registry.catalogue import separate_plugins
 from core_engine.registry.loaders import choose_model_loader, open_loader
 from core_engine.registry.registry import Registry, discover
+from core_engine.registry.vision import processor_settings
 
 _FILE_FORMATS = ("auto", "safetensors", "pt")
 
@@ -29,7 +30,10 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
     loader = open_loader(registry, loader_name, loader_spec)
     files, config = loader_spec.files, loader.config()
     remote_code = args.trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    asked = ArchitectureSpec(config=config, remote_code=remote_code)
+    processor, why_no_images = processor_settings(args, loader, config)
+    asked = ArchitectureSpec(
+        config=config, remote_code=remote_code, processor=processor, processor_kwargs=args.mm_processor_kwargs
+    )
     chosen = choose_architecture(registry, asked, args.model_impl)
     require_generator(loader_spec.source, config)
     check_heads(chosen.spec.caches, args.tensor_parallel_size)
@@ -58,6 +62,7 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
         quantize_on_load=method != stored_method,
         remote_code=remote_code,
         download_dir=args.download_dir,
+        why_no_images="" if chosen.spec.vision else why_no_images,
     )
 
 

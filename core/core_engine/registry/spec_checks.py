@@ -46,6 +46,10 @@ def check_spec(spec: object) -> ModelSpec | TransformersSpec:
                     owners[number] = part.paged
     if not spec.caches:
         raise BadDescription("no layer has a mixer, such as Attention")
+    if spec.vision and not _can_be_sent(spec.vision):
+        raise BadDescription("vision cannot be sent to workers: give a module's own functions, not lambdas")
+    if spec.vision and not 0 <= spec.vision.added_layers <= len(spec.layers):
+        raise ConfigError(f"config.json adds images to {spec.vision.added_layers} of {len(spec.layers)} layers")
     if not spec.roots:
         raise BadDescription("roots is empty")
     return spec
@@ -99,11 +103,16 @@ def _faults(part: Any, spec: ModelSpec, owners: dict[int, PagedCache], switch: i
         yield "has no gate, which only experts with the activation relu2 may lack"
     if isinstance(part, LayerEmbedding) and spec.layer_embeddings is None:
         yield "is a LayerEmbedding, which needs the model's layer_embeddings"
-    if isinstance(part, CustomPart):
-        try:
-            pickle.dumps(part.forward)
-        except Exception:
-            yield "has a `forward` that cannot be sent to workers: make it a module's own function, not a lambda"
+    if isinstance(part, CustomPart) and not _can_be_sent(part.forward):
+        yield "has a `forward` that cannot be sent to workers: make it a module's own function, not a lambda"
+
+
+def _can_be_sent(value: object) -> bool:
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return False
+    return True
 
 
 def _rope_faults(rope: Rope, switch: int | None) -> Iterator[str]:
@@ -111,5 +120,7 @@ def _rope_faults(rope: Rope, switch: int | None) -> Iterator[str]:
         yield "has a rope without frequencies: give rope=None"
     if rope.switch and len(rope.long_frequencies) != len(rope.frequencies):
         yield "has a rope with a switch, which needs as many long_frequencies as frequencies"
+    if rope.axes and (rope.switch or len(rope.axes) != len(rope.frequencies)):
+        yield "has a rope with axes, which needs one for each frequency and no switch"
     if switch and rope.switch != switch:
         yield f"has a rope with switch={rope.switch}, and all of a model's must have the same, {switch}"

@@ -14,7 +14,9 @@ from core_engine.contracts.attention import NULL_BLOCK
 from core_engine.contracts.step import Step
 from core_engine.contracts.worker import Worker
 from core_engine.model.caches import Caches
+from core_engine.model.decoder import Decoder
 from core_engine.model.inputs import Inputs
+from core_engine.model.parts.images import StepImages
 from core_engine.runner.dummy_steps import null_step
 from core_engine.runner.finite import FiniteCheck
 from core_engine.runner.transfers import Transfers
@@ -75,6 +77,16 @@ class Forward:
         if rows:
             self._model.conclude(self._transfers.upload(np.array(rows)))
 
+    def run_with_images(
+        self, step: Step, drawn: Sequence[Sequence[int] | Tensor], check: FiniteCheck, images: StepImages
+    ) -> None:
+        """Never recorded, as the images' rows differ from step to step."""
+        assert isinstance(self._model, Decoder)  # no other model has vision
+        self._stage(step, drawn)
+        self._caches.plan(step, captured=False)
+        self._model.forward_with_images(len(step.token_ids), images)
+        check.states(self._model.attended[: len(step.token_ids)])
+
     def record_start_up_sizes(self) -> None:
         """Largest first, so that the others fit in the memory that it took."""
         for size in reversed(self._sizes if self._at_start_up else []):
@@ -115,6 +127,7 @@ def _padded(step: Step, size: int) -> Step:
     return Step(
         token_ids=np.concatenate([step.token_ids, zeros]),
         positions=np.concatenate([step.positions, zeros]),
+        rope_positions=None if step.rope_positions is None else np.concatenate([step.rope_positions, zeros]),
         query_starts=np.concatenate([step.query_starts, np.arange(count + 1, size + 1, dtype=np.int32)]),
         sequence_lengths=np.concatenate([step.sequence_lengths, zeros + 1]),
         block_tables=tuple(

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cached_property, wraps
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -38,6 +38,9 @@ from core_engine.runner.sampling.host import HostSampler
 from core_engine.runner.self_test import check_attention
 from core_engine.runner.transfers import Transfers
 
+if TYPE_CHECKING:
+    from core_engine.runner.images import ImageEmbeddings
+
 LOGIT_ROWS = 256
 """Logits exist for this many rows at a time, however long the prompt or large the batch."""
 
@@ -62,6 +65,7 @@ class _InFlight(NamedTuple):
     drawn: Sequence[Drawn]
     scored: Sequence[Sequence[Callable[[], list[Scores]]]]
     not_finite: Callable[[], list[int]]
+    image_errors: dict[bytes, str]
 
 
 class ModelRunner:
@@ -87,6 +91,7 @@ class ModelRunner:
         self._is_warm = self._transfers.on_host
         self._in_flight: deque[_InFlight] = deque()
         self._latest_tokens: Sequence[Sequence[int] | Tensor] = ()
+        self._images: ImageEmbeddings | None = None
 
     @cached_property
     def _caches(self) -> Caches:
@@ -135,6 +140,10 @@ class ModelRunner:
                     )
 
                     self._model = FallbackModel(spec, loader.config(), setup, operations, self._caches, inputs)
+                if isinstance(spec, ModelSpec) and spec.vision:
+                    from core_engine.runner.images import ImageEmbeddings  # and so are a tower's
+
+                    self._images = ImageEmbeddings(spec.vision, spec.width, loader.config(), operations, transfers)
                 weights.forget()
                 self._forward = Forward(self._model, self._caches, inputs, self._worker, setup)
                 self._logits = self._model.hidden.new_empty(min(LOGIT_ROWS, setup.max_tokens), model.vocab_size)
@@ -151,6 +160,8 @@ class ModelRunner:
         def worst_case() -> None:
             self.allocate(num_blocks=[1] * len(self.bytes_per_block()))
             self._run(largest_steps(self._setup))
+            if self._images:
+                self._images.encode_the_largest()
 
         budget = self._worker.cache_budget(worst_case=worst_case)
         self._forward.forget_recordings()
@@ -178,7 +189,10 @@ class ModelRunner:
     def launch(self, *, step: Step) -> None:
         if step.block_copies:
             self._caches.copy_blocks(step.block_copies)
-        if len(step.token_ids):
+        image_errors = self._images.update(step) if self._images else {}
+        if self._images and step.images:
+            self._forward.run_with_images(step, self._latest_tokens, self._finite, self._images.of(step))
+        elif len(step.token_ids):
             self._forward.run(step, self._latest_tokens, self._finite)
         drawn, size = [], self._logits.shape[0]
         for start in range(0, len(step.draws), size):
@@ -186,10 +200,10 @@ class ModelRunner:
             drawn.append(self._sampler.draw(self._logits_of([draw.row for draw in draws]), draws))
         scored = [self._score(scoring) for scoring in step.scorings]
         self._latest_tokens = [piece.token_ids for piece in drawn]
-        self._in_flight.append(_InFlight(self._transfers.fence(), drawn, scored, self._finite.end_step()))
+        self._in_flight.append(_InFlight(self._transfers.fence(), drawn, scored, self._finite.end_step(), image_errors))
 
     def finish(self) -> StepResult:
-        wait, drawn, scored, not_finite = self._in_flight.popleft()
+        wait, drawn, scored, not_finite, image_errors = self._in_flight.popleft()
         wait()
         outcomes = [outcome for piece in drawn for outcome in piece.read()]
         return StepResult(
@@ -198,12 +212,14 @@ class ModelRunner:
             candidates={i: outcome.candidates for i, outcome in enumerate(outcomes) if outcome.candidates is not None},
             scored=[[scores for read in pieces for scores in read()] for pieces in scored],
             not_finite=not_finite() + [row for piece in drawn for row in piece.not_finite],
+            image_errors=image_errors,
         )
 
     def close(self) -> None:
         """Let go of the weights and the cache, then close the worker."""
         for name in ("_forward", "_model", "_logits", "_sampler", "_caches"):
             vars(self).pop(name, None)
+        self._images = None
         self._worker.close()
 
     def _score(self, scoring: Scoring) -> list[Callable[[], list[Scores]]]:

@@ -45,6 +45,7 @@ class Metrics(Collector):
             (counter, "prefix_cache_queries", "Tokens looked up in the prefix cache.", stats.prefix_cache_queries),
             (counter, "prefix_cache_hits", "Tokens found in the prefix cache.", stats.prefix_cache_hits),
             (counter, "num_preemptions", "Times that a request gave up its cache.", stats.preemptions),
+            (counter, "images_encoded", "Times that the vision tower ran.", stats.images_encoded),
         ):
             family = kind(f"vllm:{name}", meaning, labels=["model_name"])
             family.add_metric([self._model_name], value)

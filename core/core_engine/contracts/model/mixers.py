@@ -21,6 +21,8 @@ class Rope:
     long_frequencies: tuple[float, ...] = ()
     query_growth: tuple[float, int] | None = None
     """(beta, period): what is turned of a query is also multiplied by 1 + beta * log(1 + position // period)."""
+    axes: tuple[int, ...] = ()
+    """Multimodal rope: for each frequency, which of an image row's positions turns it. Text has one for all."""
 
 
 @dataclass(frozen=True, kw_only=True)

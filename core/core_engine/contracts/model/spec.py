@@ -9,6 +9,7 @@ from core_engine.contracts.model.caches import Cache, PagedCache
 from core_engine.contracts.model.feed_forward import FeedForward, LayerEmbeddings
 from core_engine.contracts.model.mixers import Attention, LatentAttention, Mixer
 from core_engine.contracts.model.tensors import Norm
+from core_engine.contracts.model.vision import Vision
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class ModelSpec:
     logit_multiplier: float = 1.0
     logit_cap: float | None = None
     layer_embeddings: LayerEmbeddings | None = None
+    vision: Vision | None = None
     roots: tuple[str, ...] = ("model.", "", "model.language_model.", "language_model.model.", "model.text_model.")
     """What may come before the tensors' names. The first under which the final norm is stored counts."""
     unused: tuple[str, ...] = ()
@@ -76,6 +78,7 @@ class ModelSpec:
 class TransformersSpec:
     """A model that runs through transformers' own modules, with our attention, linear layers and experts put in."""
 
+    vision: None = None
     vocab_size: int
     max_positions: int
     caches: tuple[PagedCache, ...]

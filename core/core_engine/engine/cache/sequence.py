@@ -4,6 +4,8 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field
 
+from core_engine.engine.images.placed import PlacedImage
+
 
 @dataclass(eq=False, slots=True)
 class Sequence:
@@ -23,11 +25,14 @@ class Sequence:
     worth_keeping: set[int] = field(default_factory=set)
     """The lengths at which a snapshot outlasts the next one."""
     latest_snapshot: bytes = b""
+    images: tuple[PlacedImage, ...] = ()
     _digests: list[bytes] = field(default_factory=list)
 
     def copy(self) -> "Sequence":
         """The same tokens, out of the cache."""
-        return Sequence(self.token_ids.copy(), self.salt, is_long=self.is_long, _digests=self._digests.copy())
+        return Sequence(
+            self.token_ids.copy(), self.salt, is_long=self.is_long, images=self.images, _digests=self._digests.copy()
+        )
 
     def set_long(self, is_long: bool) -> None:
         if is_long != self.is_long:
@@ -39,5 +44,8 @@ class Sequence:
         while len(digests) <= index:
             before = digests[-1] if digests else hashlib.sha256(ascii((self.salt, self.is_long)).encode()).digest()
             tokens = array("i", self.token_ids[len(digests) * block_size : (len(digests) + 1) * block_size])
+            for image in self.images:  # all images have the same tokens
+                if image.places[0] // block_size == len(digests):
+                    before = hashlib.sha256(b"image" + before + image.key).digest()
             digests.append(hashlib.sha256(b"block" + before + tokens.tobytes()).digest())
         return digests[index]

@@ -14,6 +14,7 @@ from core_engine.engine.outputs import EngineStats, RequestOutput
 from core_engine.engine.request import Request
 from core_engine.engine.scheduling.beam_search import BeamJob
 from core_engine.engine.scheduling.decoding import DecodingJob
+from core_engine.engine.scheduling.images import HeldImages
 from core_engine.engine.scheduling.job import Chunk, Plan
 from core_engine.engine.scheduling.sampling import SampleJob
 from core_engine.engine.scheduling.scheduler import Scheduler
@@ -23,8 +24,11 @@ Delivery = tuple[Request, RequestOutput | EngineError]
 
 
 class Batcher:
-    def __init__(self, scheduler: Scheduler, detokenizer: Detokenizer, dtype: str) -> None:
+    def __init__(
+        self, scheduler: Scheduler, detokenizer: Detokenizer, dtype: str, images: HeldImages | None = None
+    ) -> None:
         self.scheduler = scheduler
+        self._images = images
         self._dtype = dtype
         self._detokenizer = detokenizer
         self._generations: dict[Request, Generation] = {}
@@ -32,7 +36,7 @@ class Batcher:
 
     def add(self, request: Request, masks: MaskStream | None = None) -> None:
         generation = self._generations[request] = Generation(request, self._detokenizer, masks)
-        sequence = Sequence(request.prompt_token_ids.copy(), request.cache_salt)
+        sequence = Sequence(request.prompt_token_ids.copy(), request.cache_salt, images=request.images)
         if request.params.use_beam_search:
             self.scheduler.add(BeamJob(generation, self.scheduler, sequence))
         else:
@@ -74,7 +78,7 @@ class Batcher:
                 chunk.scoring = len(scorings)
                 scorings.append(scoring)
         layout, sequences = self.scheduler.cache.layout, [chunk.sequence for chunk in plan.chunks]
-        return Step(
+        step = Step(
             token_ids=np.array(token_ids, np.int32),
             positions=np.array(positions, np.int32),
             query_starts=np.array(starts, np.int32),
@@ -87,9 +91,10 @@ class Batcher:
             draws=draws,
             scorings=scorings,
         )
+        return self._images.add_to(step, plan) if self._images else step
 
     def apply(self, plan: Plan, result: StepResult) -> list[Delivery]:
-        chunks, deliveries = self._drop_not_finite(plan.chunks, set(result.not_finite))
+        chunks, deliveries = self._drop_not_finite(plan.chunks, result)
         advanced: dict[Generation, None] = {}
         for chunk in chunks:
             job = cast(DecodingJob, chunk.job)
@@ -127,11 +132,12 @@ class Batcher:
             blocks_used=sum(pool.size - pool.free for pool in pools),
             blocks_total=sum(pool.size for pool in pools),
             preemptions=scheduler.preemptions,
+            images_encoded=self._images.encoded if self._images else 0,
         )
 
-    def _drop_not_finite(self, chunks: list[Chunk], rows: set[int]) -> tuple[list[Chunk], list[Delivery]]:
+    def _drop_not_finite(self, chunks: list[Chunk], result: StepResult) -> tuple[list[Chunk], list[Delivery]]:
         """The sound chunks, and errors for the others. Those are never committed, so no prompt finds their blocks."""
-        if not rows:
+        if not (rows := set(result.not_finite)):
             return chunks, []
         sound: list[Chunk] = []
         errors: list[Delivery] = []
@@ -139,13 +145,16 @@ class Batcher:
             job = cast(DecodingJob, chunk.job)
             if rows.isdisjoint(range(chunk.first_row, chunk.first_row + len(chunk.token_ids))):
                 sound.append(chunk)
-            elif chunk.stop > len(chunk.sequence.token_ids):  # a guess may be to blame, so it runs again without
+                continue
+            if self._images:
+                self._images.forget(chunk.sequence)
+            if chunk.stop > len(chunk.sequence.token_ids):  # a guess may be to blame, so it runs again without
                 job.may_guess = False
                 if self.scheduler.cache.layout.has_state and chunk.sequence.is_cached:
                     self.scheduler.recompute(job)
             elif job in job.generation.jobs:
                 self.abort(job.request)
-                errors.append((job.request, _not_finite_error(self._dtype)))
+                errors.append((job.request, _image_error(job.request, result) or _not_finite_error(self._dtype)))
         return sound, errors
 
     def _count_prompt(self, generation: Generation) -> None:
@@ -176,6 +185,13 @@ def _snapshots(plan: Plan) -> tuple[tuple[int, int], ...]:
         for length, slot in chunk.sequence.snapshots.items()
         if length > chunk.start
     )
+
+
+def _image_error(request: Request, result: StepResult) -> RequestError | None:
+    for number, image in enumerate(request.images, 1):
+        if cause := result.image_errors.get(image.key):
+            return RequestError(f"image {number}: the vision tower failed on it: {cause}")
+    return None
 
 
 def _not_finite_error(dtype: str) -> NotFiniteError:

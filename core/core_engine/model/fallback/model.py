@@ -14,7 +14,7 @@ from core_engine.contracts.model.spec import TransformersSpec
 from core_engine.loaders.files import first_line
 from core_engine.model.caches import Caches
 from core_engine.model.fallback import attention as interface
-from core_engine.model.fallback.modules import load_modules
+from core_engine.model.fallback.modules import initialize_buffers, load_modules
 from core_engine.model.fallback.names import decoder_of
 from core_engine.model.inputs import Inputs
 from core_engine.model.operations import Operations
@@ -146,9 +146,5 @@ def _weightless(config: Any, setup: ModelSetup, dtype: torch.dtype) -> Any:
         model = (AutoModelForImageTextToText if has_towers else AutoModelForCausalLM).from_config(
             config, dtype=dtype, attn_implementation=interface.INSPECTING, trust_remote_code=remote_code
         )
-    for module in model.modules():
-        module._is_hf_initialized = False
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
-    model.initialize_weights()
-    return model.eval()
+    initialize_buffers(model)
+    return model

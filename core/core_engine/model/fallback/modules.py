@@ -39,15 +39,30 @@ class _Embedding(nn.Embedding):
         return out.view(*token_ids.shape, -1)
 
 
+def initialize_buffers(model: Any) -> None:
+    """Of a model on the meta device, since no checkpoint holds some of them. It is left ready for inference."""
+    for module in model.modules():
+        module._is_hf_initialized = False
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    model.initialize_weights()
+    model.eval()
+
+
 def load_modules(model: Any, operations: Operations) -> None:
     """Towers for images and sound stay without weights."""
-    _Loader(model, operations).load()
+    _Loader(model, operations, [decoder_of(model)]).load()
+
+
+def load_tower(model: Any, parts: list[nn.Module], operations: Operations) -> None:
+    """Only these parts get weights, whole on every rank, and none is quantized on load."""
+    _Loader(model, operations, parts).load_whole(parts)
 
 
 class _Loader:
-    def __init__(self, model: Any, operations: Operations) -> None:
+    def __init__(self, model: Any, operations: Operations, parts: list[nn.Module]) -> None:
         self._model, self._operations, self._weights = model, operations, operations.weights
-        self._names = Names(model, operations.weights.checkpoint)
+        self._names = Names(model, operations.weights.checkpoint, parts)
         self._device = operations.kernels.spec.device
         self._like = torch.empty(0, dtype=operations.weights.activation_dtype, device=self._device)
 
@@ -74,6 +89,17 @@ class _Loader:
                 model.set_submodule(name, experts_module(module, name, self._operations))
                 needed -= set(module.modules())
             else:
+                self._fill_own_tensors(module, name)
+
+    def load_whole(self, parts: list[nn.Module]) -> None:
+        needed = {module for part in parts for module in part.modules()}
+        for name, module in list(self._model.named_modules()):
+            if module in needed and type(module) is nn.Linear:
+                linear = self._names.linear(Linear(name, bias=module.bias is not None))
+                matrix = self._weights.matrix(linear, (module.out_features, module.in_features), precise=True)
+                operation = _in_steps(self._operations.linear(matrix), self._operations.kernels.spec.max_tokens)
+                self._model.set_submodule(name, _Linear(operation, module.out_features, self._like))
+            elif module in needed:
                 self._fill_own_tensors(module, name)
 
     def _fill_vocabulary(self, embedding: Any, embedding_name: str, head: nn.Linear, head_name: str) -> None:
@@ -129,6 +155,16 @@ class _Loader:
         if isinstance(weight, CustomLinear):
             raise ConfigError(f"{name} must be left dense in this quantization format")
         return (weight if isinstance(weight, Tensor) else weight.dequantize()).to(like.dtype)
+
+
+def _in_steps(operation: Operation, most_rows: int) -> Operation:
+    """An image has more patches than kernels are promised rows."""
+
+    def run(x: Tensor, out: Tensor) -> None:
+        for rows, results in zip(x.split(most_rows), out.split(most_rows), strict=True):
+            operation(rows, results)
+
+    return run
 
 
 def _scaled_down(output: Tensor, divisor: Tensor, name: str) -> Tensor:

@@ -19,14 +19,15 @@ def decoder_of(model: Any) -> Any:
 class Names:
     """Gives the checkpoint's tensors the names that the model's modules have."""
 
-    def __init__(self, model: Any, checkpoint: Checkpoint) -> None:
+    def __init__(self, model: Any, checkpoint: Checkpoint, parts: list[Any]) -> None:
+        """`parts` are the modules that are to be read."""
         self._model, self._checkpoint = model, checkpoint
         transforms = get_model_conversion_mapping(model)
         converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
         self._renamings = [transform for transform in transforms if not isinstance(transform, WeightConverter)]
         self._cuts = [converter for converter in converters if _cuts_outputs(converter)]
         self._others = [one for one in converters if one not in self._cuts and not _is_read_in_parts(one)]
-        self._decoder = next(name for name, module in model.named_modules() if module is decoder_of(model))
+        self._parts = tuple(name for name, module in model.named_modules() if module in parts)
         base = model.base_model
         self._under_root = {name for name, _ in base.named_children()} if base is not model else set()
         checkpoint.rename(self._renamed)
@@ -53,7 +54,7 @@ class Names:
         for renaming in self._renamings:
             name, _ = renaming.rename_source_key(name)
         name = f"{self._model.base_model_prefix}.{name}" if name.partition(".")[0] in self._under_root else name
-        if name.startswith(self._decoder) and any(converter.rename_source_key(name)[1] for converter in self._others):
+        if name.startswith(self._parts) and any(converter.rename_source_key(name)[1] for converter in self._others):
             raise Unsupported(f"a conversion of the stored tensor {stored}")
         return name
 

@@ -22,8 +22,16 @@ def rotate(build: Builder, rope: Rope, query: Buffer, key: Buffer | None) -> Non
     if rope.query_growth:
         calls = [(rope, query, idle), (replace(rope, query_growth=None), idle, key)]
     for its_rope, queries, keys in calls:
-        table = build.once(its_rope, lambda rope=its_rope: build.on_device(_table(rope, build.setup.max_model_len)))  # type: ignore[misc]
+        if its_rope not in build.rope_tables:
+            spare = build.setup.max_tokens if rope.axes else 0
+            build.rope_tables[its_rope] = build.on_device(_table(its_rope, build.setup.max_model_len + spare))
+        table = build.rope_tables[its_rope]
         build.add(build.kernels.rotary, query=queries, key=keys, positions=build.inputs.positions, cos_sin=table)
+
+
+def aim_at_images(rope: Rope, table: Tensor, spare: Tensor, positions: Tensor) -> None:
+    """Kernels know one position a token. So an image's rows get `spare` rows of the table, put together by axis."""
+    table[spare] = table.gather(0, positions[list(rope.axes * 2)].T)
 
 
 def halves_order(rope: Rope | None, head_dim: int, start: int = 0) -> list[int] | None:

@@ -2,6 +2,8 @@
 
 from core_engine.plugin import Architecture, Layer, ModelSpec, Norm, Sublayer, usual
 
+from core_engine_builtin.architectures.vision import gemma
+
 
 class Gemma3(Architecture):
     def describe(self) -> ModelSpec:
@@ -13,6 +15,7 @@ class Gemma3(Architecture):
             embedding_multiplier=config.hidden_size**0.5,
             # transformers leaves the cap out of a model with a vision tower.
             logit_cap=config.final_logit_softcapping if self.spec.config is config else None,
+            **gemma.gemma3(self.spec),
         )
 
     def _layer(self, index: int) -> Layer:
@@ -30,6 +33,7 @@ class Gemma3(Architecture):
             window=usual.window(config, index),
             query_norm=norm("self_attn.q_norm"),
             key_norm=norm("self_attn.k_norm"),
+            bidirectional=bool(self.spec.processor),
         )
         mlp = usual.mlp(config, f"{name}.mlp", activation=usual.activation(config.hidden_activation))
         first = Sublayer(attention, norm("input_layernorm"), norm("post_attention_layernorm"))

@@ -16,6 +16,8 @@ from core_engine.plugin import (
     usual,
 )
 
+from core_engine_builtin.architectures.vision import gemma
+
 
 class Gemma4(Architecture):
     def describe(self) -> ModelSpec:
@@ -34,6 +36,7 @@ class Gemma4(Architecture):
             logit_cap=config.final_logit_softcapping,
             layer_embeddings=embeddings,
             unused=tuple(f"layers.{i}.self_attn.{part}" for i in sharing for part in ("k_proj", "v_proj", "k_norm")),
+            **gemma.gemma4(self.spec),
         )
 
     def _keys_from(self, index: int) -> int | None:
@@ -57,6 +60,7 @@ class Gemma4(Architecture):
         attention = usual.attention(own, f"{name}.self_attn", bias=config.attention_bias, rope=rope, window=window)
         attention = replace(attention, query_norm=norm("self_attn.q_norm"), key_norm=norm("self_attn.k_norm"))
         attention = replace(attention, scale=1.0, value_norm=Norm(None, config.rms_norm_eps), keys_from=keys_from)
+        attention = replace(attention, bidirectional=gemma.gemma4_sees_ahead(self.spec, kind))
         if config.attention_k_eq_v and kind == "full_attention":
             attention = replace(attention, value=attention.key)
 

@@ -9,10 +9,13 @@ from core_engine.plugin import (
     usual,
 )
 
+from core_engine_builtin.architectures.vision import smolvlm
+
 
 class Llama(Architecture):
     def describe(self) -> ModelSpec:
-        return usual.model(self.spec, map(self._layer, range(self.spec.text.num_hidden_layers)))
+        layers = map(self._layer, range(self.spec.text.num_hidden_layers))
+        return usual.model(self.spec, layers, vision=smolvlm.vision(self.spec))
 
     def _layer(self, index: int) -> Layer:
         config, name = self.spec.text, f"layers.{index}"

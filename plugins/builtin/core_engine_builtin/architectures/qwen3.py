@@ -1,13 +1,16 @@
-"""Qwen3, dense and with experts, and the text of Qwen3-VL."""
+"""Qwen3, dense and with experts, and Qwen3-VL."""
 
 from typing import Any
 
 from core_engine.plugin import Architecture, Experts, Layer, ModelSpec, Routing, usual
 
+from core_engine_builtin.architectures.vision import qwen
+
 
 class Qwen3(Architecture):
     def describe(self) -> ModelSpec:
-        return usual.model(self.spec, map(self._layer, range(self.spec.text.num_hidden_layers)))
+        layers = map(self._layer, range(self.spec.text.num_hidden_layers))
+        return usual.model(self.spec, layers, vision=qwen.vision(self.spec))
 
     def _layer(self, index: int) -> Layer:
         config, name = self.spec.text, f"layers.{index}"
@@ -16,6 +19,7 @@ class Qwen3(Architecture):
             config,
             f"{name}.self_attn",
             bias=config.attention_bias,
+            rope=qwen.with_axes(usual.rope(config), self.spec),
             window=None if "_vl" in config.model_type else usual.window(config, None if is_moe else index),
             query_norm=usual.norm(config, f"{name}.self_attn.q_norm"),
             key_norm=usual.norm(config, f"{name}.self_attn.k_norm"),

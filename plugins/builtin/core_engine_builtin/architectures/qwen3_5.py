@@ -15,13 +15,15 @@ from core_engine.plugin import (
 )
 
 from core_engine_builtin.architectures.qwen3 import experts, has_experts
+from core_engine_builtin.architectures.vision import qwen
 
 
 class Qwen3_5(Architecture):
     def describe(self) -> ModelSpec:
         config = self.spec.text
         layers = map(self._layer, range(config.num_hidden_layers))
-        return usual.model(self.spec, layers, final_norm=usual.norm(config, "norm", offset=1))
+        final_norm = usual.norm(config, "norm", offset=1)
+        return usual.model(self.spec, layers, final_norm=final_norm, vision=qwen.vision(self.spec))
 
     def _layer(self, index: int) -> Layer:
         config, name = self.spec.text, f"layers.{index}"
@@ -38,7 +40,7 @@ class Qwen3_5(Architecture):
             config,
             name,
             bias=config.attention_bias,
-            rope=usual.rope(config, partial=True),
+            rope=qwen.with_axes(usual.rope(config, partial=True), self.spec),
             query=query,
             gate=gate,
             query_norm=query_norm,

@@ -1,0 +1,30 @@
+"""Each family's answer about images is transformers'."""
+
+import pytest
+import torch
+from core_engine import LLM, SamplingParams
+
+from tests.images.families import BOI, EOI, FAMILIES, IMAGE, logprobs, noise
+
+SCORED = SamplingParams(
+    temperature=0,
+    max_tokens=5,
+    ignore_eos=True,
+    logprobs=0,
+    prompt_logprobs=0,
+    logit_bias=dict.fromkeys([*range(16), IMAGE, BOI, EOI], -100),  # transformers would take these for media
+)
+SMALL = {"max_model_len": 300, "max_num_seqs": 4, "num_gpu_blocks_override": 128}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_two_images_across_chunks_agree_with_transformers(checkpoint, name):
+    tiny, images = checkpoint(name), [noise(70, 41), noise(30, 55, seed=1)]
+    text = f"The quick fox\n{tiny.marker} jumps over {tiny.marker}\nthe lazy dog."
+    with LLM(tiny.folder, max_num_batched_tokens=19, **SMALL) as llm:
+        assert llm.engine.model.architecture != "transformers"
+        [result] = llm.generate({"prompt": text, "multi_modal_data": {"image": images}}, SCORED)
+        assert llm.engine.stats().images_encoded == 2
+    prompt, expected = tiny.expected(text, images, result.outputs[0].token_ids)
+    assert result.prompt_token_ids == prompt
+    torch.testing.assert_close(logprobs(result), expected, atol=1e-3, rtol=0)
