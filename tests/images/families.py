@@ -1,6 +1,7 @@
 """Tiny checkpoints that take images, with transformers' processor and model of each as the oracle."""
 
 import importlib
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -144,6 +145,9 @@ def build(name, folder):
 def _processor(family, image_processor, tokenizer):
     """transformers' own, less the parts for video and sound, which need torchvision."""
     package, name = family.processor.split(".")
+    if package == "pixtral":  # it imports a function that Pillow's processor has too
+        pil = importlib.import_module("transformers.models.pixtral.image_processing_pil_pixtral")
+        sys.modules.setdefault("transformers.models.pixtral.image_processing_pixtral", pil)
     module = importlib.import_module(f"transformers.models.{package}.processing_{package}")
     kind = getattr(module, f"{name}Processor")
     tokenizer._set_model_specific_special_tokens({"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"})

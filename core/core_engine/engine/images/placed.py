@@ -1,5 +1,7 @@
 """An image in a prompt."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
