@@ -1,6 +1,8 @@
 """Tiny checkpoints that take images, with transformers' processor and model of each as the oracle."""
 
+import base64
 import importlib
+import io
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -158,6 +160,15 @@ def _processor(family, image_processor, tokenizer):
 
 def noise(width, height, seed=0):
     return Image.fromarray(np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8))
+
+
+def saved(image, format="PNG", **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def data_url(file):
+    return f"data:image/png;base64,{base64.b64encode(file).decode()}"
 
 
 def logprobs(result):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from core_engine import LLM, SamplingParams
+from core_engine import LLM, RequestError, SamplingParams
 
 from tests.images.families import BOI, EOI, FAMILIES, IMAGE, logprobs, noise
 
@@ -28,3 +28,17 @@ def test_two_images_across_chunks_agree_with_transformers(checkpoint, name):
     prompt, expected = tiny.expected(text, images, result.outputs[0].token_ids)
     assert result.prompt_token_ids == prompt
     torch.testing.assert_close(logprobs(result), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3", "gemma4:edge", "mistral3", "idefics3"])
+def test_any_shape_of_image_is_answered_or_refused(checkpoint, name):
+    """In bfloat16, as checkpoints are published."""
+    tiny, answered = checkpoint(name), 0
+    with LLM(tiny.folder, dtype="bfloat16", **SMALL) as llm:
+        for size in [(1, 1), (3, 3), (50, 1), (1, 50), (3, 40), (3000, 2)]:
+            try:
+                llm.generate({"prompt": tiny.marker, "multi_modal_data": {"image": noise(*size)}}, SCORED)
+                answered += 1
+            except RequestError as error:
+                assert "more usual shape" in str(error)
+    assert answered >= 5
