@@ -173,7 +173,7 @@ def test_the_processors_settings_can_be_replaced(checkpoint):
 def test_a_model_without_vision_says_why(checkpoint, tmp_path, monkeypatch):
     def refusal(folder, **options):
         with LLM(folder, **SMALL, **options) as llm, pytest.raises(RequestError, match="an image was given") as error:
-            llm.generate(about(noise(8, 8)), GREEDY)
+            llm.generate(about(noise(8, 8)))
         return str(error.value)
 
     folder = checkpoint("idefics3").folder

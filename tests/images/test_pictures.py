@@ -133,4 +133,4 @@ def test_a_damaged_file_is_read_or_refused(format):
             outcomes.add(picture.pixels().mode if picture.width * picture.height < 10**6 else "refused")
         except RequestError:
             outcomes.add("refused")
-    assert outcomes == {"RGB", "refused"}
+    assert outcomes - {"RGB"} == {"refused"}

@@ -18,7 +18,7 @@ def vision(spec: ArchitectureSpec) -> Vision | None:
         token_id=config.image_token_id,
         process=partial(_process, processor, side, config.image_token_id, *ends),
         modules=("vision_tower", "multi_modal_projector"),
-        encode=usual.image_features,
+        encode=partial(_encode, side),
     )
 
 
@@ -27,3 +27,11 @@ def _process(processor: Any, side: int, row: int, line_end: str, image_end: str,
     height, width = inputs["image_sizes"][0] // side
     lines = [*[row] * width, line_end] * height
     return ProcessedImage(text=[*lines[:-1], image_end], inputs=inputs)
+
+
+def _encode(side: int, model: Any, *, pixel_values: Any, image_sizes: Any) -> list[Any]:
+    if pixel_values.shape[2:] != (side, side):
+        return usual.image_features(model, pixel_values=pixel_values, image_sizes=image_sizes)
+    # transformers squeezes a single row away, so the image goes in twice.
+    [both] = usual.image_features(model, pixel_values=pixel_values[[0, 0]], image_sizes=image_sizes[[0, 0]])
+    return [both[:1]]
