@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from core_engine.chat.messages import Messages
-from core_engine.chat.template import ChatPrompt, ChatTemplates
+from core_engine.chat.template import ChatPrompt
 from core_engine.config.args import EngineArgs
 from core_engine.config.model import ModelDescription
 from core_engine.config.sampling import token_ids
@@ -34,7 +33,6 @@ class Prompt:
 
 class Prompts:
     def __init__(self, tokenizer: Any, model: ModelDescription, max_model_len: int, args: EngineArgs) -> None:
-        self.templates = ChatTemplates(tokenizer)
         self._tokenizer = tokenizer
         self._vocab_size = model.vocab_size
         self._max_model_len = max_model_len
@@ -84,8 +82,7 @@ class Prompts:
         """In the ids that are to run, after any truncation."""
         return self.images.place(ids, images) if images else ()
 
-    def from_chat(self, messages: Messages, *, truncating: bool = False, **options: Any) -> dict[str, Any]:
-        prompt = self.templates.render(messages, **options)
+    def from_chat(self, prompt: ChatPrompt, *, truncating: bool = False) -> dict[str, Any]:
         # The template writes the special tokens that the model expects, BOS included.
         ids = self._encode_prompt(prompt, add_special_tokens=False, truncating=truncating)
         return {"prompt": prompt.text, "prompt_token_ids": ids}
