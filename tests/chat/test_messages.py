@@ -98,7 +98,7 @@ def test_developer_is_system_unless_the_template_names_it(prompt):
 @pytest.mark.parametrize(
     ("field", "remedy"),
     [
-        ({"images": ["aGk="]}, "only text"),
+        ({"images": ["aGk="]}, "image_url parts"),
         ({"audio": {"id": "a"}}, "only text"),
         ({"function_call": {"name": "f"}}, "use tool_calls"),
         ({"prefix": True}, "use continue_final_message"),

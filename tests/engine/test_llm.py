@@ -134,7 +134,7 @@ def test_a_template_in_its_own_file_is_found_and_gives_one_bos(llama, llm):
         ({"prompt_token_ids": [5] * 256}, "256 tokens"),
         ("x" * 10**6, "1000000 characters"),
         ("a\ud800", "not valid Unicode"),
-        ({"prompt": "a", "multi_modal_data": {"image": 1}}, "multi_modal_data"),
+        ({"prompt": "a", "multi_modal_data": {"image": 1}}, "reads only text"),
         (7, "not int"),
     ],
     ids=lambda value: ascii(value)[:30],

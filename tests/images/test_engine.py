@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from core_engine import LLM, ConfigError, RequestError, SamplingParams
+from core_engine import LLM, ConfigError, RequestError
 from core_engine.engine.images.pictures import Picture
 from core_engine.engine.scheduling import images as scheduling
 from core_engine.model.tower import Tower

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from core_engine.chat.images import is_image, place_of
 from core_engine.contracts.errors import RequestError
 
 Messages = Sequence[Mapping[str, Any]]
@@ -14,9 +15,9 @@ _REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
 """Clients send one of these, and a template reads one."""
 _OTHER_KNOWN_ROLES = ("developer", "function", "ipython", "model")
 UNSUPPORTED_IN_MESSAGES = {
-    "audio": "the engine reads only text",
+    "audio": "the engine reads only text and images",
     "function_call": "use tool_calls",
-    "images": "the engine reads only text",
+    "images": "put image_url parts into content",
     "partial": "use continue_final_message",
     "prefix": "use continue_final_message",
 }
@@ -47,15 +48,21 @@ def _plain_message(message: Any, number: int) -> dict[str, Any]:
     role, refusal = plain_role(fields["role"]), fields.pop("refusal", "")
     content = fields.get("content", "" if role in ("assistant", "tool", "function") else None)
     if isinstance(content, list):
-        texts: list[Any] = [isinstance(part, Mapping) and part.get("text", part.get("refusal")) for part in content]
+        if role not in ("user", "tool", "function") and any(map(is_image, content)):
+            raise RequestError(f"message {number} has an image and the role {role}; put it into a user's message")
+        texts = [place_of(number, index) if is_image(part) else _text_of(part) for index, part in enumerate(content)]
         content = "\n".join(texts) if all(isinstance(text, str) for text in texts) else None
     if not isinstance(content, str) or not isinstance(refusal, str):
-        raise RequestError(f"the content of message {number} must be a string or a list of text parts")
+        raise RequestError(f"the content of message {number} must be a string or a list of text and image parts")
     if stated := [fields[name] for name in _REASONING_NAMES if name in fields]:
         fields = dict.fromkeys(_REASONING_NAMES, stated[0]) | fields
     if calls := fields.pop("tool_calls", None):
         fields["tool_calls"] = _plain_calls(calls, number)
     return fields | {"role": role, "content": content or refusal}
+
+
+def _text_of(part: Any) -> Any:
+    return isinstance(part, Mapping) and part.get("text", part.get("refusal"))
 
 
 def _plain_calls(calls: Any, number: int) -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from core_engine.chat.control_tokens import ControlTokens
 from core_engine.chat.formats.description import CallFormat, first_named
+from core_engine.chat.images import PLACE, as_parts, images_by_place, places_in
 from core_engine.chat.messages import Conversation, Messages, plain_messages
 from core_engine.chat.roles import in_known_roles
 from core_engine.chat.tools import (
@@ -41,6 +42,12 @@ _REPLY_MARKUP = frozenset(
 class ChatPrompt:
     _rendered: str
     _control: ControlTokens
+    images: tuple[Any, ...] = ()
+    """As the messages gave them, one for each marker that the template wrote."""
+
+    def with_images_written(self, write: Callable[[str], str]) -> "ChatPrompt":
+        """`write` is given the text, in which only the template's own control tokens are whole."""
+        return ChatPrompt(write(self._rendered), self._control)
 
     @functools.cached_property
     def text(self) -> str:
@@ -67,8 +74,12 @@ class ChatTemplates:
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         calls: CallFormat | None = None,
+        images: Mapping[str, Any] | None = None,
     ) -> ChatPrompt:
-        """`calls` is the model's format, for a template that does not write all of it."""
+        """`calls` is the model's format, for a template that does not write all of it.
+
+        `images` are by their places, if `messages` are plain already.
+        """
         own = calls or first_named("calls", "hermes")
         if not isinstance(tools, list | tuple | None):
             raise RequestError('tools must be a list of {"type": "function", "function": {...}}')
@@ -87,7 +98,9 @@ class ChatTemplates:
             )
             arrangements = in_known_roles(conversation, template)
             forms = (form for one in arrangements for form in _forms(template, one, tools or (), control, own))
-            return ChatPrompt(_first_whole(forms, apply), control)
+            rendered, form = _first_whole(forms, apply)
+            images = images or images_by_place(messages)
+            return ChatPrompt(rendered, control, tuple(images[place] for one in form for place in places_in(one)))
         except RequestError:
             raise
         except Exception as error:  # a template is a program, and may raise anything
@@ -144,28 +157,35 @@ def _words_as_thinking(message: dict[str, Any]) -> dict[str, Any]:
 def _guarded(messages: Conversation, control: ControlTokens) -> Conversation:
     def guarded(message: dict[str, Any]) -> dict[str, Any]:
         markup = _REPLY_MARKUP if message["role"] in ("assistant", "system", "developer") else ()
-        content = control.guarded(message["content"], but=markup)
+        content = "".join(control.guarded(piece, but=markup) for piece in PLACE.split(message["content"]))
         return {**control.guarded(message | {"content": ""}), "content": content}
 
     return list(map(guarded, messages))
 
 
-def _first_whole(forms: Iterator[tuple[Conversation, list[Any] | None]], apply: Callable[..., str]) -> str:
+def _first_whole(
+    forms: Iterator[tuple[Conversation, list[Any] | None]], apply: Callable[..., str]
+) -> tuple[str, Conversation]:
     """Templates skip a role that they do not know, and content in a shape that they do not expect."""
     from jinja2 import TemplateError
 
     failures: list[tuple[float, Exception]] = []
     for messages, tools in forms:
         probe, roles = _marked(messages)
-        for shaped in (list, _in_parts):
+        for shaped in (_images_in_parts, _in_parts):
             try:
                 rendered = apply(shaped(messages), tools=tools)
                 found = set(_MARK_AS_TEXT.findall(apply(shaped(probe), tools=tools)))
+                unseen = _roles_with_unseen_images(messages, rendered, lambda one: apply(shaped(one), tools=tools))  # noqa: B023
             except Exception as error:  # a template's own complaint says more than its crash on a wrong form
                 failures.append((0 if type(error) is TemplateError else math.inf, error))
                 continue
+            if unseen:
+                problem = f"the chat template leaves out images in a message with the role {unseen[0]!r}"
+                failures.append((1, RequestError(f"{problem}; use a vision-language model's template")))
+                continue
             if not (left_out := [role for mark, role in roles.items() if mark not in found]):
-                return rendered
+                return rendered, messages
             problem = f"the chat template leaves out a message with the role {left_out[0]!r}"
             remedy = "put its text into a message that the template takes, such as the first user message"
             failures.append((len(left_out), RequestError(f"{problem}; {remedy}")))
@@ -173,7 +193,26 @@ def _first_whole(forms: Iterator[tuple[Conversation, list[Any] | None]], apply: 
 
 
 def _in_parts(messages: Conversation) -> Conversation:
-    return [message | {"content": [{"type": "text", "text": message["content"] or ""}]} for message in messages]
+    return [message | {"content": as_parts(message["content"] or "")} for message in messages]
+
+
+def _images_in_parts(messages: Conversation) -> Conversation:
+    return [one | {"content": as_parts(one["content"])} if places_in(one) else one for one in messages]
+
+
+def _roles_with_unseen_images(
+    messages: Conversation, rendered: str, render: Callable[[Conversation], str]
+) -> list[str]:
+    """Those whose images change nothing when there are twice as many."""
+
+    def doubled(role: str) -> Conversation:
+        return [
+            one | {"content": PLACE.sub(r"\1\1", one["content"])} if one["role"] == role and places_in(one) else one
+            for one in messages
+        ]
+
+    roles = dict.fromkeys(one["role"] for one in messages if places_in(one))
+    return [role for role in roles if render(doubled(role)) == rendered]
 
 
 def _marked(messages: Conversation) -> tuple[Conversation, dict[str, str]]:
@@ -188,6 +227,8 @@ def _marked(messages: Conversation) -> tuple[Conversation, dict[str, str]]:
         if calls := message.get("tool_calls"):  # many templates drop the words beside a call on purpose
             named = [call | {"function": call["function"] | {"name": mark(message["role"])}} for call in calls]
             return message | {"tool_calls": named}
-        return message | {"content": mark(message["role"])} if message["content"].strip() else message
+        if not message["content"].strip():
+            return message
+        return message | {"content": "".join([mark(message["role"]), *places_in(message)])}
 
     return list(map(marked, messages)), roles

@@ -11,6 +11,7 @@ from core_engine.chat.formats.description import CallFormat, ReasoningFormat, fi
 from core_engine.chat.formats.markers import Markers
 from core_engine.chat.formats.syntax import Syntax
 from core_engine.chat.functions import Function
+from core_engine.chat.images import images_by_place
 from core_engine.chat.messages import plain_messages
 from core_engine.chat.parser import Reader, ReplyParser
 from core_engine.chat.plan import ReplyParams, plan_reply
@@ -38,7 +39,8 @@ class Turn:
 class Chat:
     """Slow for long conversations: call it off the event loop."""
 
-    def __init__(self, tokenizer: Any, settings: ChatSettings | None = None) -> None:
+    def __init__(self, tokenizer: Any, settings: ChatSettings | None = None, *, why_no_images: str = "") -> None:
+        self._why_no_images = why_no_images
         self._tokenizer = tokenizer
         self._settings = settings or ChatSettings()
         self._templates = ChatTemplates(tokenizer)
@@ -48,6 +50,8 @@ class Chat:
 
     def render(self, request: ChatRequest) -> ChatPrompt:
         template, messages = self._template(request), plain_messages(request.messages)
+        if (images := images_by_place(request.messages)) and self._why_no_images:  # before its template fails on them
+            raise RequestError(self._why_no_images)
         calls = self._formats(template).calls if request.tools or any("tool_calls" in m for m in messages) else None
         if calls and calls.ids:
             messages = with_ids(messages, calls.ids)
@@ -59,6 +63,7 @@ class Chat:
             continue_final_message=request.continue_final_message,
             chat_template_kwargs=self._variables(request),
             calls=calls,
+            images=images,
         )
 
     def prepare(self, request: ChatRequest, params: SamplingParams, *, or_unread: bool = False) -> Turn:

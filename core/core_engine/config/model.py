@@ -33,7 +33,7 @@ class ModelDescription:
     """Each other architecture that was asked, and why it was not taken."""
     download_dir: str | None = None
     why_no_images: str = ""
-    """With the remedy, if `spec` has no vision."""
+    """The error for an image, if `spec` has no vision."""
 
     @property
     def files(self) -> Files:

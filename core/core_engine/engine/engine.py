@@ -51,7 +51,7 @@ class Engine:
         self.sampling_defaults = started.sampling_defaults
         self.max_model_len = started.max_model_len
         self.prompts = Prompts(self.tokenizer, self.model, self.max_model_len, args)
-        self.chat = Chat(self.tokenizer)
+        self.chat = Chat(self.tokenizer, why_no_images=self.model.why_no_images)
         self.failure: EngineError | None = None
         self._layout, self._num_blocks = started.layout, started.num_blocks
         self._max_sequences = started.setup.max_sequences

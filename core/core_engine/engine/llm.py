@@ -113,7 +113,7 @@ class LLM(Frontend):
         chat = self.engine.chat
         if tool_call_parser or reasoning_parser:
             settings = ChatSettings(tool_call_parser=tool_call_parser, reasoning_parser=reasoning_parser)
-            chat = Chat(self.engine.tokenizer, settings)
+            chat = Chat(self.engine.tokenizer, settings, why_no_images=self.engine.model.why_no_images)
         request = ChatRequest(
             messages=(),
             tools=() if tools is None else tools,

@@ -46,10 +46,12 @@ class Prompts:
     @property
     def images(self) -> ImageReader:
         if self._images is None:
-            raise RequestError(f"an image was given, but {self._why_no_images}")
+            raise RequestError(self._why_no_images)
         return self._images
 
     def encode(self, prompt: str | ChatPrompt, add_special_tokens: bool = True) -> list[int]:
+        if isinstance(prompt, ChatPrompt) and prompt.images:
+            raise RequestError("images are read only for generation; send text alone")
         try:
             text_of(prompt).encode()
         except UnicodeEncodeError as error:
@@ -82,10 +84,18 @@ class Prompts:
         """In the ids that are to run, after any truncation."""
         return self.images.place(ids, images) if images else ()
 
-    def from_chat(self, prompt: ChatPrompt, *, truncating: bool = False) -> dict[str, Any]:
+    def with_images(self, prompt: ChatPrompt, salt: str) -> tuple[ChatPrompt, list[ReadImage]]:
+        """The prompt with its images' tokens written out, and what goes with it as `multi_modal_data`."""
+        if not prompt.images:
+            return prompt, []
+        images = self.images.read(prompt.images, salt)
+        return prompt.with_images_written(lambda text: self.images.in_text(text, images)), images
+
+    def from_chat(self, prompt: ChatPrompt, *, truncating: bool = False, salt: str = "") -> dict[str, Any]:
+        whole, images = self.with_images(prompt, salt)
         # The template writes the special tokens that the model expects, BOS included.
-        ids = self._encode_prompt(prompt, add_special_tokens=False, truncating=truncating)
-        return {"prompt": prompt.text, "prompt_token_ids": ids}
+        ids = self._encode_prompt(whole, add_special_tokens=False, truncating=truncating)
+        return {"prompt": prompt.text, "prompt_token_ids": ids, "multi_modal_data": {"image": images}}
 
     def _encode_prompt(self, prompt: str | ChatPrompt, *, add_special_tokens: bool, truncating: bool) -> list[int]:
         if not truncating and (length := len(text_of(prompt))) > self._max_model_len * MAX_CHARACTERS_PER_TOKEN:

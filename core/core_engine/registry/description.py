@@ -62,7 +62,7 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
         quantize_on_load=method != stored_method,
         remote_code=remote_code,
         download_dir=args.download_dir,
-        why_no_images="" if chosen.spec.vision else why_no_images,
+        why_no_images="" if chosen.spec.vision else f"an image was given, but {why_no_images}",
     )
 
 

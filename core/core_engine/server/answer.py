@@ -10,6 +10,7 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 from pydantic_core import to_json
 
+from core_engine.chat.template import ChatPrompt
 from core_engine.config.sampling import SamplingParams
 from core_engine.engine.async_llm import ResultStream
 from core_engine.engine.outputs import RequestOutput
@@ -40,6 +41,7 @@ class Answer(ABC):
         """By prompt. The engine's results are cumulative."""
         self._request = body
         self._num_prompts = num_prompts
+        self._images: Sequence[Any] = ()
 
     @abstractmethod
     def prepare(self) -> tuple[list[list[int]], SamplingParams]:
@@ -78,10 +80,16 @@ class Answer(ABC):
             pass
         return Response(await asyncio.to_thread(lambda: to_json(self.whole())), media_type="application/json")
 
+    def chat_tokens(self, prompt: ChatPrompt, *, max_tokens: int | None, add_special_tokens: bool) -> list[int]:
+        """For `prepare`. The conversation's images go to the engine with them."""
+        service, body = self.service, self._request
+        prompt, self._images = service.engine.prompts.with_images(prompt, service.salt(body, self.key))
+        return service.tokens_of(prompt, body, max_tokens=max_tokens, add_special_tokens=add_special_tokens)
+
     def requests(self) -> list[Request]:
         token_ids, params = self.prepare()
-        salt = f"{self.key}:{self._request.cache_salt or ''}"  # a hit would tell one key what another had sent
-        prompts = [{"prompt_token_ids": ids, "cache_salt": salt} for ids in token_ids]
+        shared = {"cache_salt": self.service.salt(self._request, self.key), "multi_modal_data": {"image": self._images}}
+        prompts = [{"prompt_token_ids": ids, **shared} for ids in token_ids]
         return self.service.llm.prepare(prompts, params, stream=self._request.stream)
 
     def usage(self) -> Usage:

@@ -22,7 +22,7 @@ from core_engine.server.apis.responses.store import ResponseStore
 from core_engine.server.errors import as_api_error
 from core_engine.server.gate import Gate, StrictJsonRoute
 from core_engine.server.service import Service
-from core_engine.server.settings import ServerSettings
+from core_engine.server.settings import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, ServerSettings
 
 
 def build_app(llm: AsyncLLM, settings: ServerSettings) -> FastAPI:
@@ -31,7 +31,8 @@ def build_app(llm: AsyncLLM, settings: ServerSettings) -> FastAPI:
     app.router.route_class = StrictJsonRoute
     for kind in (HTTPException, RequestValidationError):  # the gate answers for every other error
         app.add_exception_handler(kind, _handle_error)
-    app.add_middleware(Gate, settings=settings, error_response=_error_response)
+    body_bytes = MAX_BODY_BYTES_WITH_IMAGES if llm.engine.model.spec.vision else MAX_BODY_BYTES
+    app.add_middleware(Gate, settings=settings, error_response=_error_response, max_body_bytes=body_bytes)
     if settings.allowed_origins:
         app.add_middleware(CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods="*", allow_headers="*")
 
@@ -102,9 +103,9 @@ def _add_messages_routes(app: FastAPI, service: Service) -> None:
         return await MessagesAnswer(service, body).respond(request.scope["exchange"])
 
     @app.post("/v1/messages/count_tokens")
-    def count_tokens(body: CountTokensRequest) -> dict[str, int]:
+    def count_tokens(body: CountTokensRequest, request: Request) -> dict[str, int]:
         service.check(body)
-        prompt = service.chat.render(body.chat_request())
+        prompt = service.counted_chat(body.chat_request(), body, request.scope["exchange"].key)
         return {"input_tokens": len(service.encode(prompt, add_special_tokens=False, must_fit=False))}
 
 
@@ -113,9 +114,10 @@ def _add_tokenizer_routes(app: FastAPI, service: Service) -> None:
     engine = service.engine
 
     @app.post("/tokenize")
-    def tokenize(body: TokenizeRequest) -> Response:
+    def tokenize(body: TokenizeRequest, request: Request) -> Response:
         service.check(body)
-        prompt = service.chat.render(chat_request(body)) if body.prompt is None else body.prompt
+        key = request.scope["exchange"].key
+        prompt = service.counted_chat(chat_request(body), body, key) if body.prompt is None else body.prompt
         add_special_tokens = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
         tokens = service.encode(prompt, add_special_tokens=add_special_tokens, must_fit=False)
         spellings = engine.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None

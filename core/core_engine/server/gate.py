@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from core_engine.server.access import Access
 from core_engine.server.errors import ApiError
-from core_engine.server.settings import MAX_BODY_BYTES, ServerSettings
+from core_engine.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +37,13 @@ class Exchange:
 
 class Gate:
     def __init__(
-        self, app: ASGIApp, settings: ServerSettings, error_response: Callable[[str, Exception], Response]
+        self,
+        app: ASGIApp,
+        settings: ServerSettings,
+        error_response: Callable[[str, Exception], Response],
+        max_body_bytes: int,
     ) -> None:
+        self._max_body_bytes = max_body_bytes
         self._app = app
         self._access = Access(settings)
         self._error_response = error_response
@@ -62,7 +67,7 @@ class Gate:
                     await self._app(scope, receive, send_and_record)
                 else:
                     exchange.key = self._access.identify(scope["path"], Headers(scope=scope))
-                    body = await _read_body(Request(scope, receive))
+                    body = await _read_body(Request(scope, receive), self._max_body_bytes)
                     await self._answer_until_disconnect(scope, body, receive, send_and_record)
         except ClientDisconnect:
             exchange.note += " (the client hung up)"
@@ -93,16 +98,16 @@ class Gate:
             disconnect.cancel()
 
 
-async def _read_body(request: Request) -> bytes:
+async def _read_body(request: Request, limit: int) -> bytes:
     body = bytearray()
-    if int(request.headers.get("content-length", 0)) <= MAX_BODY_BYTES:
+    if int(request.headers.get("content-length", 0)) <= limit:
         async for chunk in request.stream():
             body += chunk
-            if len(body) > MAX_BODY_BYTES:
+            if len(body) > limit:
                 break
         else:
             return bytes(body)
-    raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes; send less in each request")
+    raise ApiError(413, f"the body is larger than the limit of {limit} bytes; send less in each request")
 
 
 class StrictJsonRequest(Request):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from core_engine.chat.request import ChatRequest
 from core_engine.chat.template import ChatPrompt
 from core_engine.chat.turn import Chat
 from core_engine.config.sampling import SamplingParams
@@ -30,7 +31,7 @@ class Service:
         self.engine = llm.engine
         self.defaults = llm.engine.sampling_defaults
         self.settings = settings
-        self.chat = Chat(llm.engine.tokenizer, settings.chat)
+        self.chat = Chat(llm.engine.tokenizer, settings.chat, why_no_images=llm.engine.model.why_no_images)
         self.name = settings.model_names[0]
         self.created = int(time.time())
         self.metrics = Metrics(self.name, self.engine.stats)
@@ -80,6 +81,14 @@ class Service:
         if penalties and -1 != body.repeat_last_n < self.engine.max_model_len:
             raise RequestError("repeat_last_n is not supported while a penalty is on: penalties count the whole text")
         return params
+
+    def salt(self, body: ModelRequest, key: int) -> str:
+        """A cache hit would tell one key what another had sent."""
+        return f"{key}:{getattr(body, 'cache_salt', None) or ''}"
+
+    def counted_chat(self, request: ChatRequest, body: ModelRequest, key: int) -> ChatPrompt:
+        """For `encode`, with its images' tokens."""
+        return self.engine.prompts.with_images(self.chat.render(request), self.salt(body, key))[0]
 
     def encode(self, prompt: str | ChatPrompt, *, add_special_tokens: bool, must_fit: bool) -> list[int]:
         """Slow for long text, and takes far more memory than the text: call it off the event loop."""

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from core_engine.chat.request import ChatSettings
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_BYTES_WITH_IMAGES = 64 * 2**20
+"""For a model that takes them. A conversation brings all its photos again in every turn."""
 MAX_PROMPTS = 2048
 MAX_SAMPLES = 128
 MAX_SEQUENCES = 4096

@@ -117,9 +117,14 @@ class LineReader:
         prompt = {name: given[name] for name in given.keys() & PROMPT_KEYS}
         options = {name: given[name] for name in given.keys() & _CHAT}
         if "messages" in given:
-            truncating = params.truncate_prompt_tokens is not None
+            if "multi_modal_data" in given:
+                raise RequestError('multi_modal_data goes with "prompt"; in "messages", images are parts of content')
+            truncating, salt = params.truncate_prompt_tokens is not None, str(given.get("cache_salt", ""))
             turn = engine.chat.prepare(chat.ChatRequest(messages=given["messages"], **options), params, or_unread=True)
-            prompt, params = prompt | engine.prompts.from_chat(turn.prompt, truncating=truncating), turn.params
+            prompt, params = (
+                prompt | engine.prompts.from_chat(turn.prompt, truncating=truncating, salt=salt),
+                turn.params,
+            )
         elif options:
             raise RequestError(f'{min(options)} needs "messages" in place of a prompt')
         return engine.prepare(prompt, params)

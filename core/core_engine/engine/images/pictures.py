@@ -13,11 +13,13 @@ from urllib.parse import unquote
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
+from core_engine.chat.images import LowDetail
 from core_engine.contracts.errors import RequestError
 from core_engine.loaders.files import first_line
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 """Pillow knows many more, and starts other programs for some."""
+_LOW_DETAIL = (512, 512)
 _DATA_URL = re.compile(r"\s*data:[^,]{0,256};base64,", re.IGNORECASE)
 
 
@@ -25,6 +27,8 @@ class Picture:
     """Its size is known from the header alone. A file is kept as it came, since its pixels take far more room."""
 
     def __init__(self, given: Any) -> None:
+        self._is_low = isinstance(given, LowDetail)
+        given = given.image if self._is_low else given
         if isinstance(given, str):
             given = _from_url(given)
         with _refusing():
@@ -43,7 +47,7 @@ class Picture:
     def digest(self) -> bytes:
         """From here on the caller may change or close its own image."""
         if isinstance(self._source, bytes):
-            return hashlib.sha256(b"file" + self._source).digest()
+            return hashlib.sha256(b"file%d" % self._is_low + self._source).digest()
         self._source = self.pixels()
         return hashlib.sha256(f"pixels{self._source.size}".encode() + self._source.tobytes()).digest()
 
@@ -56,6 +60,8 @@ class Picture:
             image.load()
             result = _in_rgb(ImageOps.exif_transpose(image))
             result.info = {}
+            if self._is_low:
+                result.thumbnail(_LOW_DETAIL)
             return result
 
     def _opened(self) -> Image.Image:

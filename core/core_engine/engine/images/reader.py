@@ -42,6 +42,8 @@ class ImageReader:
         self._recent_bytes = 0
 
     def read(self, given: Sequence[Any], salt: str) -> list[ReadImage]:
+        if all(isinstance(one, ReadImage) for one in given):  # a conversation's, read to count its tokens
+            return list(given)
         images, tokens = [], 0
         for number, picture in enumerate(self._within_limits(given), 1):
             with _naming(number):

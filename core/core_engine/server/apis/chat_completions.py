@@ -54,9 +54,7 @@ class ChatAnswer(ChoicesAnswer):
         )
         self._turn = turn = self.service.chat.prepare(request, params)
         self.is_slow_to_finish = bool(body.tools)  # calls are checked against their schemas
-        ids = self.service.tokens_of(
-            turn.prompt, body, max_tokens=max_tokens, add_special_tokens=body.add_special_tokens
-        )
+        ids = self.chat_tokens(turn.prompt, max_tokens=max_tokens, add_special_tokens=body.add_special_tokens)
         return [ids], turn.params
 
     def choice(self, piece: Piece) -> Json:

@@ -144,15 +144,27 @@ class TextPart(Body):
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
+class ImageUrl(Body):
+    url: str
+    detail: str | None = None
+
+
+class ImagePart(Body):
+    type: Literal["image_url"]
+    image_url: ImageUrl | str
+
+
 class Message(Body):
     model_config = ConfigDict(extra="allow")  # templates read fields such as name and reasoning_content
 
     role: Annotated[str, AfterValidator(plain_role)]
-    content: str | Items[TextPart] = ""
+    content: str | Items[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = ""
     refusal: str = ""
     tool_calls: Items[ToolCall] | None = None
 
-    _explain = one_complaint("content", "give a string or a list of text parts; this server reads only text")
+    _explain = one_complaint(
+        "content", "give a string or a list of text and image_url parts; this server reads no others"
+    )
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:

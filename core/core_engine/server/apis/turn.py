@@ -1,7 +1,7 @@
 """What Responses and Messages share: one reply to a conversation, written as named events."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, model_validator
@@ -16,8 +16,10 @@ from core_engine.server.apis.protocol import refuse_misplaced
 from core_engine.server.errors import ApiError
 from core_engine.server.fields import Body, GenerationRequest, JsonObject
 
-ONLY_TEXT = "this server reads only text"
+ONLY_TEXT = "this server reads only text, and images from a user or a tool"
 HOSTED = "this server runs no tool itself, and knows no built-in one; turn it off in the client, or offer a function"
+
+Content = str | list[Json]
 
 
 class Settings(Body):
@@ -53,14 +55,26 @@ def function_tool(name: str, description: str | None, parameters: JsonObject | N
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
+def image_part(url: str, detail: str | None = None) -> Json:
+    """As Chat Completions has it."""
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+
+
+def content_of(pieces: Sequence[str | Json]) -> Content:
+    """From texts and image parts."""
+    if len(texts := [piece for piece in pieces if isinstance(piece, str)]) == len(pieces):
+        return "\n".join(texts)
+    return [{"type": "text", "text": piece} if isinstance(piece, str) else piece for piece in pieces]
+
+
 class Transcript:
     """Gathers a conversation's loose pieces into messages: an assistant's reasoning, text and calls make one."""
 
     def __init__(self, messages: list[Json] | None = None) -> None:
         self.messages = messages or []
 
-    def say(self, role: str, text: str) -> None:
-        if role != "assistant":
+    def say(self, role: str, text: Content) -> None:
+        if role != "assistant" or not isinstance(text, str):
             self.messages.append({"role": role, "content": text})
         elif text or not self.messages or self.messages[-1]["role"] != role:
             self._extend("content", text)
@@ -73,7 +87,7 @@ class Transcript:
         call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._assistant().setdefault("tool_calls", []).append(call)
 
-    def answer_call(self, id: str, text: str) -> None:
+    def answer_call(self, id: str, text: Content) -> None:
         self.messages.append({"role": "tool", "tool_call_id": id, "content": text})
 
     def _assistant(self) -> Json:
@@ -128,9 +142,7 @@ class TurnAnswer(Answer):
         params = service.sampling_params(body, max_tokens=max_tokens, structured_outputs=structure, **sampling)
         turn = service.chat.prepare(request, params)
         self._parser = turn.parser()
-        ids = service.tokens_of(
-            turn.prompt, body, max_tokens=max_tokens if must_fit else None, add_special_tokens=False
-        )
+        ids = self.chat_tokens(turn.prompt, max_tokens=max_tokens if must_fit else None, add_special_tokens=False)
         return [ids], turn.params
 
     def whole(self) -> Json:

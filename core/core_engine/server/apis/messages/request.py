@@ -18,7 +18,9 @@ from core_engine.server.apis.turn import (
     Settings,
     Transcript,
     TurnRequest,
+    content_of,
     function_tool,
+    image_part,
     of_type,
     or_text,
 )
@@ -39,6 +41,19 @@ def signature(omitted: str) -> str:
 class TextBlock(Body):
     type: Literal["text"]
     text: str
+
+
+class Base64Source(Body):
+    data: str
+
+
+class ImageBlock(Body):
+    type: Literal["image"]
+    source: Annotated[Base64Source, of_type("image source", ["base64"], "nothing is fetched; send the file as base64")]
+
+    @property
+    def part(self) -> Json:
+        return image_part(f"data:;base64,{self.source.data}")
 
 
 class ThinkingBlock(Body):
@@ -71,7 +86,9 @@ class ToolReference(Body):
 
 
 ResultBlock = Annotated[
-    TextBlock | ToolReference, Field(discriminator="type"), of_type("block", ("text", "tool_reference"), ONLY_TEXT)
+    TextBlock | ImageBlock | ToolReference,
+    Field(discriminator="type"),
+    of_type("block", ("text", "image", "tool_reference"), ONLY_TEXT),
 ]
 
 
@@ -83,16 +100,18 @@ class ToolResult(Body):
     status: Literal["completed", "failed"] = "completed"
 
     @property
-    def text(self) -> str:
+    def result(self) -> str | list[Json]:
         """Templates have no place for a failure but the text."""
-        text = "\n".join(block.text for block in self.content)
-        return f"Error: {text}" if self.is_error or self.status == "failed" else text
+        content = content_of([block.part if block.type == "image" else block.text for block in self.content])
+        if not self.is_error and self.status != "failed":
+            return content
+        return f"Error: {content}" if isinstance(content, str) else [{"type": "text", "text": "Error:"}, *content]
 
 
 Block = Annotated[
-    TextBlock | ThinkingBlock | ToolUse | ToolResult,
+    TextBlock | ImageBlock | ThinkingBlock | ToolUse | ToolResult,
     Field(discriminator="type"),
-    of_type("block", ("text", "thinking", "redacted_thinking", "tool_use", "tool_result"), ONLY_TEXT),
+    of_type("block", ("text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"), ONLY_TEXT),
 ]
 
 
@@ -103,7 +122,7 @@ class Message(Settings):
     @model_validator(mode="after")
     def _has_its_roles_blocks(self) -> Self:
         for block in self.content:
-            role = "user" if block.type == "tool_result" else "assistant"
+            role = "user" if block.type in ("tool_result", "image") else "assistant"
             if block.type != "text" and self.role != role:
                 raise ValueError(f"a {block.type} block belongs in a message with the role {role}")
         return self
@@ -237,9 +256,10 @@ class CountTokensRequest(TurnRequest):
                     case ToolUse():
                         transcript.call(block.id, block.name, block.input)
                     case ToolResult():
-                        transcript.answer_call(block.tool_use_id, block.text)
-            if (texts := [block.text for block in blocks if block.type == "text"]) or not blocks:
-                transcript.say(role, "\n".join(texts))
+                        transcript.answer_call(block.tool_use_id, block.result)
+            said = [block for block in blocks if isinstance(block, TextBlock | ImageBlock)]
+            if said or not blocks:
+                transcript.say(role, content_of([one.part if one.type == "image" else one.text for one in said]))
         return transcript.messages
 
     def _referred_to(self) -> set[str]:

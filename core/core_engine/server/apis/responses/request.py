@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, Discriminator, Field, Tag, model_validator
 
 from core_engine.chat.request import ChatRequest, NamedTool, ToolChoice
 from core_engine.config.sampling import StructuredOutputs
@@ -16,7 +16,9 @@ from core_engine.server.apis.turn import (
     Settings,
     Transcript,
     TurnRequest,
+    content_of,
     function_tool,
+    image_part,
     of_type,
     or_text,
 )
@@ -37,14 +39,43 @@ class TextPart(Body):
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-Content = Annotated[
-    Items[Annotated[TextPart, of_type("content", _TEXT_TYPES, ONLY_TEXT)]],
-    or_text(lambda text: {"type": "input_text", "text": text}),
+_AS_TEXT = or_text(lambda text: {"type": "input_text", "text": text})
+Content = Annotated[Items[Annotated[TextPart, of_type("content", _TEXT_TYPES, ONLY_TEXT)]], _AS_TEXT]
+
+
+class ImagePart(Body):
+    type: Literal["input_image"]
+    image_url: str
+    detail: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _names_no_file(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("file_id"):
+            raise ValueError("file_id is not supported: this server stores no files; send a data: URL as image_url")
+        return data
+
+
+MixedContent = Annotated[
+    Items[
+        Annotated[
+            Annotated[TextPart, Tag("text")] | Annotated[ImagePart, Tag("image")],
+            Discriminator(lambda part: "image" if isinstance(part, dict) and part["type"] == "input_image" else "text"),
+            of_type("content", (*_TEXT_TYPES, "input_image"), ONLY_TEXT),
+        ]
+    ],
+    _AS_TEXT,
 ]
 
 
 def _joined(parts: list[TextPart]) -> str:
     return "\n".join(part.text for part in parts)
+
+
+def _content(parts: list[TextPart | ImagePart]) -> str | list[Json]:
+    return content_of(
+        [one.text if isinstance(one, TextPart) else image_part(one.image_url, one.detail) for one in parts]
+    )
 
 
 def qualified(namespace: str | None, name: str) -> str:
@@ -55,10 +86,10 @@ def qualified(namespace: str | None, name: str) -> str:
 class Message(Body):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content
+    content: MixedContent
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.say(self.role, _joined(self.content))
+        transcript.say(self.role, _content(self.content))
 
 
 class ReasoningItem(Body):
@@ -84,10 +115,10 @@ class FunctionCall(Body):
 class FunctionCallOutput(Body):
     type: Literal["function_call_output"]
     call_id: str
-    output: Content
+    output: MixedContent
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.answer_call(self.call_id, _joined(self.output))
+        transcript.answer_call(self.call_id, _content(self.output))
 
 
 class ItemReference(Body):
