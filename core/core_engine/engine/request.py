@@ -36,6 +36,8 @@ class Request:
     """The stop strings that are special tokens, which the text may lack."""
     bad_words: BadWords | None = None
     cache_salt: str = ""
+    spans: tuple[range, ...] = ()
+    """The runs of the prompt that attend both ways, in order. None is longer than the model's `longest_span`."""
     stream: bool = False
     images: tuple[PlacedImage, ...] = ()
     arrival_time: float = field(default_factory=time.monotonic)
