@@ -138,6 +138,7 @@ class Engine:
             cache_salt=read.cache_salt,
             stream=stream,
             images=images,
+            spans=tuple(image.span for image in images if self.model.spec.longest_span),
         )
         if params.allowed_token_ids:
             _check_some_token_is_left(request)

@@ -41,7 +41,7 @@ class Prompts:
         if model.spec.vision:
             from core_engine.engine.images.reader import ImageReader  # it needs Pillow
 
-            self._images = ImageReader(model.spec.vision, tokenizer, args, max_model_len)
+            self._images = ImageReader(model.spec.vision, model.spec.longest_span, tokenizer, args, max_model_len)
 
     @property
     def images(self) -> ImageReader:

@@ -34,9 +34,10 @@ class ReadImage:
 class ImageReader:
     """Any thread may call it."""
 
-    def __init__(self, vision: Vision, tokenizer: Any, args: EngineArgs, max_model_len: int) -> None:
+    def __init__(self, vision: Vision, longest_span: int, tokenizer: Any, args: EngineArgs, max_model_len: int) -> None:
         self.marker: str = tokenizer.convert_ids_to_tokens(vision.marker_id)
         self._vision, self._tokenizer, self._args, self._max_model_len = vision, tokenizer, args, max_model_len
+        self._longest_span = longest_span
         self._lock = threading.Lock()
         self._recent: OrderedDict[bytes, ProcessedImage] = OrderedDict()
         self._recent_bytes = 0
@@ -83,6 +84,8 @@ class ImageReader:
         placed, shift = [], 0
         for image in images:
             own, places, positions = places[: image.length], places[image.length :], None
+            if 0 < self._longest_span <= own[-1] - own[0]:  # no step could hold it
+                raise RequestError(f"an image's rows must lie within {self._longest_span} tokens; keep them together")
             if image.positions is not None:
                 positions = (image.positions + own[0] + shift).astype(np.int32)
                 shift += int(image.positions.max()) + 1 - image.length
