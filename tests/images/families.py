@@ -20,6 +20,7 @@ from tests.zoo.checkpoints import GEMMA4_DENSE, GEMMA4_EDGE, GEMMA4_LARGE, TUNED
 
 TILES = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
 TOKENS = ["<image>", "<boi>", "<eoi>", "[IMG_BREAK]", "[IMG_END]", "<fake_token_around_image>", "<global-img>", *TILES]
+TOKENS += ["<audio>", "<boa>", "<eoa>"]
 IMAGE, BOI, EOI = 320, 321, 322
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}:\n{% if message.content is string %}"
@@ -81,7 +82,9 @@ FAMILIES = {
     ),
     "gemma4:edge": _gemma4("gemma4", GEMMA4_EDGE, {"position_embedding_size": 256}),
     "gemma4:large": _gemma4("gemma4", GEMMA4_DENSE | _SEES_AHEAD, {"position_embedding_size": 256}),
-    "gemma4_unified": _gemma4("gemma4_unified", GEMMA4_LARGE | _SEES_AHEAD | {"sliding_window": 80}, {}),
+    "gemma4_unified": _gemma4(
+        "gemma4_unified", GEMMA4_LARGE | _SEES_AHEAD | {"sliding_window": 80}, {"mm_embed_dim": 128}
+    ),
     "mistral3": Family(
         "mistral3",
         {"image_token_index": IMAGE},
@@ -106,7 +109,7 @@ class Checkpoint:
 
     def expected(self, text, images, generated=()):
         """The prompt's ids, and the logprob of each token after the first."""
-        inputs = dict(self.processor(text=[text], images=[images], return_tensors="pt"))
+        inputs = dict(self.processor(text=[text], images=[images], padding=False, return_tensors="pt"))
         prompt = inputs.pop("input_ids")[0].tolist()
         tokens = torch.tensor([[*prompt, *generated]])
         for name in {"mm_token_type_ids", "token_type_ids"} & inputs.keys():
@@ -152,7 +155,8 @@ def _processor(family, image_processor, tokenizer):
         sys.modules.setdefault("transformers.models.pixtral.image_processing_pixtral", pil)
     module = importlib.import_module(f"transformers.models.{package}.processing_{package}")
     kind = getattr(module, f"{name}Processor")
-    tokenizer._set_model_specific_special_tokens({"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"})
+    names = {f"{name}_token": f"<{name}>" for name in ("image", "boi", "eoi", "audio", "boa", "eoa")}
+    tokenizer._set_model_specific_special_tokens(names)
     parts = dict.fromkeys(kind.get_attributes()) | {"image_processor": image_processor, "tokenizer": tokenizer}
     with patch.object(kind, "check_argument_for_proper_class"), patch.dict(vars(module), num2words=str):
         return kind(**parts, **family.processor_settings)

@@ -151,7 +151,7 @@ def test_the_three_dialects_give_one_answer_and_encode_once(client, answer):
     response = sdk_for(client).responses.create(**asked[RESPONSES], **greedy)
     message = anthropic_for(client).messages.create(**asked[MESSAGES], **greedy)
     texts = {completion.choices[0].message.content, response.output_text, message.content[0].text}
-    assert texts == {answer.outputs[0].message.content}
+    assert texts == {answer.outputs[0].message["content"]}
 
     counted = anthropic_for(client).messages.count_tokens(model="tiny", messages=asked[MESSAGES]["messages"])
     assert completion.usage.prompt_tokens == response.usage.input_tokens == counted.input_tokens == len(tokens)

@@ -176,7 +176,7 @@ def test_a_model_without_vision_says_why(checkpoint, tmp_path, monkeypatch):
             llm.generate(about(noise(8, 8)))
         return str(error.value)
 
-    folder = checkpoint("idefics3").folder
+    folder = checkpoint("mistral3").folder
     assert "reads only text" in refusal(tiny_checkpoint(tmp_path / "text"))
     assert "language_model_only" in refusal(folder, limit_mm_per_prompt={"image": 0})
     assert "--model-impl auto" in refusal(folder, model_impl="transformers")
