@@ -19,6 +19,7 @@ TESTS = [
     "tests/engine/test_tokenizer.py",
     "tests/families/test_caches.py",
     "tests/gguf_files/test_use.py",
+    "tests/images/test_families.py",
     "tests/model/test_fallback.py",
     "tests/cpu/test_recording.py",
     "tests/zoo",

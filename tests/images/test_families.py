@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from core_engine import LLM, RequestError, SamplingParams
+from core_engine import LLM, ConfigError, RequestError, SamplingParams
 
 from tests.images.families import BOI, EOI, FAMILIES, IMAGE, logprobs, noise
 
@@ -42,3 +42,16 @@ def test_any_shape_of_image_is_answered_or_refused(checkpoint, name):
             except RequestError as error:
                 assert "more usual shape" in str(error)
     assert answered >= 5
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "cause"),
+    [
+        ("gemma3", {"do_pan_and_scan": True}, "pan and scan"),
+        ("gemma4_unified", {"max_soft_tokens": 140}, "longer than the model's window"),
+        ("gemma4:edge", {"max_soft_tokens": 3}, "must be one of"),
+    ],
+)
+def test_a_setting_that_cannot_be_honoured_is_refused(checkpoint, name, settings, cause):
+    with pytest.raises(ConfigError, match=cause):
+        LLM(checkpoint(name).folder, mm_processor_kwargs=settings)

@@ -102,13 +102,18 @@ class EngineArgs:
             raise ConfigError(
                 f"gpu_memory_utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}"
             )
-        for kind, limit in (self.limit_mm_per_prompt or {}).items():
+        for kind, limit in self._media_limits().items():
             if kind not in ("image", "video", "audio") or type(limit) is not int or limit < 0:
                 raise ConfigError(f'limit_mm_per_prompt must be like {{"image": 4}}, not {self.limit_mm_per_prompt}')
 
     @property
     def max_images(self) -> int:
-        return 0 if self.language_model_only else (self.limit_mm_per_prompt or {}).get("image", _IMAGES_IN_A_REQUEST)
+        return 0 if self.language_model_only else self._media_limits().get("image", _IMAGES_IN_A_REQUEST)
+
+    def _media_limits(self) -> dict[str, Any]:
+        """vLLM also takes {"count": 4}, with sizes that only guide its measuring of memory."""
+        limits = self.limit_mm_per_prompt or {}
+        return {kind: one.get("count") if isinstance(one, dict) else one for kind, one in limits.items()}
 
 
 def value_type(argument: Field[Any]) -> Any:

@@ -33,6 +33,11 @@ def gemma4(spec: ArchitectureSpec) -> dict[str, Any]:
     if config.model_type == "gemma4_unified":  # it has no tower, and takes the patches of one row as one large patch
         size, modules = processor.patch_size * processor.pooling_kernel_size, ("embed_vision",)
         processor = usual.image_processor(spec, "Gemma4ImageProcessorPil", patch_size=size, pooling_kernel_size=1)
+        if gemma4_sees_ahead(spec, "sliding_attention") and processor.max_soft_tokens > spec.text.sliding_window:
+            raise ConfigError(  # transformers lifts the window within an image, for this model alone
+                f"images of {processor.max_soft_tokens} tokens are longer than the model's window of "
+                f'{spec.text.sliding_window}\n  fix: mm_processor_kwargs={{"max_soft_tokens": 560}}, or fewer'
+            )
     vision = Vision(
         marker_id=config.image_token_id,
         token_id=config.image_token_id,
