@@ -39,7 +39,7 @@ def get_tokenizer(
 
 
 def resolve_chat_template(tokenizer: Any, chat_template: str | None, tools: Any, **model: object) -> str | None:
-    """`model` tells vLLM where to find the templates of multimodal models, which this engine does not run."""
+    """`model` tells vLLM where to find the templates of multimodal models. Here the tokenizer has them."""
     if chat_template is None and tokenizer.chat_template is None:
         return None
     return str(tokenizer.get_chat_template(chat_template, tools=tools))

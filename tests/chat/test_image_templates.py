@@ -42,7 +42,9 @@ def test_a_conversation_is_written_as_from_transformers_parts(model):
         {"role": "user", "content": [image("b"), image("c"), text("And these?\n"), image("d")]},
     ]
     prompt = Chat(tokenizer).render(ChatRequest(messages=messages))
-    assert prompt.text == tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    forms = [messages, [messages[0] | {"content": "Answer briefly."}, *messages[1:]]]
+    expected = [tokenizer.apply_chat_template(one, tokenize=False, add_generation_prompt=True) for one in forms]
+    assert prompt.text in expected and "Answer briefly." in prompt.text
     assert prompt.images == tuple("abcd") and prompt.text.count(marker) == 4
 
 

@@ -40,7 +40,6 @@ ALIASES: Mapping[str, Mapping[str, Alias]] = {
         "max_cudagraph_capture_size": Alias(_OWN_CAPTURE, flag_type=int),
         "mm_encoder_tp_mode": Alias("every worker runs the whole vision tower", flag_type=str),
         "mm_processor_cache_type": Alias(_NO_EFFECT, flag_type=str),
-        "allowed_local_media_path": Alias("no path is opened; send a data: URL", only=("",), flag_type=str),
         "config_format": Alias("config.json is read; leave it out", only=("auto", "hf"), flag_type=str),
         "hf_token": Alias("set HF_TOKEN", only=(True,), flag_type=str),
         "speculative_config": Alias("use prompt_lookup_tokens", only=(), flag_type=dict),
