@@ -28,6 +28,7 @@ from core_engine.contracts.model.feed_forward import MLP, CustomPart, Experts, L
 from core_engine.contracts.model.mixers import Attention, GatedDeltaNet, LatentAttention, Mamba2, Rope, ShortConvolution
 from core_engine.contracts.model.spec import AddedEmbeddings, Classifier, Layer, ModelSpec, Sublayer, TransformersSpec
 from core_engine.contracts.model.tensors import Convolution, LayerNorm, Linear, Norm
+from core_engine.contracts.model.vision import ProcessedImage, Vision
 from core_engine.contracts.options import Option
 from core_engine.contracts.packed import PackedWeight
 from core_engine.contracts.partial_kernels import PartialKernels
@@ -108,6 +109,7 @@ __all__ = [
     "PartialKernels",
     "Placement",
     "PluginError",
+    "ProcessedImage",
     "Projection",
     "QuantizationMethod",
     "QuantizationSpec",
@@ -128,6 +130,7 @@ __all__ = [
     "Sublayer",
     "TransformersSpec",
     "Unsupported",
+    "Vision",
     "Worker",
     "WorkerProcess",
     "WorkerSpec",

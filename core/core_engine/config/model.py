@@ -35,6 +35,8 @@ class ModelDescription:
     passed_over: tuple[tuple[str, str], ...] = ()
     """Each other architecture that was asked, and why it was not taken."""
     download_dir: str | None = None
+    why_no_images: str = ""
+    """The error for an image, if `spec` has no vision."""
 
     @property
     def files(self) -> Files:

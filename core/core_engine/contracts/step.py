@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     import numpy as np
@@ -78,6 +78,23 @@ AdapterWeights: TypeAlias = Mapping[str, Factors]
 """By module, relative to the decoder's root."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ImageRows:
+    """The part of an image that lies in a step."""
+
+    key: bytes
+    inputs: Mapping[str, NDArray[Any]] | None
+    """Given unless the workers hold the image's embeddings. They then encode it, and hold it until it is dropped."""
+    length: int
+    """The rows of the whole image."""
+    first: int
+    """Which of them is the first here."""
+    rows: IntArray
+    """Where they go in the step."""
+    positions: IntArray | None = None
+    """[axes, rows], for multimodal rope."""
+
+
 class BlockCopy(NamedTuple):
     """In every cache of one pool."""
 
@@ -117,6 +134,11 @@ class Step:
     """The rows of draws whose logits go back to the driver, for its logits processors."""
     poolings: Sequence[range] = ()
     """Runs of rows, each to be pooled into one vector."""
+    images: Sequence[ImageRows] = ()
+    dropped_images: Sequence[bytes] = ()
+    """Keys, let go of before any image is encoded."""
+    rope_positions: IntArray | None = None
+    """[tokens], where they differ from `positions`: with multimodal rope an image takes fewer than it has rows."""
 
 
 class TokenScore(NamedTuple):
@@ -157,3 +179,5 @@ class StepResult:
     """Rows that came to NaN or infinity. All that the step gave or stored for their sequences is void."""
     logits: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)
     """By row, for `returned_rows`."""
+    image_errors: Mapping[bytes, str] = field(default_factory=dict)
+    """By key, why an image could not be encoded. Its rows are not finite."""

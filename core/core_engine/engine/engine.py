@@ -31,6 +31,7 @@ from core_engine.engine.request import Request
 from core_engine.engine.router import Router
 from core_engine.engine.scheduling.batcher import Batcher, Delivery
 from core_engine.engine.scheduling.beam_search import worst_case_blocks
+from core_engine.engine.scheduling.images import HeldImages
 from core_engine.engine.scheduling.scheduler import Scheduler
 from core_engine.engine.startup import Started, start
 from core_engine.engine.structured.grammar import GrammarCompiler
@@ -76,8 +77,8 @@ class Engine:
         self.sampling_defaults = started.sampling_defaults
         self.adapters = started.adapters
         self.max_model_len = started.max_model_len
-        self.prompts = Prompts(self.tokenizer, self.model.vocab_size, self.max_model_len)
-        self.chat = Chat(self.tokenizer)
+        self.prompts = Prompts(self.tokenizer, self.model, self.max_model_len, args)
+        self.chat = Chat(self.tokenizer, why_no_images=self.model.why_no_images)
         self.failure: EngineError | None = None
         self._layout, self._num_blocks = started.layout, started.num_blocks
         self._max_sequences = started.setup.max_sequences
@@ -102,6 +103,7 @@ class Engine:
         self._stop_check = StopCheck(grammars, self._deliver)
         self._replicas: list[Replica] = []
         prefix_caching = args.enable_prefix_caching and not self.model.takes_inputs_whole
+        spec = self.model.spec
         for executor in started.executors:
         for executor, its_processors in zip(started.executors, processors, strict=True):
             scheduler = Scheduler(
@@ -111,10 +113,11 @@ class Engine:
                 max_drafts=args.prompt_lookup_tokens,
                 adapter_slots=started.setup.adapter_slots,
             )
+            images = HeldImages(spec, spec.vision) if spec.vision else None
             self._replicas.append(
                 Replica(
                     executor,
-                    Batcher(scheduler, detokenizer, self.model.dtype, its_processors),
+                    Batcher(scheduler, detokenizer, self.model.dtype, its_processors, images),
                     grammars,
                     run_ahead=started.asynchronous,
                     deliver=self._stop_check,
@@ -163,6 +166,7 @@ class Engine:
                 "the engine with a larger max_model_len and a cache that holds it"
             )
         encode = partial(self.prompts.encode, add_special_tokens=False)
+        images = self.prompts.place(ids, read.images)
         request = Request(
             id=self.new_request_id() if request_id is None else request_id,
             prompt=read.text,
@@ -178,6 +182,8 @@ class Engine:
             adapter=self.adapters.find(adapter),
             processed_logprobs=self._reports_processed_logprobs,
             stream=stream,
+            images=images,
+            spans=tuple(image.span for image in images if self.model.spec.longest_span),
         )
         if params.allowed_token_ids:
             _check_some_token_is_left(request)

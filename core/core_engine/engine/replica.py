@@ -143,8 +143,7 @@ class Replica:
     def _on_workers(self, call: Callable[[Any], object], done: Future[None]) -> None:
         while self._in_flight:  # one that ran ahead of its requests' end
             self._deliver(self._batcher.apply(self._in_flight.popleft(), self._executor.collect()))
-        self._batcher.reset_prefix_cache()  # the call may drop whatever the workers hold
-        self._batcher.scheduler.adapters.clear()
+        self._batcher.forget_what_workers_hold()
         try:
             self._executor.broadcast(call=call)
         except EngineError as error:

@@ -18,6 +18,7 @@ from core_engine.config.sampling import SamplingParams, StructuredOutputs
 from core_engine.contracts.step import DrawSettings, IntArray
 from core_engine.engine.adapters import Adapter
 from core_engine.engine.bad_words import BadWords
+from core_engine.engine.images.placed import PlacedImage
 from core_engine.engine.pooling.task import PoolingTask
 
 
@@ -44,6 +45,7 @@ class Request:
     pooling: PoolingTask | None = None
     """For a pooling model, where `max_tokens` is 0."""
     stream: bool = False
+    images: tuple[PlacedImage, ...] = ()
     arrival_time: float = field(default_factory=time.monotonic)
 
     @property

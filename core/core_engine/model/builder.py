@@ -8,6 +8,7 @@ from torch import Tensor
 
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.kernels import Activation
+from core_engine.contracts.model.mixers import Rope
 from core_engine.contracts.model.spec import ModelSpec
 from core_engine.contracts.model.tensors import LayerNorm, Linear, Norm
 from core_engine.model.adapters import AdapterSites
@@ -36,6 +37,7 @@ class Builder:
         """By layer, the arguments of `Caches.attend` that say what its attention stores, and where."""
         self.mixed: tuple[int, Buffer] | None = None
         """After so many calls no token reads another any more, and this is what the last mixer gave."""
+        self.rope_tables: dict[Rope, Tensor] = {}
         self._kept: dict[Hashable, Any] = {}
 
     def add(self, function: Callable[..., None], /, *positional: Buffer, **keywords: Any) -> None:

@@ -17,6 +17,7 @@ from core_engine.registry.architectures import choose_architecture
 from core_engine.registry.catalogue import separate_plugins
 from core_engine.registry.loaders import choose_model_loader, open_loader
 from core_engine.registry.registry import Registry, discover
+from core_engine.registry.vision import processor_settings
 
 _FILE_FORMATS = ("auto", "safetensors", "pt")
 
@@ -30,7 +31,10 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
     loader = open_loader(registry, loader_name, loader_spec)
     files, config = loader_spec.files, loader.config()
     remote_code = args.trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    asked = ArchitectureSpec(config=config, remote_code=remote_code)
+    processor, why_no_images = processor_settings(args, loader, config)
+    asked = ArchitectureSpec(
+        config=config, remote_code=remote_code, processor=processor, processor_kwargs=args.mm_processor_kwargs
+    )
     chosen = choose_architecture(registry, asked, args.model_impl)
     pooler = read_pooler(args, loader, config, chosen.spec)
     if (args.enable_lora or loader_spec.adapter) and (pooler or not isinstance(chosen.spec, ModelSpec)):
@@ -63,6 +67,7 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
         pooler=pooler,
         remote_code=remote_code,
         download_dir=args.download_dir,
+        why_no_images="" if chosen.spec.vision else f"an image was given, but {why_no_images}",
     )
     if model.takes_inputs_whole:
         return replace(model, spec=replace(model.spec, longest_span=args.max_model_len or model.default_length))

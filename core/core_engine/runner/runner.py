@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from functools import cached_property, wraps
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -41,6 +41,9 @@ from core_engine.runner.sampling.host import HostSampler
 from core_engine.runner.transfers import Transfers
 from core_engine.runner.weight_store import WeightStore
 
+if TYPE_CHECKING:
+    from core_engine.runner.images import ImageEmbeddings
+
 LOGIT_ROWS = 256
 """Logits exist for this many rows at a time, however long the prompt or large the batch."""
 
@@ -67,6 +70,7 @@ class _InFlight(NamedTuple):
     pooled: Tensor | None
     not_finite: Callable[[], list[int]]
     logits: dict[int, Tensor]
+    image_errors: dict[bytes, str]
 
 
 class ModelRunner:
@@ -92,6 +96,7 @@ class ModelRunner:
         self._is_warm = self._transfers.on_host
         self._in_flight: deque[_InFlight] = deque()
         self._latest_tokens: Sequence[Sequence[int] | Tensor] = ()
+        self._images: ImageEmbeddings | None = None
 
     @cached_property
     def _caches(self) -> Caches:
@@ -147,6 +152,12 @@ class ModelRunner:
                     )
 
                     self._model = FallbackModel(spec, deepcopy(self._config), setup, operations, self._caches, inputs)
+                if isinstance(spec, ModelSpec) and spec.vision:
+                    from core_engine.runner.images import ImageEmbeddings  # and so are a tower's
+
+                    self._images = ImageEmbeddings(
+                        spec.vision, spec.width, deepcopy(self._config), operations, transfers
+                    )
                 weights.forget()
                 self._forward = Forward(self._model, self._caches, inputs, self._worker, setup)
                 logits = 0 if model.pooler else model.vocab_size
@@ -167,6 +178,8 @@ class ModelRunner:
         def worst_case() -> None:
             self.allocate(num_blocks=[1] * len(self.bytes_per_block()))
             self._run(largest_steps(self._setup))
+            if self._images:
+                self._images.encode_the_largest()
 
         budget = self._worker.cache_budget(worst_case=worst_case)
         self._forward.forget_recordings()
@@ -197,7 +210,10 @@ class ModelRunner:
                 self._model.adapters.load(slot, adapter)
         if step.block_copies:
             self._caches.copy_blocks(step.block_copies)
-        if len(step.token_ids):
+        image_errors = self._images.update(step) if self._images else {}
+        if self._images and step.images:
+            self._forward.run_with_images(step, self._latest_tokens, self._finite, self._images.of(step))
+        elif len(step.token_ids):
             self._forward.run(step, self._latest_tokens, self._finite)
         drawn, returned, size = [], {}, self._logits.shape[0]
         for start in range(0, len(step.draws), size):
@@ -210,11 +226,11 @@ class ModelRunner:
         pooled = self._pooling.run(step, self._model.hidden) if step.poolings else None
         self._latest_tokens = [piece.token_ids for piece in drawn]
         self._in_flight.append(
-            _InFlight(self._transfers.fence(), drawn, scored, pooled, self._finite.end_step(), returned)
+            _InFlight(self._transfers.fence(), drawn, scored, pooled, self._finite.end_step(), returned, image_errors)
         )
 
     def finish(self) -> StepResult:
-        wait, drawn, scored, pooled, not_finite, logits = self._in_flight.popleft()
+        wait, drawn, scored, pooled, not_finite, logits, image_errors = self._in_flight.popleft()
         wait()
         return result_of(
             [outcome for piece in drawn for outcome in piece.read()],
@@ -222,6 +238,7 @@ class ModelRunner:
             pooled=() if pooled is None else list(pooled.numpy()),
             not_finite=not_finite() + [row for piece in drawn for row in piece.not_finite],
             logits={row: values.cpu().numpy() for row, values in logits.items()},
+            image_errors=image_errors,
         )
 
     @_on_device
@@ -239,6 +256,7 @@ class ModelRunner:
     def _drop_the_model(self) -> None:
         for name in ("_forward", "_model", "_logits", "_sampler", "_pooling", "_caches"):
             vars(self).pop(name, None)
+        self._images = None
 
     def _score(self, step: Step, scoring: Scoring) -> list[Callable[[], list[Scores]]]:
         pieces, size = [], self._logits.shape[0]

@@ -137,10 +137,6 @@ class QueuedRequest(ModelRequest):
         """Of each prompt."""
         return 1
 
-    def salt(self, key: int) -> str:
-        """Each key has its own, as a hit would tell one what another had sent."""
-        return f"{key}:{self.cache_salt or ''}"
-
 
 class GenerationRequest(QueuedRequest, SamplingFields):
     do_sample: bool | None = None

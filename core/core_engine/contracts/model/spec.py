@@ -9,6 +9,7 @@ from core_engine.contracts.model.caches import Cache, PagedCache
 from core_engine.contracts.model.feed_forward import FeedForward, LayerEmbeddings
 from core_engine.contracts.model.mixers import Attention, LatentAttention, Mixer
 from core_engine.contracts.model.tensors import LayerNorm, Linear, Norm
+from core_engine.contracts.model.vision import Vision
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ class ModelSpec:
     classifier: Classifier = _SCORE
     encoder: bool = False
     """It generates nothing, and each input is one span."""
+    vision: Vision | None = None
     roots: tuple[str, ...] = ("model.", "", "model.language_model.", "language_model.model.", "model.text_model.")
     """What may come before the tensors' names. The first with the final norm, or else the embedding, counts."""
     unused: tuple[str, ...] = ()
@@ -112,6 +114,7 @@ class ModelSpec:
 class TransformersSpec:
     """A model that runs through transformers' own modules, with our attention, linear layers and experts put in."""
 
+    vision: None = None
     vocab_size: int
     max_positions: int
     caches: tuple[PagedCache, ...]

@@ -5,6 +5,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from core_engine.engine.adapters import Adapter
+from core_engine.engine.images.placed import PlacedImage
 
 
 @dataclass(eq=False, slots=True)
@@ -28,6 +29,7 @@ class Sequence:
     worth_keeping: set[int] = field(default_factory=set)
     """The lengths at which a snapshot outlasts the next one."""
     latest_snapshot: bytes = b""
+    images: tuple[PlacedImage, ...] = ()
     _digests: list[bytes] = field(default_factory=list)
 
     def copy(self) -> "Sequence":
@@ -37,6 +39,7 @@ class Sequence:
             self.salt,
             self.adapter,
             spans=self.spans,
+            images=self.images,
             is_long=self.is_long,
             _digests=self._digests.copy(),
         )
@@ -62,6 +65,9 @@ class Sequence:
                 if span.start // block_size == len(digests):  # its first token already depends on its last
                     whole = array("i", [span.start, *self.token_ids[span.start : span.stop]])
                     before = hashlib.sha256(b"span" + before + whole.tobytes()).digest()
+            for image in self.images:  # all images have the same tokens
+                if image.places[0] // block_size == len(digests):
+                    before = hashlib.sha256(b"image" + before + image.key).digest()
             digests.append(hashlib.sha256(b"block" + before + tokens.tobytes()).digest())
         return digests[index]
 

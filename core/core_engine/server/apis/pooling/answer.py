@@ -82,7 +82,7 @@ class PoolingAnswer(ABC):
             raise RequestError(f"a text has {longest} characters, and the limit is {LONG_TEXT_CHARACTERS}; shorten it")
         if sum(lengths) * repeats > MAX_BODY_BYTES:
             raise RequestError(f"the pairs have over {MAX_BODY_BYTES} characters; shorten the query, or send fewer")
-        salt = self._request.salt(self.key)
+        salt = self.service.salt(self._request, self.key)
         return [{"prompt" if isinstance(one, str) else "prompt_token_ids": one, "cache_salt": salt} for one in inputs]
 
     def score(self, queries: list[str], documents: list[str], params: PoolingParams) -> Call[Any]:
