@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import difflib
 import inspect
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -17,6 +17,19 @@ class Parameters:
     more_positional: bool = False
     more_keywords: bool = False
     """It accepts any keyword, and nothing tells which of them it heeds."""
+    defaults: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """As source writes them."""
+    presumed: bool = field(default=False, compare=False)
+    """A decorator or metaclass that cannot be read stands in between, and may take something else."""
+    home: str = field(default="", compare=False)
+    """The module in which its keywords end up."""
+
+    def __str__(self) -> str:
+        rest = [name for name in self.defaults if name in self.keywords and name not in self.positional]
+        rest = sorted(self.keywords - {*self.positional, *rest}) + rest
+        names = [*self.positional, *(["*args"] if self.more_positional else ["*"] if rest else []), *rest]
+        words = [name if name in self.required or "*" in name else f"{name}={self.defaults.get(name, '...')}" for name in names]
+        return f"({', '.join(words + ['**kwargs'] * self.more_keywords)})"
 
     @staticmethod
     def of(function: Callable[..., Any]) -> Parameters | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from core_engine.contracts.libraries import LibraryCall
-from core_engine.registry.source.names import last_name
+from core_engine.registry.source.module import last_name
 from core_engine.registry.source.outline import parse
 
 
@@ -26,17 +26,17 @@ def declared_calls(root: Path) -> tuple[list[LibraryCall], list[str]]:
         names = {
             node.asname or node.name for node in nodes if isinstance(node, ast.alias) and node.name == "LibraryCall"
         }
-        constants = _constants(statements)
+        constants = module_constants(statements)
         for node in nodes:
             if isinstance(node, ast.Call) and last_name(node.func) in {"LibraryCall", *names}:
                 try:
-                    calls.append(_call(node, constants))
+                    calls.append(declaration(node, constants))
                 except (ValueError, TypeError, RecursionError):
                     unreadable.append(f"{file}, line {node.lineno}")
     return calls, unreadable
 
 
-def _constants(statements: list[ast.stmt]) -> dict[str, ast.expr]:
+def module_constants(statements: list[ast.stmt]) -> dict[str, ast.expr]:
     constants = {}
     for statement in statements:
         match statement:
@@ -45,7 +45,7 @@ def _constants(statements: list[ast.stmt]) -> dict[str, ast.expr]:
     return constants
 
 
-def _call(node: ast.Call, constants: Mapping[str, ast.expr]) -> LibraryCall:
+def declaration(node: ast.Call, constants: Mapping[str, ast.expr]) -> LibraryCall:
     keywords = {str(word.arg): _value(word.value, constants) for word in node.keywords}
     call = LibraryCall(*(_value(arg, constants) for arg in node.args), **keywords)
     if not (isinstance(call.keywords, tuple) and isinstance(call.positional, int) and ":" in call.target):

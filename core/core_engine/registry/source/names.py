@@ -1,82 +1,21 @@
-"""What a name stands for, followed through imports, aliases and base classes."""
+"""What a name stands for, followed through imports, aliases, base classes and stubs."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from enum import Enum, auto
-from importlib.util import decode_source
 
-from core_engine.registry.source.files import Finder
-from core_engine.registry.source.outline import Function, Outline
+from core_engine.registry.source.files import Finder, Lister, ModuleFile, is_within
+from core_engine.registry.source.module import Annotated, Binding, Gap, Imported, Module, last_name
+from core_engine.registry.source.outline import Function
 
+__all__ = ["Definition", "Found", "Gap", "Sources", "Variable"]
 
-class Gap(Enum):
-    MISSING = auto()
-    """The source was read, and the name is not in it."""
-    UNREADABLE = auto()
-    """Only running the code could tell."""
+FEW_STARS = 16
+"""A module with more `import *` than this is an index of others, whose names do not clash."""
 
-
-@dataclass(frozen=True)
-class Imported:
-    module: str
-    name: str | None = None
-
-
-Binding = Function | ast.ClassDef | ast.expr | Imported | Gap
-
-
-class Module:
-    def __init__(self, name: str, text: str, is_package: bool) -> None:
-        self.name = name
-        self._package = name if is_package else name.rpartition(".")[0]
-        self.outline = Outline(text)
-        self.starred: list[str] = []
-        self.names = self.bindings(self.outline.statements)
-        self.dynamic = "__getattr__" in self.names or "globals()" in text or "sys.modules[" in text
-        # What such a module lacks is not the news: importing it will give its own error.
-        self.raises = any(isinstance(statement, ast.Raise) for statement in self.outline.statements)
-
-    def bindings(self, statements: Iterable[ast.stmt]) -> dict[str, Binding]:
-        """The last definition wins, which also passes over overloads."""
-        names: dict[str, Binding] = {}
-        for statement in statements:
-            match statement:
-                case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-                    names[statement.name] = statement
-                case ast.Import(aliases):
-                    for alias in aliases:
-                        top = alias.name.partition(".")[0]
-                        names[alias.asname or top] = Imported(alias.name if alias.asname else top)
-                case ast.ImportFrom(relative, aliases, level):
-                    anchor = self._package.rsplit(".", level - 1)[0] if level else None
-                    module = ".".join(filter(None, [anchor, relative]))
-                    if aliases[0].name == "*":
-                        self.starred.append(module)
-                    names |= {alias.asname or alias.name: Imported(module, alias.name) for alias in aliases}
-                case ast.Assign([ast.Attribute(ast.Name(holder), name)]):
-                    names[f"{holder}.{name}"] = Gap.UNREADABLE
-                case ast.Assign(targets, value):
-                    for target in targets:
-                        stored = [n for n in ast.walk(target) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store]
-                        names |= {name.id: value if name is target else Gap.UNREADABLE for name in stored}
-                case ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                    names[name] = value
-                case ast.If(test, body, otherwise):
-                    first, second = self.bindings(body), self.bindings(otherwise)
-                    names |= second | first
-                    if last_name(test) != "TYPE_CHECKING":
-                        names |= {
-                            name: Gap.UNREADABLE for name in first if second.get(name, first[name]) != first[name]
-                        }
-                case ast.Try(body, handlers, otherwise, final):
-                    fallbacks = [line for handler in handlers for line in handler.body]
-                    names |= self.bindings([*fallbacks, *body, *otherwise, *final])
-                case ast.With(body=body):
-                    names |= self.bindings(body)
-        return names
+_EMPTY_BASES = frozenset({"object", "ABC", "Generic", "Protocol"})
 
 
 @dataclass(frozen=True)
@@ -88,32 +27,40 @@ class Definition:
 
     @property
     def path(self) -> str:
-        return f"{self.module.name}:{self.node.name}"
+        return f"{self.module.name}:{self.name}"
+
+    @property
+    def name(self) -> str:
+        return f"{self.owner.name}.{self.node.name}" if self.owner else self.node.name
 
     @property
     def decorators(self) -> set[str]:
         return {last_name(decorator) for decorator in self.node.decorator_list}
 
+    @property
+    def is_class(self) -> bool:
+        return isinstance(self.node, ast.ClassDef)
 
-Found = Module | Definition | Gap
 
-_EMPTY_BASES = frozenset({"object", "ABC", "Generic", "Protocol"})
+@dataclass(frozen=True)
+class Variable:
+    """A name that is there, and is no function, class or module as far as source shows."""
+
+    module: Module
+    binding: ast.expr | Annotated
 
 
-def last_name(node: ast.expr) -> str:
-    """ "c" for `a.b.c`, `a.b.c(x)` and `a.b.c[x]`."""
-    match node:
-        case ast.Name(name) | ast.Attribute(attr=name):
-            return name
-        case ast.Call(func=inner) | ast.Subscript(value=inner):
-            return last_name(inner)
-    return ""
+Found = Module | Definition | Variable | Gap
 
 
 class Sources:
-    def __init__(self, finder: Finder) -> None:
-        self._finder = finder
-        self._modules: dict[str, Module | Gap] = {}
+    def __init__(self, finder: Finder, lister: Lister = lambda package: (), whole: Collection[str] = ()) -> None:
+        """The packages in `whole` are parsed with their functions' bodies and their line numbers."""
+        self.finder, self.lister, self._whole = finder, lister, whole
+        self.files: dict[str, ModuleFile | None] = {}
+        """All that the answers so far depend on."""
+        self._modules: dict[tuple[str, bool], Module | Gap] = {}
+        self._attributes: dict[tuple[Found, str], Found] = {}
         self._following: set[tuple[object, str]] = set()
 
     def find(self, target: str) -> Found:
@@ -124,10 +71,19 @@ class Sources:
             found = self.attribute(found, name)
         return found
 
-    def module(self, name: str) -> Module | Gap:
-        if name not in self._modules:
-            self._modules[name] = self._read(name)
-        return self._modules[name]
+    def file(self, name: str) -> ModuleFile | None:
+        if name not in self.files:
+            try:
+                self.files[name] = self.finder(name)
+            except OSError:
+                self.files[name] = ModuleFile(None, False)
+        return self.files[name]
+
+    def module(self, name: str, *, stub: bool = False) -> Module | Gap:
+        """Its stub, if that is asked for or the module is compiled."""
+        if (name, stub) not in self._modules:
+            self._modules[name, stub] = self._read(name, stub)
+        return self._modules[name, stub]
 
     def evaluate(self, node: ast.expr, module: Module) -> Found:
         match node:
@@ -136,23 +92,27 @@ class Sources:
                 return Gap.UNREADABLE if found is Gap.MISSING else found
             case ast.Attribute(value, name):
                 return self.attribute(self.evaluate(value, module), name)
-            case ast.Subscript(generic):
-                return self.evaluate(generic, module)
+            case ast.Subscript(generic) if isinstance(found := self.evaluate(generic, module), Definition):
+                return found if found.is_class else Gap.UNREADABLE
         return Gap.UNREADABLE
 
     def attribute(self, holder: Found, name: str) -> Found:
-        if isinstance(holder, Gap):
-            return holder
-        if (holder, name) in self._following:  # as in `from . import x` within a package's own __init__
+        if isinstance(holder, Gap | Variable):
+            return Gap.MISSING if holder is Gap.MISSING else Gap.UNREADABLE
+        if (key := (holder, name)) in self._attributes:
+            return self._attributes[key]
+        if key in self._following:  # as in `from . import x` within a package's own __init__
             submodule = self.module(f"{holder.name}.{name}") if isinstance(holder, Module) else Gap.UNREADABLE
             return submodule if isinstance(submodule, Module) else Gap.UNREADABLE
-        self._following.add((holder, name))
+        self._following.add(key)
         try:
-            if isinstance(holder, Module):
-                return self._of_module(holder, name)
-            return self.member(self.lineage(holder), name)
+            is_module = isinstance(holder, Module)
+            found = self._of_module(holder, name) if is_module else self.member(self.lineage(holder), name)  # type: ignore[arg-type]
         finally:
-            self._following.remove((holder, name))
+            self._following.remove(key)
+        if not self._following:  # an answer given inside a cycle holds only there
+            self._attributes[key] = found
+        return found
 
     def member(self, lineage: Iterable[Definition | Gap], name: str) -> Found:
         for cls in lineage:
@@ -160,11 +120,13 @@ class Sources:
                 return Gap.UNREADABLE
             if f"{cls.node.name}.{name}" in cls.module.names:  # set after the class was defined
                 return Gap.UNREADABLE
-            names = cls.module.bindings(cls.node.body)
+            names = cls.module.members(cls.node)
             if name in names:
                 binding = names[name]
                 if isinstance(binding, ast.Name) and binding.id in names:
                     binding = names[binding.id]
+                if isinstance(binding, ast.expr):  # whether such a function takes the instance, only its type tells
+                    return Variable(cls.module, binding)
                 return self._follow(binding, cls.module, cls)
         return Gap.MISSING
 
@@ -175,50 +137,75 @@ class Sources:
         for node in cls.node.bases if isinstance(cls.node, ast.ClassDef) else ():
             if last_name(node) not in _EMPTY_BASES:
                 base = self.evaluate(node, cls.module)
-                if isinstance(base, Definition) and base not in (cls, *heirs):
+                if isinstance(base, Definition) and base.is_class and base not in (cls, *heirs):
                     ancestors += self.lineage(base, (cls, *heirs))
                 else:
                     ancestors.append(Gap.UNREADABLE)
         yield from (one for i, one in enumerate(ancestors) if isinstance(one, Gap) or one not in ancestors[i + 1 :])
 
-    def _read(self, name: str) -> Module | Gap:
+    def _read(self, name: str, stub: bool) -> Module | Gap:
+        if (file := self.file(name)) is None:
+            return Gap.MISSING
+        is_stub = stub or file.source is None
+        if is_stub and file.stub is None:
+            return Gap.UNREADABLE
         try:
-            file = self._finder(name)
-            if file is None:
-                return Gap.MISSING
-            return Gap.UNREADABLE if file.source is None else Module(name, decode_source(file.source), file.is_package)
-        except (
-            OSError,
-            SyntaxError,
-            ValueError,
-            RecursionError,
-            MemoryError,
-        ):  # the last two: nested too deep to parse
+            return Module(name, file, is_stub=is_stub, whole=any(is_within(name, package) for package in self._whole))
+        except (SyntaxError, ValueError, RecursionError, MemoryError):  # the last two: nested too deep to parse
             return Gap.UNREADABLE
 
     def _of_module(self, module: Module, name: str) -> Found:
+        found = self._in_source(module, name)
+        if isinstance(found, Variable) or found is Gap.UNREADABLE:
+            stub = self.module(module.name, stub=True) if not module.is_stub else None
+            if isinstance(stub, Module) and name in stub.names and not isinstance(typed := self.attribute(stub, name), Gap):
+                return typed
+        return found
+
+    def _in_source(self, module: Module, name: str) -> Found:
         if name in module.names:
-            return self._follow(module.names[name], module)
-        gap = Gap.UNREADABLE if module.dynamic or module.raises else Gap.MISSING
-        if (submodule := self.module(f"{module.name}.{name}")) is not Gap.MISSING:
-            return submodule
-        for starred in reversed(module.starred):
-            found = self._follow(Imported(starred, name), module)
-            if not isinstance(found, Gap):
-                return found
-            if found is Gap.UNREADABLE:
-                gap = found
+            later = module.starred[module.stars_before[name] :] if len(module.starred) <= FEW_STARS else []
+            found = self._through_stars(later, name)
+            return self._follow(module.names[name], module) if isinstance(found, Gap) else found
+        if module.file.is_package and (submodule := self.module(f"{module.name}.{name}")) is not Gap.MISSING:
+            starred = self._through_stars(module.starred, name) if len(module.starred) <= FEW_STARS else Gap.MISSING
+            return starred if isinstance(starred, Definition) else submodule
+        found = self._through_stars(module.starred, name)
+        return Gap.UNREADABLE if found is Gap.MISSING and module.is_open else found
+
+    def _through_stars(self, starred: list[str], name: str) -> Found:
+        def unlike(module: str) -> bool:
+            return not name.lower().startswith(module.rpartition(".")[2].replace("_", ""))
+
+        gap = Gap.MISSING
+        for other in sorted(starred, key=unlike) if len(starred) > FEW_STARS else reversed(starred):
+            file = self.file(other)
+            if file and file.source and name.encode() not in file.source and b"import *" not in file.source:
+                gap = Gap.UNREADABLE if b"globals()" in file.source else gap
+            elif not isinstance(source := self.module(other), Module):
+                gap = Gap.UNREADABLE
+            elif source.exports(name):
+                found = self.attribute(source, name)
+                if not isinstance(found, Gap):
+                    return found
+                gap = found if found is Gap.UNREADABLE else gap
         return gap
 
     def _follow(self, binding: Binding, module: Module, owner: Definition | None = None) -> Found:
         match binding:
             case Gap():
                 return binding
-            case Imported(name, attribute):
-                source = self.module(name)
+            case Imported(name, attribute, has_fallback):
+                source = self.module(name, stub=module.is_stub)
+                source = self.module(name) if isinstance(source, Gap) else source
                 if isinstance(source, Gap):  # another distribution's, or made when the library is built
                     return Gap.UNREADABLE
-                return source if attribute is None else self.attribute(source, attribute)
-            case ast.expr():
-                return self.evaluate(binding, module)
+                found = source if attribute is None else self.attribute(source, attribute)
+                return Gap.UNREADABLE if found is Gap.MISSING and has_fallback else found
+            case ast.Name() | ast.Attribute() | ast.Subscript() if not isinstance(
+                found := self.evaluate(binding, module), Gap
+            ):
+                return found
+            case ast.expr() | Annotated():
+                return Variable(module, binding)
         return Definition(module, binding, owner)

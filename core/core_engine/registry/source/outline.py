@@ -4,6 +4,7 @@ import ast
 import re
 import warnings
 from collections.abc import Iterator
+from typing import cast
 
 from core_engine.collector import collector_paused
 
@@ -21,12 +22,12 @@ _FUNCTION = re.compile(rf"{_TEXT}|(?<=\n)(?P<header>{_HEADER})(?P<body>{_BODY})"
 
 
 class Outline:
-    def __init__(self, text: str) -> None:
-        """Raises SyntaxError as `ast.parse` does."""
+    def __init__(self, text: str, *, whole: bool = False) -> None:
+        """Raises SyntaxError as `ast.parse` does. Only a `whole` one has true line numbers."""
         self._bodies: dict[str, str] = {}
         self._wrappers: dict[Function, list[tuple[Function, ast.Call]]] = {}
         try:
-            self.statements = parse(_FUNCTION.sub(self._set_aside, text))
+            self.statements = parse(text if whole else _FUNCTION.sub(self._set_aside, text))
         except SyntaxError:
             self.statements = parse(text)
 
@@ -34,8 +35,9 @@ class Outline:
         match function.body:
             case [ast.Expr(ast.Name(key))] if key in self._bodies:
                 try:
-                    function.body = parse(f"if True:\n{self._bodies[key]}")
-                except SyntaxError:
+                    [block] = parse(f"if True:\n{self._bodies[key]}")
+                    function.body = cast(ast.If, block).body
+                except (SyntaxError, ValueError):
                     function.body = []
         return function
 
@@ -54,10 +56,10 @@ class Outline:
 
 
 def own_calls(function: Function) -> list[ast.Call]:
-    return [node for node in _own_nodes(function) if isinstance(node, ast.Call)]
+    return [node for node in own_nodes(function) if isinstance(node, ast.Call)]
 
 
-def _own_nodes(function: Function) -> Iterator[ast.AST]:
+def own_nodes(function: Function) -> Iterator[ast.AST]:
     """Without what is inside the functions that it defines."""
     pending: list[ast.AST] = list(function.body)
     while pending:
@@ -69,7 +71,7 @@ def _own_nodes(function: Function) -> Iterator[ast.AST]:
 def _wrappers(function: Function, decorated: frozenset[str]) -> Iterator[tuple[Function, ast.Call]]:
     """`decorated` holds the first parameter of each function around this one."""
     within = decorated | {arg.arg for arg in (function.args.posonlyargs + function.args.args)[:1]}
-    for node in _own_nodes(function):
+    for node in own_nodes(function):
         match node:
             case ast.Call(ast.Name(name)) if name in decorated:
                 yield function, node

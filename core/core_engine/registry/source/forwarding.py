@@ -1,0 +1,74 @@
+"""What a function does to its **kwargs before it passes them on."""
+
+import ast
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from core_engine.registry.source.module import last_name
+from core_engine.registry.source.outline import Function
+
+Spelling = Callable[[ast.expr], set[str] | None]
+"""The keys that a variable may stand for, or that a helper may touch. None if there is no telling."""
+
+READERS = frozenset({"bool", "copy", "deepcopy", "dict", "len", "list", "print", "repr", "set", "sorted", "str", "tuple"})
+"""Functions that leave a dictionary as it is."""
+
+
+@dataclass
+class Edits:
+    taken: set[str] = field(default_factory=set)
+    put: set[str] = field(default_factory=set)
+
+
+def is_parameter(node: ast.AST, parameter: ast.arg | None) -> bool:
+    return parameter is not None and isinstance(node, ast.Name) and node.id == parameter.arg
+
+
+def forwards_keywords(function: Function, call: ast.Call) -> bool:
+    return any(word.arg is None and is_parameter(word.value, function.args.kwarg) for word in call.keywords)
+
+
+def edits_before(function: Function, call: ast.Call, spelling: Spelling) -> Edits | None:
+    """The keys that it takes out and those that it puts in, or None if source does not name them."""
+    kwargs, edits = function.args.kwarg, Edits()
+    by_helper: set[ast.AST] = set()
+    for node in _may_precede(function, call):
+        match node:
+            case ast.Call(ast.Attribute(holder, "pop" | "setdefault" as how), [key, *_]) if is_parameter(holder, kwargs):
+                sides = [edits.taken if how == "pop" else edits.put]
+            case ast.Subscript(holder, key, ast.Del() | ast.Store() as how) if is_parameter(holder, kwargs):
+                sides = [edits.taken if isinstance(how, ast.Del) else edits.put]
+            case ast.Call(ast.Attribute(holder, "update" | "clear" | "popitem")) if is_parameter(holder, kwargs):
+                return None
+            case ast.Assign([target], ast.Call() as helper) if _is_given(helper, kwargs):
+                by_helper.add(target)
+                continue
+            case ast.Name(ctx=ast.Store()) if is_parameter(node, kwargs) and node not in by_helper:
+                return None
+            case ast.Call() if _is_given(node, kwargs) and node.lineno <= (call.end_lineno or 0):
+                key, sides = node, [edits.taken, edits.put]
+            case _:
+                continue
+        if (keys := {str(key.value)} if isinstance(key, ast.Constant) else spelling(key)) is None:
+            return None
+        for side in sides:
+            side |= keys
+    return edits
+
+
+def _is_given(call: ast.Call, kwargs: ast.arg | None) -> bool:
+    """Whether the call gets the dictionary itself, and so can change it."""
+    given = [*call.args, *(word.value for word in call.keywords if word.arg)]
+    return last_name(call.func) not in READERS and any(is_parameter(argument, kwargs) for argument in given)
+
+
+def _may_precede(node: ast.AST, call: ast.Call) -> Iterator[ast.AST]:
+    """The nodes under `node`, but for branches that return without making the call."""
+    yield node
+    children = list(ast.iter_child_nodes(node))
+    match node:
+        case ast.If(test, [*_, ast.Return() | ast.Raise()] as body, otherwise):
+            if not body[0].lineno <= call.lineno <= (body[-1].end_lineno or 0):
+                children = [test, *otherwise]
+    for child in children:
+        yield from _may_precede(child, call)
