@@ -13,7 +13,7 @@ from core_engine.contracts.errors import EngineError
 from core_engine.logs import show_logs
 from core_engine.spelling import nearest
 
-COMMANDS = ("generate", "chat", "serve", "doctor", "check", "new-plugin", "quantize", "as-vllm", "bench")
+COMMANDS = ("generate", "chat", "serve", "doctor", "drift", "check", "new-plugin", "quantize", "as-vllm", "bench")
 _INTERRUPTED = 130
 
 

@@ -28,7 +28,10 @@ class Parameters:
         rest = [name for name in self.defaults if name in self.keywords and name not in self.positional]
         rest = sorted(self.keywords - {*self.positional, *rest}) + rest
         names = [*self.positional, *(["*args"] if self.more_positional else ["*"] if rest else []), *rest]
-        words = [name if name in self.required or "*" in name else f"{name}={self.defaults.get(name, '...')}" for name in names]
+        words = [
+            name if name in self.required or "*" in name else f"{name}={self.defaults.get(name, '...')}"
+            for name in names
+        ]
         return f"({', '.join(words + ['**kwargs'] * self.more_keywords)})"
 
     @staticmethod

@@ -10,7 +10,9 @@ from core_engine.registry.source.outline import Function
 Spelling = Callable[[ast.expr], set[str] | None]
 """The keys that a variable may stand for, or that a helper may touch. None if there is no telling."""
 
-READERS = frozenset({"bool", "copy", "deepcopy", "dict", "len", "list", "print", "repr", "set", "sorted", "str", "tuple"})
+READERS = frozenset(
+    {"bool", "copy", "deepcopy", "dict", "len", "list", "print", "repr", "set", "sorted", "str", "tuple"}
+)
 """Functions that leave a dictionary as it is."""
 
 
@@ -34,7 +36,9 @@ def edits_before(function: Function, call: ast.Call, spelling: Spelling) -> Edit
     by_helper: set[ast.AST] = set()
     for node in _may_precede(function, call):
         match node:
-            case ast.Call(ast.Attribute(holder, "pop" | "setdefault" as how), [key, *_]) if is_parameter(holder, kwargs):
+            case ast.Call(ast.Attribute(holder, "pop" | "setdefault" as how), [key, *_]) if is_parameter(
+                holder, kwargs
+            ):
                 sides = [edits.taken if how == "pop" else edits.put]
             case ast.Subscript(holder, key, ast.Del() | ast.Store() as how) if is_parameter(holder, kwargs):
                 sides = [edits.taken if isinstance(how, ast.Del) else edits.put]

@@ -89,7 +89,10 @@ class Module:
             else:
                 package = self.name if self.file.is_package else self.name.rpartition(".")[0]
                 anchor = package.rsplit(".", statement.level - 1)[0] if statement.level else None
-                yield alias.asname or alias.name, Imported(".".join(filter(None, [anchor, statement.module])), alias.name)
+                yield (
+                    alias.asname or alias.name,
+                    Imported(".".join(filter(None, [anchor, statement.module])), alias.name),
+                )
 
     def _bind(
         self, statements: Iterable[ast.stmt], names: dict[str, Binding], order: dict[str, int]

@@ -158,7 +158,11 @@ class Sources:
         found = self._in_source(module, name)
         if isinstance(found, Variable) or found is Gap.UNREADABLE:
             stub = self.module(module.name, stub=True) if not module.is_stub else None
-            if isinstance(stub, Module) and name in stub.names and not isinstance(typed := self.attribute(stub, name), Gap):
+            if (
+                isinstance(stub, Module)
+                and name in stub.names
+                and not isinstance(typed := self.attribute(stub, name), Gap)
+            ):
                 return typed
         return found
 

@@ -123,7 +123,9 @@ def _callee(
     root = _root(node)
     for local in ast.walk(caller.node):
         match local:
-            case ast.Name(name, ast.Store()) | ast.arg(name) | ast.alias(name, None) | ast.alias(_, name) if name == root:
+            case ast.Name(name, ast.Store()) | ast.arg(name) | ast.alias(name, None) | ast.alias(_, name) if (
+                name == root
+            ):
                 return Gap.UNREADABLE, False
             case ast.FunctionDef(name) | ast.ClassDef(name) if name == root and local is not caller.node:
                 return Gap.UNREADABLE, False
@@ -171,7 +173,9 @@ def _returns_it(sources: Sources, module: Module, decorator: ast.expr) -> bool:
         given = (function.args.posonlyargs + function.args.args)[function is whole and definition.owner is not None :]
         nodes = list(own_nodes(function))
         results = [node.value for node in nodes if isinstance(node, ast.Return)]
-        rebound = any(isinstance(n, ast.Name) and type(n.ctx) is ast.Store and given and n.id == given[0].arg for n in nodes)
+        rebound = any(
+            isinstance(n, ast.Name) and type(n.ctx) is ast.Store and given and n.id == given[0].arg for n in nodes
+        )
         if given and results and not rebound and all(result and is_parameter(result, given[0]) for result in results):
             return True
     return False
@@ -204,7 +208,9 @@ def _spelling(sources: Sources, module: Module, decorator: ast.expr | None, key:
     else:
         nodes = list(ast.walk(decorator)) if decorator else []
     words = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
-    words |= {node.arg for node in nodes if isinstance(node, ast.keyword) and node.arg and not isinstance(key, ast.Call)}
+    words |= {
+        node.arg for node in nodes if isinstance(node, ast.keyword) and node.arg and not isinstance(key, ast.Call)
+    }
     return {word for word in words if word.isidentifier()} or None
 
 

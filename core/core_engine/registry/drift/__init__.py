@@ -1,0 +1,5 @@
+"""Every import, attribute and call of a package against the libraries that it reaches. Nothing is imported.
+
+`scopes` indexes a module, `inference` says what an expression stands for, and `arguments` what a call passes. `survey`
+compares each use with the library's source. What looks like a fault counts only if `guards` and `excuses` clear it.
+"""

@@ -1,0 +1,197 @@
+"""The verdict on one call."""
+
+import ast
+from dataclasses import replace
+
+from core_engine.contracts.libraries import LibraryCall
+from core_engine.registry.drift.arguments import ArgumentReader, Arguments
+from core_engine.registry.drift.excuses import Excuses
+from core_engine.registry.drift.fit import Fit, fit
+from core_engine.registry.drift.guards import Guards
+from core_engine.registry.drift.inference import Inference
+from core_engine.registry.drift.judgement import GUARDED, Judgement, agreed
+from core_engine.registry.drift.overrides import unimplemented
+from core_engine.registry.drift.package import Package
+from core_engine.registry.drift.record import Tested
+from core_engine.registry.drift.scopes import Scope
+from core_engine.registry.drift.uses import UseKind
+from core_engine.registry.drift.values import (
+    Absent,
+    AnyClass,
+    Instance,
+    Method,
+    Opaque,
+    Partial,
+    Standard,
+    Super,
+    Unknown,
+    Value,
+    class_of,
+    is_exact,
+)
+from core_engine.registry.source.files import top_of
+from core_engine.registry.source.module import Gap, Module
+from core_engine.registry.source.names import Definition
+
+_THE_REST = Arguments(more_positional=True, more_keywords=True)
+
+
+class CallJudge:
+    def __init__(self, package: Package, inference: Inference, guards: Guards, excuses: Excuses) -> None:
+        self._package, self._inference, self._guards, self._excuses = package, inference, guards, excuses
+        self._arguments = ArgumentReader(inference)
+
+    def judge(self, call: ast.Call, scope: Scope, tested: Tested | None) -> tuple[UseKind, Judgement | None]:
+        callees = self._inference.values(call.func, scope)
+        if all(isinstance(callee, Standard) or callee is Unknown.VALUE for callee in callees):
+            match self._inference.values(call, scope) if callees == (Standard("functools.partial"),) else ():
+                case [Partial() as partial]:  # it may be called anywhere, so what it has so far must fit
+                    judgement = self._callee(partial, _THE_REST, call, scope, None)
+                    return "call", judgement if judgement and judgement.verdict == "mismatched" else None
+            return "call", None
+        match callees[0], self._inference.values(call, scope) if isinstance(callees[0], Definition) else ():
+            case Definition(name="LibraryCall"), [LibraryCall() as declared]:
+                keywords = dict.fromkeys(declared.keywords, (call, scope.tree))
+                return "declaration", self._declared(
+                    declared, Arguments(declared.positional, keywords), call, scope, None
+                )
+        arguments = self._arguments.of(call, scope)
+        return "call", agreed([self._callee(callee, arguments, call, scope, tested) for callee in callees])
+
+    def about_absent(self, absent: Absent) -> Judgement | None:
+        """Unverified. None for an attribute of a class that owes nothing to a library."""
+        if isinstance(holder := absent.holder, Module):
+            return Judgement(holder.name, f"{holder.name}:{absent.name}", "unverified", _unseen(holder.name, absent))
+        for cls in self._inference.lineage(holder):
+            if isinstance(cls, Definition) and self._package.is_library(cls.module.name):
+                return Judgement(cls.module.name, f"{cls.path}.{absent.name}", "unverified", _unseen(cls.name, absent))
+        return None
+
+    def _callee(
+        self, callee: Value, arguments: Arguments, call: ast.Call, scope: Scope, tested: Tested | None
+    ) -> Judgement | None:
+        match callee:
+            case Definition() | Method():
+                return self._function(callee, arguments, call, scope, tested)
+            case AnyClass(cls):
+                judgement = self._function(cls, arguments + _THE_REST, call, scope, None, may_fail=False)
+                return replace(judgement, message=f"{cls.name}() may be any subclass", tested=None)
+            case Instance():
+                methods = [
+                    one for one in self._inference.attribute(callee, "__call__") if not isinstance(one, Instance)
+                ]
+                return agreed([self._callee(method, arguments, call, scope, tested) for method in methods])
+            case Partial(made, there):
+                first = self._arguments.of(ast.Call(made.func, made.args[1:], made.keywords), there)
+                inner = [one for one in self._inference.values(made.args[0], there) if not isinstance(one, Partial)]
+                return agreed([self._callee(one, first + arguments, call, scope, tested) for one in inner])
+            case LibraryCall():
+                return self._held_to(callee, arguments, scope) or self._declared(callee, arguments, call, scope, tested)
+            case Opaque(module, name, reason):
+                return Judgement(module, f"{module}:{name}", "unverified", f"{name or module}() {reason}")
+            case Absent():
+                return self.about_absent(callee)
+        return None
+
+    def _held_to(self, declared: LibraryCall, arguments: Arguments, scope: Scope) -> Judgement | None:
+        """The call raises whatever the library takes, so the fault is the package's own."""
+        faults = [f"is given {word!r}" for word in arguments.keywords if word not in declared.keywords]
+        count = arguments.positional
+        if count > declared.positional or (count < declared.positional and not arguments.more_positional):
+            faults.append(f"is given {count} positional arguments")
+        message = f"{declared.target} {' and '.join(faults)}, which its LibraryCall does not declare"
+        return Judgement(scope.tree.module.name, declared.target, "mismatched", message) if faults else None
+
+    def _declared(
+        self, declared: LibraryCall, arguments: Arguments, call: ast.Call, scope: Scope, tested: Tested | None
+    ) -> Judgement:
+        module, _, name = declared.target.partition(":")
+        if arguments.more_keywords or arguments.more_positional:  # at most what it declares
+            arguments = Arguments(declared.positional, arguments.keywords, frozenset(declared.keywords))
+        found = self._package.sources.find(declared.target)
+        if isinstance(found, Definition):
+            return replace(self._function(found, arguments, call, scope, tested), target=declared.target)
+        if self._package.sources.file(top_of(module)) is None:
+            return Judgement(module, declared.target, "unverified", f"{name}() is not installed")
+        if found is Gap.MISSING:
+            return Judgement(module, declared.target, "mismatched", f"{name}() does not exist")
+        return Judgement(module, declared.target, "unverified", f"{name}() cannot be read from source")
+
+    def _function(
+        self,
+        callee: Definition | Method,
+        arguments: Arguments,
+        call: ast.Call,
+        scope: Scope,
+        tested: Tested | None,
+        *,
+        may_fail: bool = True,
+    ) -> Judgement:
+        function = callee.function if isinstance(callee, Method) else callee
+        found = self._fit(callee, arguments)
+        parameters, changes, now = found.parameters, [], None
+        home = parameters.home if parameters and self._package.is_library(parameters.home) else function.module.name
+        if parameters and not parameters.presumed and not arguments.more_positional:
+            passed = parameters.keywords if arguments.more_keywords else {*arguments.keywords, *arguments.possible}
+            now = Tested.of(top_of(home), parameters, arguments.positional, passed)
+            if tested:
+                found = replace(found, faults=found.faults + tested.shifts(parameters, arguments.positional))
+                changes = tested.changes(now)
+        if function.is_class and self._package.owns(function.module.name):
+            for method in unimplemented(self._package, function)[:1]:
+                found, home = (
+                    Fit(None, [*found.faults, f"lacks the abstract method {method.name}()"]),
+                    method.module.name,
+                )
+        if found.faults:
+            excuse = self._excuse(callee, arguments, call, scope) if may_fail else "perhaps"
+            found = Fit(parameters, doubts=[f"{found.faults[0]}, but it {excuse}"]) if excuse else found
+        judgement = replace(Judgement.of(function, found), tested=now)
+        if self._package.owns(judgement.module):  # a subclass, or a wrapper that passes its keywords on
+            judgement = replace(judgement, module=home)
+        if changes and not found.faults:
+            return replace(judgement, verdict="changed", message=f"{function.name}() {'; '.join(changes)}")
+        return judgement
+
+    def _fit(self, callee: Definition | Method, arguments: Arguments) -> Fit:
+        sources = self._package.sources
+        if isinstance(callee, Definition):
+            return fit(sources, callee, arguments, bound=False, receiver=None)
+        holder = callee.receiver
+        receiver = class_of(holder) if is_exact(holder) and not isinstance(holder, Super) else Gap.UNREADABLE
+        return fit(sources, callee.function, arguments, bound=isinstance(holder, Instance | Super), receiver=receiver)
+
+    def _excuse(self, callee: Definition | Method, arguments: Arguments, call: ast.Call, scope: Scope) -> str | None:
+        if self._guards.protect(call, scope.tree, "TypeError"):
+            return f"is {GUARDED}"
+        if self._is_chosen_behind_a_guard(call.func, scope):
+            return f"is chosen {GUARDED}"
+        places = arguments.keywords.items()
+        guarded = [word for word, (node, tree) in places if self._guards.protect(node, tree, "TypeError")]
+        if (
+            guarded
+            and self._fit(callee, arguments).faults
+            and not self._fit(callee, arguments.doubting(guarded)).faults
+        ):
+            return f"is added {GUARDED}"
+        if isinstance(callee, Method) and isinstance(call.func, ast.Attribute) and not is_exact(callee.receiver):
+            if self._excuses.is_narrowed(call.func.value, scope):
+                return "may be of another type"
+
+        def fits(other: Definition) -> bool:
+            return isinstance(callee, Method) and not self._fit(Method(other, callee.receiver), arguments).faults
+
+        return self._excuses.for_call(callee, fits)
+
+    def _is_chosen_behind_a_guard(self, callee: ast.expr, scope: Scope) -> bool:
+        """As in `f = lib.f if hasattr(lib, "g") else None`, whose callers test `f`."""
+        assignments = (
+            scope.reaching(callee.id, (callee.lineno, callee.col_offset)) if isinstance(callee, ast.Name) else []
+        )
+        values = [(one.value, one.scope.tree) for one in assignments if isinstance(one.value, ast.expr)]
+        chosen = [(value, tree) for value, tree in values if not isinstance(value, ast.Constant)]
+        return any(self._guards.protect(value, tree, "TypeError") for value, tree in chosen)
+
+
+def _unseen(holder: str, absent: Absent) -> str:
+    return f"{absent.name} is not in the source of {holder}"

@@ -1,0 +1,82 @@
+"""The signatures that a package was tested against, and what has changed in them without breaking a call."""
+
+import ast
+import json
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from importlib.util import decode_source
+
+from core_engine.contracts.errors import PluginError
+from core_engine.registry.parameters import Parameters
+from core_engine.registry.source.names import Sources
+
+MODULE = "_tested_against"
+"""A module, so that it ships with any build backend. It is read, never imported."""
+
+_HEADER = '''"""The library signatures that this package was tested against. `core-engine drift --record` writes this file."""
+
+# ruff: noqa
+# fmt: off
+'''
+
+
+@dataclass(frozen=True)
+class Tested:
+    library: str
+    release: str = ""
+    positional: list[str] = field(default_factory=list)
+    defaults: dict[str, str] = field(default_factory=dict)
+    """Of the parameters that the call leaves out, if they are literals."""
+
+    @staticmethod
+    def of(library: str, parameters: Parameters, positional: int, keywords: Collection[str]) -> "Tested":
+        left_out = parameters.after(positional, keywords)
+        names = {*left_out.positional, *left_out.keywords}
+        defaults = {name: text for name, text in parameters.defaults.items() if name in names and _literal(text)}
+        return Tested(library, "", list(parameters.positional), defaults)
+
+    def shifts(self, now: Parameters, positional: int) -> list[str]:
+        """A parameter that is merely renamed still gets its argument."""
+        pairs = enumerate(zip(self.positional[:positional], now.positional, strict=False), start=1)
+        return [
+            f"takes {new!r} as positional argument {number}, where {self.release} took {old!r}"
+            for number, (old, new) in pairs
+            if old != new and (old in now.positional or old in now.keywords or new in self.positional)
+        ][:1]
+
+    def changes(self, now: "Tested") -> list[str]:
+        return [
+            f"has the default {name}={now.defaults[name]}, where {self.release} had {old}"
+            for name, old in self.defaults.items()
+            if name in now.defaults and _literal(old) != _literal(now.defaults[name])
+        ]
+
+
+Record = Mapping[str, Tested]
+"""By call site, which is named by its function and its callee's spelling so that it survives other edits."""
+
+
+def read_record(sources: Sources, packages: Iterable[str]) -> Record:
+    record = {}
+    for package in packages:
+        if (file := sources.file(f"{package}.{MODULE}")) and file.source:
+            try:
+                entries = ast.literal_eval(decode_source(file.source).partition("SIGNATURES =")[2].strip())
+                record |= {site: Tested(**entry) for site, entry in entries.items()}
+            except (SyntaxError, ValueError, TypeError, AttributeError) as error:
+                raise PluginError(
+                    f"{file.path} is damaged\n  fix: delete it, and run `core-engine drift --record` again"
+                ) from error
+    return record
+
+
+def record_text(record: Record) -> str:
+    lines = (f"    {json.dumps(site)}: {json.dumps(asdict(record[site]))},\n" for site in sorted(record))
+    return f"{_HEADER}SIGNATURES = {{\n{''.join(lines)}}}\n"
+
+
+def _literal(text: str) -> tuple[object] | None:
+    with suppress(SyntaxError, ValueError):
+        return None if text == "..." else (ast.literal_eval(text),)
+    return None
