@@ -10,7 +10,7 @@ from functools import reduce
 from core_engine.registry.drift.inference import Inference
 from core_engine.registry.drift.scopes import Assignment, Scope, Tree, end, start, within
 from core_engine.registry.drift.values import Instance, Method, Standard
-from core_engine.registry.source.forwarding import READERS
+from core_engine.registry.source.forwarding import READERS, READING_METHODS
 from core_engine.registry.source.module import last_name
 from core_engine.registry.source.names import Definition
 
@@ -18,7 +18,6 @@ MAX_STEPS = 8
 
 Place = tuple[ast.AST, Tree]
 
-_READING_METHODS = ("get", "items", "keys", "values", "copy")
 
 
 @dataclass(frozen=True)
@@ -140,7 +139,7 @@ class ArgumentReader:
                 return sum(
                     (self._keys(one, scope, steps) for one in others), self._keywords(update, scope, steps)
                 ), set()
-            case ast.Attribute(_, method), _ if method in _READING_METHODS:
+            case ast.Attribute(_, method), _ if method in READING_METHODS:
                 return Arguments(), set()
             case ast.Call(callee), _ if last_name(callee) in READERS:
                 return Arguments(), set()

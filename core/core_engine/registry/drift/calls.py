@@ -2,6 +2,7 @@
 
 import ast
 from dataclasses import replace
+from pathlib import PurePath
 
 from core_engine.contracts.libraries import LibraryCall
 from core_engine.registry.drift.arguments import ArgumentReader, Arguments
@@ -13,7 +14,7 @@ from core_engine.registry.drift.judgement import GUARDED, Judgement, agreed
 from core_engine.registry.drift.overrides import unimplemented
 from core_engine.registry.drift.package import Package
 from core_engine.registry.drift.record import Tested
-from core_engine.registry.drift.scopes import Scope
+from core_engine.registry.drift.scopes import Scope, start
 from core_engine.registry.drift.uses import UseKind
 from core_engine.registry.drift.values import (
     Absent,
@@ -146,6 +147,7 @@ class CallJudge:
         if found.faults:
             excuse = self._excuse(callee, arguments, call, scope) if may_fail else "perhaps"
             found = Fit(parameters, doubts=[f"{found.faults[0]}, but it {excuse}"]) if excuse else found
+            found = replace(found, faults=[_written_elsewhere(fault, arguments, call) for fault in found.faults])
         judgement = replace(Judgement.of(function, found), tested=now)
         if self._package.owns(judgement.module):  # a subclass, or a wrapper that passes its keywords on
             judgement = replace(judgement, module=home)
@@ -162,12 +164,13 @@ class CallJudge:
         return fit(sources, callee.function, arguments, bound=isinstance(holder, Instance | Super), receiver=receiver)
 
     def _excuse(self, callee: Definition | Method, arguments: Arguments, call: ast.Call, scope: Scope) -> str | None:
-        if self._guards.protect(call, scope.tree, "TypeError"):
+        guards = self._guards.given(top_of((callee.function if isinstance(callee, Method) else callee).module.name))
+        if guards.protect(call, scope.tree, "TypeError"):
             return f"is {GUARDED}"
-        if self._is_chosen_behind_a_guard(call.func, scope):
+        if _is_chosen_behind_a_guard(call.func, scope, guards):
             return f"is chosen {GUARDED}"
         places = arguments.keywords.items()
-        guarded = [word for word, (node, tree) in places if self._guards.protect(node, tree, "TypeError")]
+        guarded = [word for word, (node, tree) in places if guards.protect(node, tree, "TypeError")]
         if (
             guarded
             and self._fit(callee, arguments).faults
@@ -183,14 +186,22 @@ class CallJudge:
 
         return self._excuses.for_call(callee, fits)
 
-    def _is_chosen_behind_a_guard(self, callee: ast.expr, scope: Scope) -> bool:
-        """As in `f = lib.f if hasattr(lib, "g") else None`, whose callers test `f`."""
-        assignments = (
-            scope.reaching(callee.id, (callee.lineno, callee.col_offset)) if isinstance(callee, ast.Name) else []
-        )
-        values = [(one.value, one.scope.tree) for one in assignments if isinstance(one.value, ast.expr)]
-        chosen = [(value, tree) for value, tree in values if not isinstance(value, ast.Constant)]
-        return any(self._guards.protect(value, tree, "TypeError") for value, tree in chosen)
+
+def _is_chosen_behind_a_guard(callee: ast.expr, scope: Scope, guards: Guards) -> bool:
+    """As in `f = lib.f if hasattr(lib, "g") else None`, whose callers test `f`."""
+    assignments = scope.reaching(callee.id, start(callee)) if isinstance(callee, ast.Name) else []
+    values = [(one.value, one.scope.tree) for one in assignments if isinstance(one.value, ast.expr)]
+    chosen = [(value, tree) for value, tree in values if not isinstance(value, ast.Constant)]
+    return any(guards.protect(value, tree, "TypeError") for value, tree in chosen)
+
+
+def _written_elsewhere(fault: str, arguments: Arguments, call: ast.Call) -> str:
+    """A key of a dictionary may be far from the call that unpacks it."""
+    for word, (node, tree) in arguments.keywords.items():
+        if f"no keyword {word!r}" in fault and isinstance(node, ast.expr | ast.keyword) and node is not call:
+            if node not in call.keywords:
+                return f"{fault}, which line {node.lineno} of {PurePath(tree.module.file.path).name} gives it"
+    return fault
 
 
 def _unseen(holder: str, absent: Absent) -> str:

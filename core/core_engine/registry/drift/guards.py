@@ -22,8 +22,12 @@ _PROBE = re.compile(
 
 
 class Guards:
-    def __init__(self, package: Package, inference: Inference) -> None:
-        self._package, self._inference = package, inference
+    def __init__(self, package: Package, inference: Inference, library: str = "") -> None:
+        self._package, self._inference, self._library = package, inference, library
+
+    def given(self, library: str) -> "Guards":
+        """For a call into this library. That it is installed at all says nothing of what it takes."""
+        return Guards(self._package, self._inference, library)
 
     def protect(self, node: ast.AST, tree: Tree, error: str, steps: int = 0) -> bool:
         """`error` is what the node would raise. The guard may stand around every use of its function or module."""
@@ -76,6 +80,8 @@ class Guards:
             match node:
                 case ast.Call(ast.Name("getattr"), [_, _, _]):
                     return True
+                case ast.Name(word) | ast.Attribute(attr=word) if word.lstrip("_") == f"is_{self._library}_available":
+                    pass
                 case ast.Name(word) | ast.Attribute(attr=word) if _PROBE.search(word):
                     return True
                 case ast.Name() | ast.Attribute() if steps < MAX_STEPS and node in tree.parents:

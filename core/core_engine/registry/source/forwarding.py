@@ -9,11 +9,14 @@ from core_engine.registry.source.outline import Function
 
 Spelling = Callable[[ast.expr], set[str] | None]
 """The keys that a variable may stand for, or that a helper may touch. None if there is no telling."""
+Reads = Callable[[ast.Call, ast.arg], bool]
+"""Whether a helper leaves alone the dictionary that it is given."""
 
 READERS = frozenset(
     {"bool", "copy", "deepcopy", "dict", "len", "list", "print", "repr", "set", "sorted", "str", "tuple"}
 )
 """Functions that leave a dictionary as it is."""
+READING_METHODS = ("get", "items", "keys", "values", "copy")
 
 
 @dataclass
@@ -30,7 +33,7 @@ def forwards_keywords(function: Function, call: ast.Call) -> bool:
     return any(word.arg is None and is_parameter(word.value, function.args.kwarg) for word in call.keywords)
 
 
-def edits_before(function: Function, call: ast.Call, spelling: Spelling) -> Edits | None:
+def edits_before(function: Function, call: ast.Call, spelling: Spelling, reads: Reads) -> Edits | None:
     """The keys that it takes out and those that it puts in, or None if source does not name them."""
     kwargs, edits = function.args.kwarg, Edits()
     by_helper: set[ast.AST] = set()
@@ -45,11 +48,13 @@ def edits_before(function: Function, call: ast.Call, spelling: Spelling) -> Edit
             case ast.Call(ast.Attribute(holder, "update" | "clear" | "popitem")) if is_parameter(holder, kwargs):
                 return None
             case ast.Assign([target], ast.Call() as helper) if _is_given(helper, kwargs):
-                by_helper.add(target)
+                by_helper |= {target, helper} if is_parameter(target, kwargs) else set()
                 continue
             case ast.Name(ctx=ast.Store()) if is_parameter(node, kwargs) and node not in by_helper:
                 return None
-            case ast.Call() if _is_given(node, kwargs) and node.lineno <= (call.end_lineno or 0):
+            case ast.Call() if kwargs and _is_given(node, kwargs) and node.lineno <= (call.end_lineno or 0):
+                if node not in by_helper and reads(node, kwargs):
+                    continue
                 key, sides = node, [edits.taken, edits.put]
             case _:
                 continue
@@ -58,6 +63,33 @@ def edits_before(function: Function, call: ast.Call, spelling: Spelling) -> Edit
         for side in sides:
             side |= keys
     return edits
+
+
+def only_reads(helper: Function, call: ast.Call, dictionary: ast.arg, reads: Reads) -> bool:
+    """`call` gives `dictionary` to `helper`, and `reads` answers for the helpers that this hands it to in turn."""
+    positional = helper.args.posonlyargs + helper.args.args
+    named = {arg.arg: arg for arg in positional + helper.args.kwonlyargs}
+    given = [*zip(positional, call.args, strict=False), *((named.get(w.arg or ""), w.value) for w in call.keywords)]
+    match [parameter for parameter, argument in given if is_parameter(argument, dictionary)]:
+        case [ast.arg() as own] if not any(isinstance(argument, ast.Starred) for argument in call.args):
+            pass
+        case _:
+            return False
+    for parent in (node for statement in helper.body for node in ast.walk(statement)):
+        match parent:
+            case ast.Call() if _is_given(parent, own):
+                is_harmless = reads(parent, own)
+            case ast.Attribute(holder, method) if is_parameter(holder, own):
+                is_harmless = method in READING_METHODS
+            case ast.Subscript(_, _, ast.Load()) | ast.Call() | ast.keyword() | ast.Compare() | ast.UnaryOp():
+                is_harmless = True
+            case ast.If() | ast.For() | ast.comprehension() | ast.FormattedValue():
+                is_harmless = True
+            case _:
+                is_harmless = not any(is_parameter(child, own) for child in ast.iter_child_nodes(parent))
+        if not is_harmless:
+            return False
+    return True
 
 
 def _is_given(call: ast.Call, kwargs: ast.arg | None) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 
 from core_engine.registry.parameters import Parameters
 from core_engine.registry.source.files import top_of
-from core_engine.registry.source.forwarding import Spelling, edits_before, forwards_keywords, is_parameter
+from core_engine.registry.source.forwarding import Edits, edits_before, forwards_keywords, is_parameter, only_reads
 from core_engine.registry.source.headers import dataclass_parameters, declared
 from core_engine.registry.source.module import Gap, Imported, Module, last_name
 from core_engine.registry.source.names import Definition, Found, Sources
@@ -95,8 +95,8 @@ def _with_forwarding(sources: Sources, found: Definition, receiver: Definition |
         if forwards_keywords(function, call):
             callee, bound = _callee(sources, found, receiver, call.func)
             inner = parameters_of(sources, callee, bound=bound, receiver=receiver if bound else None, depth=depth + 1)
-            spelling = partial(_spelling, sources, found.module, None)
-            outcomes[_merged(own, function, call, inner, spelling) if inner else own] = call
+            edits = _edits(sources, found.module, None, function, call) if inner else None
+            outcomes[_merged(own, function, call, inner, edits) if inner else own] = call
     if len(outcomes) != 1:
         return own
     [(outcome, call)] = outcomes.items()
@@ -142,8 +142,11 @@ def _decorated(sources: Sources, module: Module, decorator: ast.expr, inner: Par
     wrappers = definition.module.outline.wrappers(definition.node)
     if not wrappers:
         return inner if _returns_it(sources, module, decorator) else replace(inner, presumed=True)
-    spelling = partial(_spelling, sources, definition.module, decorator)
-    outcomes = {_merged(declared(w, definition.module), w, call, inner, spelling) for w, call in wrappers}
+    home = definition.module
+    outcomes = {
+        _merged(declared(wrapper, home), wrapper, call, inner, _edits(sources, home, decorator, wrapper, call))
+        for wrapper, call in wrappers
+    }
     if inner in outcomes:
         return inner
     if len(outcomes) > 1:
@@ -195,6 +198,24 @@ def _root(node: ast.expr) -> str:
     return last_name(node)
 
 
+def _edits(
+    sources: Sources, module: Module, decorator: ast.expr | None, function: Function, call: ast.Call
+) -> Edits | None:
+    if not forwards_keywords(function, call):
+        return None
+    spelling, reads = partial(_spelling, sources, module, decorator), partial(_reads, sources, module, 0)
+    return edits_before(function, call, spelling, reads)
+
+
+def _reads(sources: Sources, module: Module, depth: int, call: ast.Call, dictionary: ast.arg) -> bool:
+    helper = sources.evaluate(call.func, module)
+    if not isinstance(helper, Definition) or not isinstance(helper.node, Function) or depth > MAX_FORWARDS:
+        return False
+    further = partial(_reads, sources, helper.module, depth + 1)
+    is_plain = not (helper.owner or helper.module.is_stub)
+    return is_plain and only_reads(helper.module.outline.whole(helper.node), call, dictionary, further)
+
+
 def _spelling(sources: Sources, module: Module, decorator: ast.expr | None, key: ast.expr) -> set[str] | None:
     """A decorator's variable stands for one of the strings that it is given, and a plain helper spells its keys."""
     if isinstance(key, ast.Call):
@@ -214,9 +235,8 @@ def _spelling(sources: Sources, module: Module, decorator: ast.expr | None, key:
     return {word for word in words if word.isidentifier()} or None
 
 
-def _merged(own: Parameters, function: Function, call: ast.Call, inner: Parameters, spelling: Spelling) -> Parameters:
+def _merged(own: Parameters, function: Function, call: ast.Call, inner: Parameters, edits: Edits | None) -> Parameters:
     """`own`, the parameters of `function`, with those of `inner` that its *args and **kwargs reach through `call`."""
-    edits = edits_before(function, call, spelling) if forwards_keywords(function, call) else None
     if edits is None:
         return own
     starred = [arg.value for arg in call.args if isinstance(arg, ast.Starred)]
