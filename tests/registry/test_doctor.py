@@ -75,7 +75,7 @@ def test_a_sound_plugin_without_its_device_is_unavailable_with_its_calls_verifie
     code, result, plugins = doctor()
     mine = plugins["mine"]
     assert (code, mine["status"], mine["note"]) == (0, "unavailable", "Never run on a TPU.")
-    assert (mine["distribution"], mine["version"], list(result["core"])) == ("demo-mine", "1.0", ["version"])
+    assert (mine["distribution"], mine["version"], result["core"]["status"]) == ("demo-mine", "1.0", "ok")
     assert mine["libraries"][0]["calls"] == {"acme:plan": "verified"}
     assert "acme" not in sys.modules
 

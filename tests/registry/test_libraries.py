@@ -5,7 +5,7 @@ import pytest
 from core_engine import LLM, PluginError
 from core_engine.plugin import Broken, Library, LibraryCall
 from core_engine.registry import discover
-from core_engine.registry.remedies import install_library, pip
+from core_engine.registry.remedies import install_library, pip, working_releases
 from core_engine.registry.report import problems_in, status_of
 from packaging.requirements import Requirement
 
@@ -62,7 +62,8 @@ def test_a_release_may_be_broken_only_beside_another(site, beside, remedies):
 @pytest.mark.parametrize("broken", ["==2.0", "==2.*", ">=2,<2.5", ">=2", ">1.5,<=2.0", "<2.5", ">=2,<9", "~=2.0"])
 def test_the_remedy_steers_pip_clear_of_broken_releases(broken):
     library = Library(distribution="a", module="a", versions=">=1,<3", broken=(Broken(versions=broken, reason=""),))
-    allowed = set(Requirement(shlex.split(install_library(library))[-1]).specifier.filter(["0.5", "1.0", "2.0", "2.7"]))
+    remedy = install_library(library, working_releases(library))
+    allowed = set(Requirement(shlex.split(remedy)[-1]).specifier.filter(["0.5", "1.0", "2.0", "2.7"]))
     assert allowed
     assert not allowed & {"0.5", *Requirement(f"a{broken}").specifier.filter(allowed)}
 

@@ -11,7 +11,7 @@ from typing import Any
 from core_engine.contracts.errors import ConfigError
 from core_engine.registry.drift.distributions import Environment
 from core_engine.registry.drift.examination import Subject, archived_subject, examine, installed_subject, write_record
-from core_engine.registry.drift.requirements import unmet
+from core_engine.registry.drift.requirements import Demand
 from core_engine.registry.drift.uses import VERDICTS, Use
 from core_engine.registry.source.archive import Archive
 
@@ -80,6 +80,8 @@ def _report(subject: Subject, environment: Environment, against: Sequence[Archiv
         if library not in subject.packages
     ]
 
+    versions = [(Demand(subject.distribution, one), environment.version(one.name)) for one in subject.requirements]
+
     def listed(use: Use) -> Json:
         return {key: value for key, value in asdict(use).items() if key != "verdict"} | {
             "release": releases[use.library]
@@ -89,7 +91,7 @@ def _report(subject: Subject, environment: Environment, against: Sequence[Archiv
         "distribution": subject.distribution,
         "version": subject.version,
         "libraries": libraries,
-        "requirements": [str(one) for one in unmet(subject.requirements, environment) if one.version],
+        "requirements": [one.unmet_by(version) for one, version in versions if version and not one.admits(version)],
     } | {verdict: [listed(use) for use in uses if use.verdict == verdict] for verdict in reversed(VERDICTS[1:])}
 
 
@@ -108,4 +110,4 @@ def _text(report: Json, with_unverified: bool) -> Iterator[str]:
             yield f"    {library['release']}: {library['calls']['verified']} of {total} calls verified"
     if absent := [library["module"] for library in report["libraries"] if not library["release"]]:
         yield f"    not installed, so not checked: {', '.join(absent)}"
-    yield from (f"    it {line}" for line in report["requirements"])
+    yield from (f"    {line}" for line in report["requirements"])

@@ -19,6 +19,8 @@ from core_engine.contracts.executor import Executor, WorkerSpec
 from core_engine.engine.cache import sizing
 from core_engine.engine.cache.layout import CacheLayout, Group
 from core_engine.registry import discover
+from core_engine.registry.blame import naming_broken_libraries
+from core_engine.registry.core_checks import checking_core
 from core_engine.registry.description import describe_model
 from core_engine.registry.loaders import load_tokenizer, open_loader
 from core_engine.registry.placement import choose_for_workers
@@ -47,15 +49,17 @@ class Started:
 
 def start(args: EngineArgs) -> Started:
     failed: dict[tuple[str, str], str] = {}
-    while (started := _attempt(args, failed)) is None:
-        pass
+    with naming_broken_libraries():
+        while (started := _attempt(args, failed)) is None:
+            pass
     return started
 
 
 def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | None:
     """None if a backend failed its self-test. Its error goes into `failed`, for selection to act on."""
-    with importing_libraries():  # collections would take a seventh of the time that torch and transformers do
-        registry = discover(args.plugin_options)
+    registry = discover(args.plugin_options)
+    # Collections would take a seventh of the time that importing torch and transformers does.
+    with checking_core(registry.checker.ranges), importing_libraries():
         model = describe_model(args, registry)
         stated = open_loader(registry, model.loader, model.loader_spec).generation_config()
         defaults = read_sampling_defaults(model, stated) if args.generation_config == "auto" else SamplingDefaults()

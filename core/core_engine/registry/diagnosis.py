@@ -6,25 +6,24 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 
-from packaging.utils import canonicalize_name
-
 from core_engine.config.args import EngineArgs
 from core_engine.contracts.errors import EngineError, PluginError
 from core_engine.contracts.hooks import CONTRACTS
 from core_engine.contracts.libraries import Library
 from core_engine.contracts.worker import DeviceSpec
+from core_engine.registry.blame import naming_broken_libraries
 from core_engine.registry.checks import Checker
+from core_engine.registry.core_checks import CoreReport, core_against, core_uses, import_libraries, read_core
 from core_engine.registry.description import describe_model
 from core_engine.registry.devices import idle_device
 from core_engine.registry.discovery import broken_entry, run_hooks
 from core_engine.registry.isolation import Crash, run_isolated
-from core_engine.registry.libraries import compare_release, import_library
+from core_engine.registry.libraries import import_library
 from core_engine.registry.registry import Registry, enabled_origins
-from core_engine.registry.remedies import do_without, find_device, install_library
+from core_engine.registry.remedies import do_without, find_device
 from core_engine.registry.report import Finding, LibraryReport, Plugin, Report, problems_in, status_of
 from core_engine.registry.selection import Choices, choose_backends, objections
 from core_engine.registry.source.archive import Archive
-from core_engine.registry.source.names import Sources
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,10 +43,21 @@ def discover_in_isolation(*, timeout: float) -> Registry:
     )
 
 
+def diagnose_core(registry: Registry, *, timeout: float) -> CoreReport:
+    uses = core_uses()
+    report = read_core(uses, registry.checker.ranges)
+    [outcome] = run_isolated([partial(import_libraries, uses)], timeout=timeout)
+    if isinstance(outcome, Crash):
+        outcome = [Finding("incompatible", f"importing the core's libraries {outcome.what_happened}")]
+    return replace(report, own=[*outcome, *report.own])
+
+
 def diagnose(registry: Registry, *, timeout: float) -> list[Diagnosis]:
     """Every plugin is read and then imported, with every library that it has."""
     checker = registry.checker
     plugins = [plugin for kind in CONTRACTS for plugin in registry.of_kind(kind)]
+    for plugin in plugins:  # here, so that the processes share what is read of torch
+        checker.read(plugin)
     with suppress(Exception):  # if it is broken, the plugins that need it will say so
         import_module("torch")
     jobs = {(plugin, None): partial(_examine, checker, plugin) for plugin in plugins} | {
@@ -65,7 +75,7 @@ def diagnose(registry: Registry, *, timeout: float) -> list[Diagnosis]:
                 checker.rule_out(reports[plugin])
         elif isinstance(outcome, Crash):
             message = f"importing {library.distribution} {outcome.what_happened}"
-            problem = Finding("incompatible", message, install_library(library, afresh=True))
+            problem = Finding("incompatible", message, checker.ranges.install(library, afresh=True))
             apart[plugin].append(checker.read_library(plugin, library).adding(problem))
         else:
             apart[plugin] += outcome.libraries
@@ -79,7 +89,8 @@ def diagnose(registry: Registry, *, timeout: float) -> list[Diagnosis]:
 def choose_in_isolation(registry: Registry, args: EngineArgs, *, timeout: float) -> Choices:
     def choose() -> Choices | EngineError:
         try:
-            return choose_backends(registry, args, describe_model(args, registry))
+            with naming_broken_libraries():
+                return choose_backends(registry, args, describe_model(args, registry))
         except EngineError as error:
             return error
 
@@ -91,32 +102,24 @@ def choose_in_isolation(registry: Registry, args: EngineArgs, *, timeout: float)
     return outcome
 
 
-def against(registry: Registry, archive: Archive) -> list[Report]:
-    """How a release that is not installed would suit each plugin that uses its library."""
-    sources, reports = Sources(archive.file), []
-    for plugin in registry.plugins:
-        for library in plugin.descriptor.libraries:
-            names = map(canonicalize_name, (library.distribution, *library.former_names))
-            if canonicalize_name(archive.distribution) in names:
-                release = compare_release(
-                    library,
-                    registry.checker.calls(plugin, library),
-                    sources,
-                    name=archive.distribution,
-                    version=archive.version,
-                    remedy=install_library(library, instead_of=archive.version),
-                )
-                reports.append(Report(plugin=plugin, libraries=(release,)))
-    if not reports:
-        used = sorted({library.distribution for plugin in registry.plugins for library in plugin.descriptor.libraries})
-        raise PluginError(f"no installed plugin uses {archive.distribution} (they use: {', '.join(used) or 'nothing'})")
-    return reports
+def against(registry: Registry, archive: Archive) -> tuple[CoreReport, list[Report]]:
+    """How a release that is not installed would suit the core and the plugins, of those that use its library."""
+    checker = registry.checker
+    core = core_against(archive, checker.ranges)
+    reports = [report for plugin in registry.plugins if (report := checker.against(plugin, archive))]
+    if core is None and not reports:
+        raise PluginError(
+            f"no installed plugin uses {archive.distribution}, nor does the core\n"
+            "  fix: to check another package against it, run `core-engine drift PACKAGE --against ARCHIVE`"
+        )
+    return core or CoreReport(own=(), libraries=()), reports
 
 
 def _examine(checker: Checker, plugin: Plugin) -> Report:
     if status_of((report := checker.read(plugin)).findings) == "incompatible":
         # Start-up stops at drift that source shows. Whether the libraries import at all is worth knowing too.
-        return replace(report, libraries=tuple(import_library(r, ()) if r.present else r for r in report.libraries))
+        libraries = (import_library(one, (), checker.ranges) if one.present else one for one in report.libraries)
+        return replace(report, libraries=tuple(libraries))
     implementation, report = checker.examine(plugin)
     if plugin.kind == "worker" and implementation is not None:
         reasons = objections(plugin, implementation, [DeviceSpec(dtype="float32")])

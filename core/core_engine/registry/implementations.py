@@ -13,10 +13,11 @@ from core_engine.contracts.features import PACKED_EMBEDDINGS
 from core_engine.contracts.growth import FEATURE_ARGUMENTS, FEATURE_METHODS
 from core_engine.contracts.hooks import CONTRACTS
 from core_engine.contracts.partial_kernels import PREPARED_BY, PartialKernels, written_operations
+from core_engine.registry.blame import broken_library
 from core_engine.registry.options import configured
 from core_engine.registry.parameters import Parameters
 from core_engine.registry.plugin_code import PluginCode
-from core_engine.registry.remedies import INSTALL_DRIVER, do_without
+from core_engine.registry.remedies import do_without
 from core_engine.registry.report import Finding, Plugin
 from core_engine.registry.slips import method_slips
 from core_engine.registry.source.files import installed_path
@@ -79,8 +80,9 @@ def import_implementation(plugin: Plugin) -> tuple[type | None, list[Finding]]:
         cls = pkgutil.resolve_name(target)
     if attempt.error is not None:
         message = f"importing {target} failed: {attempt.description}"
-        no_driver = Finding("unavailable", message, INSTALL_DRIVER)
-        return None, [no_driver if attempt.lacks_driver else _drift(plugin, message)]
+        if attempt.lack:
+            return None, [Finding("unavailable", message, attempt.lack)]
+        return None, [broken_library(attempt.error, plugin.package) or _drift(plugin, message)]
     if not (isinstance(cls, type) and issubclass(cls, contract)):
         return None, [_drift(plugin, _not_derived(plugin))]
 

@@ -7,10 +7,16 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Self
 
+from core_engine.registry.remedies import INSTALL_CUDA_TORCH, INSTALL_DRIVER
+
 # A missing runtime, such as libcudart, is not among these: it means a build for another toolkit.
 _NO_DRIVER = re.compile(
-    r"\b(libcuda|libnvidia-ml|libhsa-runtime64|libze_loader)\.so\S*:? cannot|(no|not find) \w+ driver|no CUDA GPUs",
+    r"\b(libcuda|libnvidia-ml|libhsa-runtime64|libze_loader)\.so\S*:? cannot|(no|not find) \w+ driver|no CUDA GPUs"
+    r"|NVML Shared Library Not Found",
     re.IGNORECASE,
+)
+_NO_CUDA_IN_TORCH = re.compile(
+    r"\blib(torch|c10)_cuda\.so\S*:? cannot|not compiled with CUDA|'torch\._C' has no attribute '_cuda|dummy base class"
 )
 
 
@@ -40,5 +46,8 @@ class PluginCode:
         return f"{words} ({last.filename}, line {last.lineno})"
 
     @property
-    def lacks_driver(self) -> bool:
-        return _NO_DRIVER.search(str(self.error)) is not None
+    def lack(self) -> str | None:
+        """The remedy, if sound code has failed for want of something on this machine."""
+        if _NO_DRIVER.search(str(self.error)):
+            return INSTALL_DRIVER
+        return INSTALL_CUDA_TORCH if _NO_CUDA_IN_TORCH.search(str(self.error)) else None

@@ -5,18 +5,17 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.version import InvalidVersion, Version
 
 from core_engine.contracts.libraries import Library
 from core_engine.registry.report import DISABLE_VARIABLE, Origin, Plugin
 
 INSTALL_DRIVER = "install the device's driver, or give the container access to it"
+INSTALL_CUDA_TORCH = "use a torch that is built with CUDA"
 
 
 def pip(*words: str) -> str:
@@ -49,17 +48,17 @@ def install_program(program: str) -> str:
     return f"install {program} and add its folder to PATH"
 
 
-def install_library(
-    library: Library, *, instead_of: str | None = None, uninstall: Sequence[str] = (), afresh: bool = False
-) -> str:
-    """`instead_of` is a release that does not fit, and that pip would keep if the range allowed it."""
+def working_releases(library: Library) -> SpecifierSet:
     wanted = SpecifierSet(library.versions)
     for broken in library.broken:
         if broken.beside is None:
             wanted &= _avoiding(SpecifierSet(broken.versions), wanted)
-    with suppress(InvalidVersion):
-        if instead_of is not None and wanted.contains(Version(instead_of), prereleases=True):
-            wanted &= f"!={Version(instead_of).public}"
+    return wanted
+
+
+def install_library(
+    library: Library, wanted: SpecifierSet, *, uninstall: Sequence[str] = (), afresh: bool = False
+) -> str:
     options = shlex.split(library.pip_options)
     if afresh:  # without its dependencies, or pip would replace torch too
         options += ["--force-reinstall", "--no-deps", "--no-cache-dir"]

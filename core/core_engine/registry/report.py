@@ -17,8 +17,8 @@ DISABLE_VARIABLE = "CORE_ENGINE_DISABLE_PLUGINS"
 
 @dataclass(frozen=True)
 class Finding:
-    level: Literal["unverified", "unavailable", "incompatible"]
-    """What is unverified may well work, and stops nothing."""
+    level: Literal["unverified", "warning", "unavailable", "incompatible"]
+    """What is unverified may well work, and a warning is of something that runs. Neither stops anything."""
     message: str
     remedy: str = ""
     edit: str = ""
@@ -27,8 +27,12 @@ class Finding:
 
 def problems_in(findings: Iterable[Finding]) -> list[Finding]:
     """What stops a plugin, with drift ahead of what this machine merely lacks."""
-    problems = (finding for finding in dict.fromkeys(findings) if finding.level != "unverified")
+    problems = (finding for finding in dict.fromkeys(findings) if finding.level in ("unavailable", "incompatible"))
     return sorted(problems, key=lambda finding: finding.level != "incompatible")
+
+
+def warnings_in(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in dict.fromkeys(findings) if finding.level == "warning"]
 
 
 def status_of(findings: Iterable[Finding]) -> Status:
@@ -76,6 +80,14 @@ class Plugin:
     def name(self) -> str:
         return self.descriptor.name
 
+    @property
+    def module(self) -> str:
+        return self.descriptor.implementation.partition(":")[0]
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
     def __str__(self) -> str:
         return f"{self.kind} backend {self.name!r} ({self.origin.distribution} {self.origin.version})"
 
@@ -102,6 +114,10 @@ class LibraryReport:
     findings: tuple[Finding, ...] = ()
     calls: Mapping[str, Verdict] = field(default_factory=dict)
     """By target. Empty if the library is not there to compare with."""
+
+    @property
+    def release(self) -> str:
+        return f"{self.distribution} {self.version}" if self.version else self.distribution
 
     def adding(self, *findings: Finding) -> Self:
         return replace(self, findings=self.findings + findings)

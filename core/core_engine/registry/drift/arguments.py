@@ -19,7 +19,6 @@ MAX_STEPS = 8
 Place = tuple[ast.AST, Tree]
 
 
-
 @dataclass(frozen=True)
 class Arguments:
     positional: int = 0

@@ -134,8 +134,8 @@ class CallJudge:
         home = parameters.home if parameters and self._package.is_library(parameters.home) else function.module.name
         if parameters and not parameters.presumed and not arguments.more_positional:
             passed = parameters.keywords if arguments.more_keywords else {*arguments.keywords, *arguments.possible}
-            now = Tested.of(top_of(home), parameters, arguments.positional, passed)
-            if tested:
+            now = Tested.of(top_of(home), function.name, parameters, arguments.positional, passed)
+            if tested and tested.function == function.name:
                 found = replace(found, faults=found.faults + tested.shifts(parameters, arguments.positional))
                 changes = tested.changes(now)
         if function.is_class and self._package.owns(function.module.name):
@@ -177,9 +177,9 @@ class CallJudge:
             and not self._fit(callee, arguments.doubting(guarded)).faults
         ):
             return f"is added {GUARDED}"
-        if isinstance(callee, Method) and isinstance(call.func, ast.Attribute) and not is_exact(callee.receiver):
-            if self._excuses.is_narrowed(call.func.value, scope):
-                return "may be of another type"
+        is_open = isinstance(callee, Method) and not is_exact(callee.receiver)
+        if is_open and isinstance(call.func, ast.Attribute) and self._excuses.is_narrowed(call.func.value, scope):
+            return "may be of another type"
 
         def fits(other: Definition) -> bool:
             return isinstance(callee, Method) and not self._fit(Method(other, callee.receiver), arguments).faults
@@ -198,9 +198,8 @@ def _is_chosen_behind_a_guard(callee: ast.expr, scope: Scope, guards: Guards) ->
 def _written_elsewhere(fault: str, arguments: Arguments, call: ast.Call) -> str:
     """A key of a dictionary may be far from the call that unpacks it."""
     for word, (node, tree) in arguments.keywords.items():
-        if f"no keyword {word!r}" in fault and isinstance(node, ast.expr | ast.keyword) and node is not call:
-            if node not in call.keywords:
-                return f"{fault}, which line {node.lineno} of {PurePath(tree.module.file.path).name} gives it"
+        if f"no keyword {word!r}" in fault and node not in (call, *call.keywords):
+            return f"{fault}, which line {start(node)[0]} of {PurePath(tree.module.file.path).name} gives it"
     return fault
 
 

@@ -10,7 +10,7 @@ from core_engine.contracts.errors import ConfigError
 from core_engine.registry.drift import record
 from core_engine.registry.drift.distributions import Environment, installed_distribution, packages_of
 from core_engine.registry.drift.package import Package
-from core_engine.registry.drift.record import Record, read_record, record_text
+from core_engine.registry.drift.record import Record, record_text
 from core_engine.registry.drift.requirements import requirements_in, requirements_of
 from core_engine.registry.drift.survey import Survey
 from core_engine.registry.drift.uses import Use
@@ -23,7 +23,7 @@ class Subject:
     distribution: str
     version: str
     packages: Sequence[str]
-    requirements: Sequence[Requirement]
+    requirements: Sequence[Requirement] = ()
     archive: Archive | None = None
 
 
@@ -46,14 +46,16 @@ def archived_subject(archive: Archive) -> Subject:
     )
 
 
-def examine(subject: Subject, environment: Environment, against: Sequence[Archive] = ()) -> list[Use]:
-    """With `against`, those archives take the place of their releases in `environment`."""
+def examine(
+    subject: Subject, environment: Environment, against: Sequence[Archive] = (), modules: Sequence[str] | None = None
+) -> list[Use]:
+    """With `against`, those archives take the place of their releases in `environment`. By default, every module."""
     if not against:
-        return _survey(subject, environment, {})[0]
+        return _survey(subject, environment, {}, modules)[0]
     # The releases that are there now count as tested, unless the package has a record of its own.
     has_earlier = any(environment.file(package) for archive in against for package in archive.packages)
-    earlier = _survey(subject, environment, {})[1] if has_earlier else {}
-    return _survey(subject, Environment([*against, *environment.archives]), earlier)[0]
+    earlier = _survey(subject, environment, {}, modules)[1] if has_earlier else {}
+    return _survey(subject, Environment([*against, *environment.archives]), earlier, modules)[0]
 
 
 def write_record(subject: Subject) -> list[Path]:
@@ -63,7 +65,7 @@ def write_record(subject: Subject) -> list[Path]:
         raise ConfigError(
             f"--record writes into a package's folder: install {subject.distribution} as an editable package"
         )
-    uses, tested = _survey(subject, Environment(), None)
+    uses, tested = _survey(subject, Environment(), None, None)
     if fault := next((use for use in uses if use.verdict == "mismatched"), None):
         raise ConfigError(f"nothing is recorded, as a call does not fit: {fault.message} ({fault.place})")
     paths = []
@@ -77,11 +79,13 @@ def write_record(subject: Subject) -> list[Path]:
     return paths
 
 
-def _survey(subject: Subject, environment: Environment, earlier: Record | None) -> tuple[list[Use], Record]:
+def _survey(
+    subject: Subject, environment: Environment, earlier: Record | None, modules: Sequence[str] | None
+) -> tuple[list[Use], Record]:
     """`earlier` is None to leave the package's own record aside too."""
     is_built = subject.archive is None or subject.archive.is_built
     package = Package(subject.packages, environment.file, environment.modules, is_built=is_built)
-    survey = Survey(package, {} if earlier is None else {**earlier, **read_record(package.sources, subject.packages)})
-    uses = [use for module in package.modules() for use in survey.uses(module)]
+    survey = Survey(package, earlier)
+    uses = survey.uses(package.modules() if modules is None else modules)
     releases = {library: environment.release(library) for library in {one.library for one in survey.tested.values()}}
     return uses, {site: replace(one, release=releases[one.library]) for site, one in survey.tested.items()}

@@ -2,7 +2,6 @@
 
 import ast
 import builtins
-import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -24,7 +23,6 @@ from core_engine.registry.drift.values import (
     class_of,
 )
 from core_engine.registry.source.declarations import declaration, module_constants
-from core_engine.registry.source.files import top_of
 from core_engine.registry.source.module import Annotated, Gap, Imported, Module, last_name
 from core_engine.registry.source.names import Definition, Found, Variable
 from core_engine.registry.source.outline import Function
@@ -47,7 +45,7 @@ class Inference:
         return self._known[node]
 
     def module(self, name: str) -> Value:
-        if top_of(name) in sys.stdlib_module_names and not self._package.owns(name):
+        if self._package.is_standard(name):
             return Standard(name)
         found = self._sources.module(name)
         if isinstance(found, Module):
@@ -183,11 +181,12 @@ class Inference:
     def _of(self, found: Found, module: Module, name: str) -> Values:
         if isinstance(found, Module | Definition):
             home = found.name if isinstance(found, Module) else found.module.name
-            if self._package.owns(home) or self._package.is_library(home):
+            if not self._package.is_standard(home):
                 return (found,)
             return (Standard(home if isinstance(found, Module) else f"{home}.{found.name}"),)
         if isinstance(found, Variable) and isinstance(found.binding, Annotated):
-            if UNKNOWN[0] not in (typed := self._typed(found.binding.annotation, found.module, None)) and typed:
+            typed = self._typed(found.binding.annotation, found.module, None)
+            if typed and UNKNOWN[0] not in typed:
                 return typed
         exists = isinstance(found, Variable) or (name in module.names and "." not in name)
         return (Opaque(module.name, name, exists=exists),) if self._package.is_library(module.name) else UNKNOWN
@@ -197,9 +196,8 @@ class Inference:
         stores = self.stores(holder, name) if isinstance(holder, Instance) else []
         stored = [value for store in stores for value in self._assigned(store)]
         found = self._sources.member(lineage, name)
-        if isinstance(found, Definition) and not self._package.is_library(found.module.name):
-            if not self._package.owns(found.module.name):
-                return UNKNOWN
+        if isinstance(found, Definition) and self._package.is_standard(found.module.name):
+            return UNKNOWN
         match found:
             case Definition(is_class=False) if any("property" in word.lower() for word in found.decorators):
                 return self._result(Method(found, holder), None, None) if isinstance(holder, Instance) else UNKNOWN

@@ -23,6 +23,9 @@ class Package:
     def owns(self, module: str) -> bool:
         return any(is_within(module, root) for root in self.roots)
 
+    def is_standard(self, module: str) -> bool:
+        return not self.owns(module) and not self.is_library(module)
+
     def is_library(self, module: str) -> bool:
         return not self.owns(module) and top_of(module) not in sys.stdlib_module_names
 

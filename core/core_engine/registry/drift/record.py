@@ -7,15 +7,17 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from importlib.util import decode_source
 
-from core_engine.contracts.errors import PluginError
+from core_engine.registry.drift.uses import Use
 from core_engine.registry.parameters import Parameters
+from core_engine.registry.source.files import top_of
 from core_engine.registry.source.names import Sources
 
 MODULE = "_tested_against"
 """A module, so that it ships with any build backend. It is read, never imported."""
 
-_HEADER = '''"""The library signatures that this package was tested against. `core-engine drift --record` writes this file."""
+_HEADER = '''"""The library signatures that this package was tested against, from `core-engine drift --record`."""
 
+# mypy: ignore-errors
 # ruff: noqa
 # fmt: off
 '''
@@ -25,16 +27,18 @@ _HEADER = '''"""The library signatures that this package was tested against. `co
 class Tested:
     library: str
     release: str = ""
+    function: str = ""
+    """What a call reached. Once its site has been edited to call another, the rest no longer applies."""
     positional: list[str] = field(default_factory=list)
     defaults: dict[str, str] = field(default_factory=dict)
     """Of the parameters that the call leaves out, if they are literals."""
 
     @staticmethod
-    def of(library: str, parameters: Parameters, positional: int, keywords: Collection[str]) -> "Tested":
+    def of(library: str, function: str, parameters: Parameters, positional: int, keywords: Collection[str]) -> "Tested":
         left_out = parameters.after(positional, keywords)
         names = {*left_out.positional, *left_out.keywords}
         defaults = {name: text for name, text in parameters.defaults.items() if name in names and _literal(text)}
-        return Tested(library, "", list(parameters.positional), defaults)
+        return Tested(library, "", function, list(parameters.positional), defaults)
 
     def shifts(self, now: Parameters, positional: int) -> list[str]:
         """A parameter that is merely renamed still gets its argument."""
@@ -57,22 +61,24 @@ Record = Mapping[str, Tested]
 """By call site, which is named by its function and its callee's spelling so that it survives other edits."""
 
 
-def read_record(sources: Sources, packages: Iterable[str]) -> Record:
-    record = {}
+def read_record(sources: Sources, packages: Iterable[str]) -> tuple[Record, list[Use]]:
+    """With a fault for each file that is damaged. It stops nothing, as the package runs without its record."""
+    record, faults = {}, []
     for package in packages:
-        if (file := sources.file(f"{package}.{MODULE}")) and file.source:
+        if (file := sources.file(module := f"{package}.{MODULE}")) and file.source:
             try:
                 entries = ast.literal_eval(decode_source(file.source).partition("SIGNATURES =")[2].strip())
                 record |= {site: Tested(**entry) for site, entry in entries.items()}
-            except (SyntaxError, ValueError, TypeError, AttributeError) as error:
-                raise PluginError(
-                    f"{file.path} is damaged\n  fix: delete it, and run `core-engine drift --record` again"
-                ) from error
-    return record
+            except (SyntaxError, ValueError, TypeError, AttributeError):
+                message = "its record of tested signatures is damaged; run `core-engine drift --record` again"
+                place = {"module": module, "file": file.path, "library": top_of(package), "target": f"{module}:"}
+                faults.append(Use(kind="import", line=1, verdict="changed", message=message, **place))
+    return record, faults
 
 
 def record_text(record: Record) -> str:
-    lines = (f"    {json.dumps(site)}: {json.dumps(asdict(record[site]))},\n" for site in sorted(record))
+    entries = {site: {key: value for key, value in asdict(record[site]).items() if value} for site in sorted(record)}
+    lines = (f"    {json.dumps(site)}: {json.dumps(entry, ensure_ascii=False)},\n" for site, entry in entries.items())
     return f"{_HEADER}SIGNATURES = {{\n{''.join(lines)}}}\n"
 
 

@@ -8,22 +8,28 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from core_engine.registry.drift.distributions import Environment, installed_distribution
+from core_engine.registry.drift.distributions import installed_distribution
 
 
 @dataclass(frozen=True)
-class Unmet:
+class Demand:
+    distribution: str
+    """The one that makes it."""
     requirement: Requirement
-    version: str | None
-    """None if it is not installed."""
 
     @property
     def name(self) -> str:
         return canonicalize_name(self.requirement.name)
 
-    def __str__(self) -> str:
-        found = f"this is {self.name} {self.version}" if self.version else "it is not installed"
-        return f"requires {self.name}{self.requirement.specifier}, and {found}"
+    def admits(self, version: str | None) -> bool:
+        """None is no release at all. A version that is no number cannot be held to a range."""
+        with suppress(InvalidVersion):
+            return version is not None and self.requirement.specifier.contains(Version(version), prereleases=True)
+        return True
+
+    def unmet_by(self, version: str | None) -> str:
+        found = f"this is {self.name} {version}" if version else "it is not installed"
+        return f"{self.distribution} requires {self.name}{self.requirement.specifier}, and {found}"
 
 
 def requirements_in(lines: Iterable[str]) -> Iterator[Requirement]:
@@ -37,12 +43,15 @@ def requirements_in(lines: Iterable[str]) -> Iterator[Requirement]:
 
 def requirements_of(distribution: str) -> list[Requirement]:
     found = installed_distribution(distribution)
-    return list(requirements_in(found and found.requires or ()))
+    return list(requirements_in((found and found.requires) or ()))
 
 
-def unmet(requirements: Iterable[Requirement], environment: Environment) -> Iterator[Unmet]:
-    for requirement in requirements:
-        version = environment.version(requirement.name)
-        with suppress(InvalidVersion):
-            if version is None or not requirement.specifier.contains(Version(version), prereleases=True):
-                yield Unmet(requirement, version)
+def demands_under(distributions: Iterable[str]) -> list[Demand]:
+    """What these require, and what those require in turn."""
+    demands, names = [], [str(canonicalize_name(name)) for name in dict.fromkeys(distributions)]
+    for name in names:  # it grows
+        for requirement in requirements_of(name):
+            demands.append(demand := Demand(name, requirement))
+            if demand.name not in names:
+                names.append(demand.name)
+    return demands

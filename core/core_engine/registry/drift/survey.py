@@ -2,7 +2,6 @@
 
 import ast
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 from core_engine.collector import collector_paused
@@ -13,7 +12,7 @@ from core_engine.registry.drift.inference import Inference
 from core_engine.registry.drift.judgement import GUARDED, Judgement, agreed
 from core_engine.registry.drift.overrides import fit_override
 from core_engine.registry.drift.package import Package
-from core_engine.registry.drift.record import Record, Tested
+from core_engine.registry.drift.record import Record, Tested, read_record
 from core_engine.registry.drift.scopes import Scope, Tree
 from core_engine.registry.drift.uses import Use, UseKind
 from core_engine.registry.drift.values import Absent, Instance, Method, Opaque, Value, Values, class_of
@@ -25,8 +24,10 @@ MAX_CODE_LENGTH = 160
 
 
 class Survey:
-    def __init__(self, package: Package, record: Record) -> None:
-        self._package, self._record = package, record
+    def __init__(self, package: Package, earlier: Record | None) -> None:
+        """`earlier` counts as tested where the package's own record is silent. With None, nothing does."""
+        own, self._damage = ({}, []) if earlier is None else read_record(package.sources, package.roots)
+        self.package, self._record = package, {**(earlier or {}), **own}
         self._inference = Inference(package)
         self._guards = Guards(package, self._inference)
         self._excuses = Excuses(package, self._inference)
@@ -35,32 +36,38 @@ class Survey:
         self.tested: dict[str, Tested] = {}
         """What a record of the modules surveyed so far would hold."""
 
-    def uses(self, name: str) -> list[Use]:
-        """One module's uses of libraries, and those of its own package that are faults."""
-        if name not in self._uses:
-            self._uses[name] = uses = []
-            module, is_read = self._package.sources.module(name), False
-            with collector_paused(), suppress(RecursionError):
-                if isinstance(module, Module):
-                    uses.extend(() if module.is_stub else self._survey(self._package.tree(module)))
-                    is_read = True
-            if not is_read and (file := self._package.sources.file(name)) and file.source:
-                unread = Judgement(name, f"{name}:", "unverified", "this file cannot be parsed")
-                uses.append(_use("import", name, file.path, 1, "", unread))
-            uses.sort(key=lambda use: use.line)
-        return self._uses[name]
+    def uses(self, modules: Iterable[str]) -> list[Use]:
+        """Their uses of libraries, and those of the package itself that are faults."""
+        return [*self._damage, *(use for name in modules for use in self._uses_in(name))]
 
     def reachable(self, entries: Iterable[str]) -> list[str]:
         """These modules, and those of the package that they import, at once or in a function."""
         found, pending = set(), list(entries)
         while pending:
             name = pending.pop()
-            if name in found or not self._package.owns(name):
+            if name in found or not self.package.owns(name):
                 continue
-            if isinstance(module := self._package.sources.module(name), Module):
+            if isinstance(module := self.package.sources.module(name), Module):
                 found.add(name)
-                pending += [name.rpartition(".")[0], *self._imported_by(self._package.tree(module))]
+                pending += [name.rpartition(".")[0], *self._imported_by(self.package.tree(module))]
         return sorted(found)
+
+    def _uses_in(self, name: str) -> list[Use]:
+        if name not in self._uses:
+            with collector_paused():
+                self._uses[name] = sorted(self._read(name), key=lambda use: use.line)
+        return self._uses[name]
+
+    def _read(self, name: str) -> list[Use]:
+        module, reason = self.package.sources.module(name), "this file cannot be parsed"
+        if isinstance(module, Module):
+            try:
+                return [] if module.is_stub else list(self._survey(self.package.tree(module)))
+            except Exception as error:  # code that is beyond this analysis may well run, and must not be kept from it
+                reason = f"this file cannot be analysed ({type(error).__name__}: {error})"
+        file = self.package.sources.file(name)
+        unread = Judgement(name, f"{name}:", "unverified", reason)
+        return [_use("import", name, file.path, 1, "", unread)] if file and file.source else []
 
     def _imported_by(self, tree: Tree) -> Iterator[str]:
         for statement, _ in tree.imports:
@@ -70,6 +77,11 @@ class Survey:
             match call:
                 case ast.Call(ast.Name("import_module") | ast.Attribute(_, "import_module"), [ast.Constant(str(name))]):
                     yield name
+                case ast.Call(ast.Name("import_module") | ast.Attribute(_, "import_module")):
+                    # A name that is put together at run time is most often a neighbour's.
+                    module = tree.module
+                    folder = module.name if module.file.is_package else module.name.rpartition(".")[0]
+                    yield from self.package.modules([folder]) if folder else ()
 
     def _survey(self, tree: Tree) -> Iterator[Use]:
         reported: set[Absent] = set()
@@ -146,14 +158,14 @@ class Survey:
         name = method.node.name
         if name.startswith("__") or not method.decorators <= {"override", "classmethod", "staticmethod"}:
             return None
-        base = self._package.sources.member(self._inference.lineage(method.owner)[1:], name)
-        if not isinstance(base, Definition) or base.is_class or not self._package.is_library(base.module.name):
+        base = self.package.sources.member(self._inference.lineage(method.owner)[1:], name)
+        if not isinstance(base, Definition) or base.is_class or not self.package.is_library(base.module.name):
             tested = self._record.get(self._site(tree.scopes[method.node], ""))
             if tested is None or isinstance(base, Definition):
                 return None
             message = f"{method.name}() overrode a method of {tested.release}, which is no longer there to call it"
             return Judgement(tested.library, method.path, "changed", message)
-        found = fit_override(self._package, method, base, tree)
+        found = fit_override(self.package, method, base, tree)
         if found.faults and self._guards.protect(method.node, tree, "TypeError"):
             found = replace(found, faults=[], doubts=[f"{found.faults[0]}, {GUARDED}"])
         return replace(Judgement.of(base, found), tested=Tested(top_of(base.module.name)))
@@ -161,13 +173,14 @@ class Survey:
     def _report(
         self, kind: UseKind, judgement: Judgement | None, node: ast.AST, scope: Scope, site: str | ast.expr
     ) -> Iterator[Use]:
-        is_library = judgement is not None and self._package.is_library(judgement.module)
+        is_library = judgement is not None and self.package.is_library(judgement.module)
         if judgement is None or not (is_library or judgement.verdict == "mismatched"):
             return
         if is_library and judgement.tested and judgement.verdict != "mismatched":
             key = self._site(scope, site)
             earlier = self.tested.get(key, judgement.tested)
-            self.tested[key] = replace(judgement.tested, defaults=earlier.defaults | judgement.tested.defaults)
+            defaults = earlier.defaults if earlier.function == judgement.tested.function else {}
+            self.tested[key] = replace(judgement.tested, defaults=defaults | judgement.tested.defaults)
         code = "" if judgement.verdict == "verified" else ast.unparse(node).partition("\n")[0]
         code = code if len(code) <= MAX_CODE_LENGTH else f"{code[: MAX_CODE_LENGTH - 1]}…"
         module = scope.tree.module

@@ -1,6 +1,5 @@
 """What the survey finds."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -31,7 +30,3 @@ class Use:
     @property
     def place(self) -> str:
         return f"{self.file}, line {self.line}"
-
-
-def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    return max(verdicts, key=VERDICTS.index)

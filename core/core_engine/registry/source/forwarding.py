@@ -75,7 +75,9 @@ def only_reads(helper: Function, call: ast.Call, dictionary: ast.arg, reads: Rea
             pass
         case _:
             return False
-    for parent in (node for statement in helper.body for node in ast.walk(statement)):
+    nodes = [node for statement in helper.body for node in ast.walk(statement)]
+    tests = {node.test for node in nodes if isinstance(node, ast.If)}
+    for parent in nodes:
         match parent:
             case ast.Call() if _is_given(parent, own):
                 is_harmless = reads(parent, own)
@@ -86,7 +88,9 @@ def only_reads(helper: Function, call: ast.Call, dictionary: ast.arg, reads: Rea
             case ast.If() | ast.For() | ast.comprehension() | ast.FormattedValue():
                 is_harmless = True
             case _:
-                is_harmless = not any(is_parameter(child, own) for child in ast.iter_child_nodes(parent))
+                is_harmless = parent in tests or not any(
+                    is_parameter(child, own) for child in ast.iter_child_nodes(parent)
+                )
         if not is_harmless:
             return False
     return True

@@ -254,6 +254,6 @@ def _merged(own: Parameters, function: Function, call: ast.Call, inner: Paramete
         required=own.required if supplied_unseen else own.required | (inner.required - edits.put),
         more_keywords=inner.more_keywords,
         defaults={**defaults, **own.defaults},
-        presumed=inner.presumed or supplied_unseen and bool(inner.required - edits.put - own.keywords),
+        presumed=inner.presumed or (supplied_unseen and bool(inner.required - edits.put - own.keywords)),
         home=inner.home,
     )
