@@ -1,6 +1,8 @@
+import json
 import sys
 
 import pytest
+from core_engine.cli.main import main
 from core_engine.registry.discovery import installed_origins
 from core_engine.registry.report import DISABLE_VARIABLE
 
@@ -18,6 +20,18 @@ def site(tmp_path, monkeypatch):
     yield Site(folder)
     for name in [name for name in sys.modules if name.startswith(("demo_", "acme"))]:
         del sys.modules[name]
+
+
+@pytest.fixture
+def doctor(site, capfd):
+    import transformers.modeling_utils  # noqa: F401  # once, and not in each process that doctor forks
+
+    def run(*words):
+        code = main(["doctor", "--json", *map(str, words)])
+        result = json.loads(capfd.readouterr().out)
+        return code, result, {plugin["name"]: plugin for plugin in result["plugins"]}
+
+    return run
 
 
 @pytest.fixture

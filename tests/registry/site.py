@@ -1,6 +1,9 @@
 """Small distributions, written into a folder on sys.path as pip would leave them."""
 
 import importlib
+import shutil
+import zipfile
+from importlib import metadata as installed
 from textwrap import dedent
 
 from core_engine.config.args import EngineArgs
@@ -32,17 +35,34 @@ class Site:
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / name).write_text(dedent(text))
         importlib.invalidate_caches()
+        installed.MetadataPathFinder().invalidate_caches()
 
-    def distribution(self, name, files, version="1.0", entry_points=""):
+    def distribution(self, name, files, version="1.0", entry_points="", requires=()):
+        """It takes the place of an earlier release."""
+        for earlier in self.folder.glob(f"{name.replace('-', '_')}-*.dist-info"):
+            shutil.rmtree(earlier)
         info = f"{name.replace('-', '_')}-{version}.dist-info"
         metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        metadata += "".join(f"Requires-Dist: {line}\n" for line in requires)
         self.write(files | {f"{info}/METADATA": metadata, f"{info}/entry_points.txt": entry_points})
 
-    def entry_point(self, name, source, files=()):
+    def entry_point(self, name, source, files=(), requires=()):
         files = {f"demo_{name}/{file}": text for file, text in {"__init__.py": source, **dict(files)}.items()}
-        self.distribution(f"demo-{name}", files, entry_points=f"[core_engine.plugins]\n{name} = demo_{name}\n")
+        entry_points = f"[core_engine.plugins]\n{name} = demo_{name}\n"
+        self.distribution(f"demo-{name}", files, entry_points=entry_points, requires=requires)
 
-    def plugin(self, name="mine", source=SOUND, *, kind="attention", files=(), libraries=(), named=None, **described):
+    def plugin(
+        self,
+        name="mine",
+        source=SOUND,
+        *,
+        kind="attention",
+        files=(),
+        libraries=(),
+        named=None,
+        requires=(),
+        **described,
+    ):
         """`source` is the implementation's module, in which `Base` is a working backend of that kind."""
         described = {
             "name": named or name,
@@ -58,13 +78,23 @@ class Site:
                 return [Descriptor(libraries=[{", ".join(libraries)}], **{described!r})]
         """
         backend = f"from core_engine.plugin import *\n{BASES[kind]}\n{dedent(source)}"
-        self.entry_point(name, hook, {"backend.py": backend, **dict(files)})
+        self.entry_point(name, hook, {"backend.py": backend, **dict(files)}, requires)
 
     def acme(self, source="def plan(indptr, kv_data_type=None): pass", version="1.0", files=(), name="acme-kernels"):
         self.distribution(name, {"acme/__init__.py": source, **dict(files)}, version)
 
     def acme_user(self, call='"acme:plan", keywords=("indptr", "kv_data_type")', library="", **described):
         self.plugin(source=f"call = LibraryCall({call})\n{SOUND}", libraries=[ACME.format(library)], **described)
+
+
+def write_wheel(folder, name, version, files, requires=()):
+    path = folder / f"{name}-{version}.whl"
+    with zipfile.ZipFile(path, "w") as archive:
+        for file, text in files.items():
+            archive.writestr(file, dedent(text))
+        headers = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {line}" for line in requires)]
+        archive.writestr(f"{name}-{version}.dist-info/METADATA", "\n".join(headers))
+    return path
 
 
 def read(kind="attention", name="mine"):

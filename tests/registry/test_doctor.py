@@ -27,16 +27,6 @@ MISDEEDS = {
 NOISE = "import atexit, os; print('{'); os.write(1, b'[' * 99999); os.system('echo }'); atexit.register(print, 'x')\n"
 
 
-@pytest.fixture
-def doctor(site, capfd):
-    def run(*words):
-        code = main(["doctor", "--json", *map(str, words)])
-        result = json.loads(capfd.readouterr().out)
-        return code, result, {plugin["name"]: plugin for plugin in result["plugins"]}
-
-    return run
-
-
 def test_no_plugin_spoils_the_others_or_the_json(site):
     for name, (source, _) in MISDEEDS.items():
         site.entry_point(f"{name}_early", source)
@@ -227,3 +217,16 @@ def test_an_archive_that_cannot_be_judged_gets_a_clear_error(site, capfd, tmp_pa
     for name, message in expected.items():
         assert main(["doctor", "--against", str(tmp_path / name)]) == 1
         assert message in capfd.readouterr().err
+
+
+def test_the_verdict_comes_last_with_only_what_needs_doing(site, capfd):
+    site.plugin("far", devices=("tpu",))
+    assert main(["doctor"]) == 0
+    lines = capfd.readouterr().out.splitlines()
+    assert lines[-2:] == ["VERDICT: OK: nothing has drifted", "    unavailable on this machine: far"]
+    site.acme(version="0.5")
+    site.acme_user()
+    assert main(["doctor"]) == 1
+    verdict, remedy, _ = capfd.readouterr().out.splitlines()[-3:]
+    assert verdict == "VERDICT: FAILED: attention 'mine' of demo-mine is incompatible"
+    assert remedy.endswith("install 'acme-kernels<3,>=1.0'")

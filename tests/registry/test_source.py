@@ -29,6 +29,11 @@ def logged(f=None, *, level=0):
 
 # Each defines `f`, which takes the keyword `a` and no keyword `z`.
 FOLLOWED = {
+    "logged by helpers": (
+        "def g(a): pass\ndef show(them):\n    for k, v in them.items(): print(k, v)\n"
+        "def log(level, given):\n    if level or given: show(given)\n"
+        "def f(**kwargs):\n    log(0, kwargs)\n    g(**kwargs)"
+    ),
     "plain": "def f(a): pass",
     "overloaded": "from typing import overload\n@overload\ndef f(z): ...\ndef f(a): pass",
     "re-exported": "from .inner import g as f",
@@ -93,6 +98,14 @@ UNVERIFIED = {
     "an alias of itself": "f = f",
     "its own base": "class f(f): pass",
     "not Python": "def f(:",
+    "renamed by a helper": (
+        "def g(a): pass\ndef old(given):\n    for k in OLD: given[OLD[k]] = given.pop(k)\n"
+        "def f(**kwargs):\n    old(kwargs)\n    g(**kwargs)"
+    ),
+    "copied by a helper": (
+        "def g(a): pass\ndef old(given): return {OLD.get(k, k): v for k, v in given.items()}\n"
+        "def f(**kwargs):\n    kwargs = old(kwargs)\n    g(**kwargs)"
+    ),
 }
 
 
