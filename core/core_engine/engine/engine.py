@@ -104,7 +104,6 @@ class Engine:
         self._replicas: list[Replica] = []
         prefix_caching = args.enable_prefix_caching and not self.model.takes_inputs_whole
         spec = self.model.spec
-        for executor in started.executors:
         for executor, its_processors in zip(started.executors, processors, strict=True):
             scheduler = Scheduler(
                 CacheManager(started.layout, started.num_blocks, prefix_caching=prefix_caching),
