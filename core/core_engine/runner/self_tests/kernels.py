@@ -64,6 +64,8 @@ class KernelScenarios:
         yield from self._rowwise(op.rms_norm, "shape", width)
         yield from self._rowwise(op.add_rms_norm, "width", width)
         yield from self._rowwise(op.scale_add, "width", width, out="addend")
+        if spec.added_embeddings or any(one.sum_norm for layer in spec.layers for one in layer.sublayers):
+            yield from self._rowwise(op.layer_norm, "width", width, out="addend")
         if self._setup.adapter_slots:
             sizes: dict[str, Any] = {"widths": (_fewer(width, 256), 40), "rank": self._setup.max_adapter_rank}
             for of_ids in False, True:
@@ -139,6 +141,9 @@ class KernelScenarios:
             yield scenario(op.gated_linear, tokens=self._many, outputs=136, inputs=160, **gated), True
         else:
             yield from self._matrix(inner, width, bias=part.up.bias)
+        if part.activation != "relu2" and not part.gate:
+            activated = {"activation": part.activation, "form": form, "bias": part.up.bias}
+            yield scenario(op.activated_linear, tokens=self._many, outputs=_fewer(inner, 256), **activated), True
         if part.activation == "relu2":
             yield from self._rowwise(op.gate, "width", inner, function="relu", out="both")
         else:  # also where a quantized checkpoint has added biases
