@@ -25,11 +25,11 @@ def check_releases(archives: Path) -> dict[str, Any]:
     return {"gpu_plugins": gpu_plugins, "libraries": libraries}
 
 
-def run_ends(distributions: list[str]) -> None:
+def run_ends(distributions: list[str], which: list[str]) -> None:
     ranges = json.loads(ENDS.read_text())
     for distribution in distributions:
         entry = ranges[distribution]
-        for version in dict.fromkeys([entry["lowest"], entry["newest"]]):
+        for version in dict.fromkeys(entry[end] for end in which):
             record = ends.run(distribution, version, entry["users"][0])
             with RUNS.open("a") as runs:
                 runs.write(json.dumps(record) + "\n")
@@ -43,12 +43,13 @@ def main() -> None:
     mode.add_argument(
         "--run", nargs="+", choices=ends.RECIPES, help="in place of reading source, run tests at both ends of these"
     )
+    parser.add_argument("--end", choices=("lowest", "newest"), help="with --run, only this one")
     args = parser.parse_args()
     if not args.offline:
         with TemporaryDirectory() as scratch:
             ENDS.write_text(json.dumps(ends.find_ends(discover(), Index(Path(scratch))), indent=1) + "\n")
             if args.run:
-                run_ends(args.run)
+                run_ends(args.run, [args.end] if args.end else ["lowest", "newest"])
             else:
                 RESULTS.write_text(json.dumps(check_releases(args.archives or Path(scratch)), indent=1) + "\n")
     PAGE.write_text(render(json.loads(RESULTS.read_text()), read_runs(), json.loads(ENDS.read_text())), "utf-8")

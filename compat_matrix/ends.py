@@ -53,6 +53,8 @@ def run(distribution: str, version: str, user: str) -> Json:
         names = list(dict.fromkeys([distribution, "torch", "transformers"]))
         versions = subprocess.check_output([python, "-c", _PRINT_VERSIONS, *names], text=True).split()
         settings = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "CORE_ENGINE_CACHE": folder}
+        # A release that is hidden behind an older one still offers its pytest plugin, which the older one may lack.
+        settings |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "pytest_timeout"}
         environment = os.environ | settings | recipe.get("environment", {})
         done = subprocess.run([python, *shlex.split(recipe["python"])], cwd=FOLDER.parent, env=environment)
     return {
