@@ -107,7 +107,7 @@ def checked_value(name: str, value: Any, kind: Any, choices: tuple[Any, ...] | N
     if name == "dtype":
         value = str(value).removeprefix("torch.")
         value = _DTYPE_SPELLINGS.get(value, value)
-    accepted = {int: Integral, float: Real, list: list | tuple}.get(kind, kind)
+    accepted: Any = {int: Integral, float: Real, list: list | tuple}.get(kind, kind)
     if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
         raise ConfigError(f"{name} must be of type {kind.__name__}, not {value!r}")
     if choices and value not in choices:
