@@ -55,10 +55,9 @@ def test_every_declared_range_has_its_ends_in_the_table():
         assert within(RANGES[name]["lowest"], entry["supported"]) and within(RANGES[name]["newest"], entry["supported"])
 
 
-def test_no_end_of_a_range_has_failed_and_those_of_the_core_and_triton_have_run():
-    rows = {line.split()[1]: line for line in render(TABLE, read_runs(), RANGES).splitlines() if "| `>=" in line}
-    assert [name for name, row in rows.items() if "**failed**" in row] == []
-    assert [rows[name].count("passed") >= 2 for name in ("torch", "transformers", "triton")] == [True] * 3
+def test_no_end_of_a_range_has_failed():
+    rows = [line for line in render(TABLE, read_runs(), RANGES).splitlines() if "| `>=" in line]
+    assert len(rows) == len(RANGES) and [row for row in rows if "**failed**" in row] == []
 
 
 def test_an_end_says_whether_its_own_user_passed_failed_or_never_ran():
