@@ -48,7 +48,7 @@ def run(distribution: str, version: str, user: str) -> Json:
     with TemporaryDirectory(prefix="compat") as folder:
         python = _over_this_one(Path(folder))
         wanted = [f"{distribution}=={version}", *recipe.get("beside", {}).get(version, ()), *recipe.get("pip", ())]
-        pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile"]
+        pip = [sys.executable, "-m", "pip", "--python", str(python), "install", "--quiet", "--no-compile"]
         subprocess.run([*pip, "--no-warn-conflicts", *wanted], check=True)
         names = list(dict.fromkeys([distribution, "torch", "transformers"]))
         versions = subprocess.check_output([python, "-c", _PRINT_VERSIONS, *names], text=True).split()

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from types import MappingProxyType
+from typing import Any
 
 from core_engine.config.aliases import ALIASES
 from core_engine.config.args import EngineArgs, checked_value
@@ -21,7 +22,7 @@ def by_keyword(plugins: Iterable[Plugin]) -> dict[str, Option]:
     return {keyword(p.descriptor, option): option for p in plugins for option in p.descriptor.options}
 
 
-def checked(name: str, option: Option, value: object) -> object:
+def checked(name: str, option: Option, value: object) -> Any:
     return checked_value(name, value, option.type, option.choices, option.minimum)
 
 
@@ -33,7 +34,8 @@ def validated(descriptor: Descriptor, option: Option) -> Option:
         raise ValueError(f"the option {option.name!r} would be written {name}, which is an engine argument")
     plain = {field.name: getattr(option, field.name) for field in fields(Option)}
     plain["choices"] = tuple(map(option.type, option.choices))
-    return Option(**plain | {"default": None if option.default is None else checked(name, option, option.default)})
+    plain["default"] = None if option.default is None else checked(name, option, option.default)
+    return Option(**plain)
 
 
 def with_values(plugin: Plugin, given: Mapping[str, object]) -> Plugin:
@@ -41,7 +43,7 @@ def with_values(plugin: Plugin, given: Mapping[str, object]) -> Plugin:
     descriptor, options = plugin.descriptor, []
     for option in descriptor.options:
         name = keyword(descriptor, option)
-        options.append(replace(option, default=checked(name, option, given[name])) if name in given else option)  # type: ignore[arg-type]
+        options.append(replace(option, default=checked(name, option, given[name])) if name in given else option)
     return replace(plugin, descriptor=replace(descriptor, options=tuple(options))) if options else plugin
 
 

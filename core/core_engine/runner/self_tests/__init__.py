@@ -22,7 +22,7 @@ def self_test(
         if faults := collective_faults(worker):
             raise SelfTestError(faults[0], "worker", names["worker"])
 
-    backends = [(kind, names[kind]) for kind in ("worker", "attention", "quantization") if kind in names]
+    backends = [(kind, name) for kind, name in names.items() if kind in ("worker", "attention", "quantization")]
     passes = Passes(registry, [*backends, *(("kernels", name) for name in kernels)], worker)
     model = setup.model
     limits = {name: value for name, value in vars(setup).items() if name != "model"}

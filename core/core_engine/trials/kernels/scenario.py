@@ -45,7 +45,7 @@ class Scenario:
 
 
 def scenario(
-    operation: Callable[..., op.Call], detail: str = "", tokens: tuple[int, ...] = (1, 3, 19), **arguments: Any
+    operation: Callable[..., op.Call], detail: str = "", /, tokens: tuple[int, ...] = (1, 3, 19), **arguments: Any
 ) -> Scenario:
     slack = 2.0 if operation in (op.gated_linear, op.experts, op.mixture) else 1.0
     return Scenario(f"{operation.__name__} {detail}".strip(), partial(operation, **arguments), tokens, slack)
