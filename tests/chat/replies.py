@@ -28,11 +28,11 @@ from tests.tiny import EOS
 
 BAR = "\N{FULLWIDTH VERTICAL LINE}"
 SPECIAL = re.compile(
-    rf"""<\|[\w/"]+\|?>|<\w+\|>|<{BAR}[^<>{BAR}]+{BAR}>|{BAR}DSML{BAR}|<(?:start|end)_of_\w+>|\[/?[A-Z_]{{4,}}\]"""
+    rf"""<\|[\w/"]+\|?>|<\w+\|>|<{BAR}[^<>{BAR}]+{BAR}>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{{4,}}\]"""
     r"|<seed:[be]os>|\[e~\["
 )
 NOT_SPECIAL = re.compile(
-    r"</?(?:(?:seed:|minimax:)?(?:think|tool_call|tool_response)|arg_(?:key|value)|function_calls)>"
+    r"</?(?:(?:seed:|minimax:)?(?:think|tool_call|tool_response)|arg_(?:key|value)|function_calls)>|.DSML."
 )
 PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 

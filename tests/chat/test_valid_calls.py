@@ -134,6 +134,14 @@ def test_schemas_of_other_shapes_let_their_arguments_through(name, parameters):
     assert can_call(name, parameters, {"a": {"b": [1, "x", None]}})
 
 
+@pytest.mark.parametrize("name", ["qwen3_xml", "glm47", "minimax_m2", "deepseek_v32"])
+def test_a_bare_value_takes_the_type_that_fits(name):
+    either = {"type": ["string", "integer", "null", "boolean"], "minLength": 2, "maxLength": 5000, "maximum": 50}
+    for value in (None, True, 42, "99", "<b>\n</param " * 20):
+        assert can_call(name, {"properties": {"a": either}}, {"a": value})
+    assert not can_call(name, {"properties": {"a": either}}, {"a": "x"})
+
+
 def test_what_no_grammar_enforces_is_checked_in_a_call_that_is_demanded():
     unique = {"properties": {"ids": {"uniqueItems": True}}}
     assert can_call("hermes", unique, {"ids": [1, 2]}, tool_choice="required")

@@ -12,7 +12,7 @@ from core_engine.contracts.errors import RequestError
 from core_engine.schemas.branches import Branches
 from core_engine.schemas.check import SchemaCheck
 from core_engine.schemas.enforced import grammar_schema
-from core_engine.schemas.plain import COMPOSING, PlainSchema, plain_schema, require_keywords
+from core_engine.schemas.plain import COMPOSING, PlainSchema, Schema, plain_schema, require_keywords
 
 ANY_OBJECT = {"type": "object"}
 
@@ -57,12 +57,18 @@ class Function:
 
     def types_of(self, key: str) -> set[str] | None:
         """The JSON types that an argument may have, or None for any."""
-        branches = self._branches
-        values = [one for whole in branches.of(branches.root) for one in branches.of(branches.member(whole, key))]
+        values = self._branches.of(self._member(key))
         if not values or any("type" not in value for value in values):
             return None
-        types = {value["type"] for value in values}
-        return types | {"integer"} if "number" in types else types
+        return {value["type"] for value in values}
+
+    def takes(self, key: str, value: str) -> bool:
+        """Whether this JSON fits the argument."""
+        return not SchemaCheck(plain_schema(self._branches.document(self._member(key)))).miss(value.encode())
+
+    def _member(self, key: str) -> Schema:
+        branches = self._branches
+        return {"anyOf": [False, *(branches.member(whole, key) for whole in branches.of(branches.root))]}
 
     @property
     def keys(self) -> list[str]:

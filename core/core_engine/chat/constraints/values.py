@@ -17,17 +17,8 @@ _MOST_IN_ANY_ORDER = 64
 """The bits in a rule's parameter."""
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _ANY = "(?s:.)"
-_NUMBER = r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?"
 _PYTHON_ESCAPE = r"""\\[nrt'"\\]|\\u[0-9a-cA-CeEfF][0-9a-fA-F]{3}"""
 _WORDS = {True: ("true", "True"), False: ("false", "False"), None: ("null", "None")}
-_READS_AS = {
-    "null": "null|None",
-    "boolean": "true|True|false|False",
-    "integer": "-?[0-9]+",
-    "number": _NUMBER,
-    "array": rf"\[{_ANY}*",
-    "object": rf"\{{{_ANY}*",
-}
 
 
 class Rules:
@@ -42,11 +33,11 @@ class Rules:
         self._count += 1
         return f"r{self._count}"
 
-    def define(self, body: str, *, terminal: bool = False) -> str:
-        if body not in self._names:
-            self._names[body] = self.new_name().upper() if terminal else self.new_name()
-            self.lines.append(f"{self._names[body]}: {body}")
-        return self._names[body]
+    def define(self, body: str, *, terminal: bool = False, lazy: bool = False) -> str:
+        if (rest := f"{'[lazy]' * lazy}: {body}") not in self._names:
+            self._names[rest] = self.new_name().upper() if terminal else self.new_name()
+            self.lines.append(self._names[rest] + rest)
+        return self._names[rest]
 
     def choice(self, options: Iterable[str]) -> str:
         """Empty if there is none."""
@@ -124,10 +115,9 @@ class ArgumentGrammar:
 
         closer, padding = self._markers.marked(end.rstrip()), lead[len(lead.rstrip()) :]
         others = [branch for branch in branches if branch["type"] != "string"]
-        # Where only the schema tells the type, a string must not read as one of the others.
-        says_type = "{is_string}" in lead or len(branches) == len(TYPES)
-        unlike = [] if says_type else [_READS_AS[branch["type"]] for branch in others]
-        strings = [self._raw(branch, closer, unlike) for branch in branches if branch["type"] == "string"]
+        # The lexer never goes back, so a word that a string could begin with is an option of the string's lexeme.
+        words = [] if "{is_string}" in lead else [word for branch in others for word in _words(branch)]
+        strings = [self._raw(branch, closer, words) for branch in branches if branch["type"] == "string"]
         literals = [f"{self._literal(branch)} {self._markers.literal(closer)}" for branch in others]
         options = [
             f"{self._markers.lark(lead.rstrip(), key=key, is_string=quoted(flag))} {self._markers.literal(padding)} "
@@ -199,23 +189,34 @@ class ArgumentGrammar:
             items = self._rules.define(f"{comma}{item} {items}") + "?" * (place >= low)
         return f'"[" {items} "]"'
 
-    def _raw(self, branch: Branch, closer: str, unlike: list[str]) -> str:
-        """A string with no escapes, and what ends it. They are one lexeme, or the string would swallow its end."""
+    def _raw(self, branch: Branch, closer: str, words: list[str]) -> str:
+        """A string with no escapes, or one of the words, and what ends it."""
         first, *rest = self._markers.pieces(closer)
-        # llguidance takes a marker that does not look special for text as well.
-        ends = [t.spelling for t in self._markers.tokens if not t.special and not re.fullmatch("<.+>", t.spelling)]
-        ends += [closer] if isinstance(first, str) and not rest else []
-        text = self._text(branch) + "".join(f" & ~{_regex(pattern)}" for pattern in unlike)
-        text += "".join(f" & ~(/{_ANY}*/ {quoted(end)} /{_ANY}*/)" for end in ends)
-        if isinstance(first, str):
-            lexeme = self._rules.define(f"({text}) {quoted(first)}", terminal=True)
-            return f"{lexeme} {self._markers.literal(closer[len(first) :])}"
-        may_be_empty = not branch.get("minLength") and "" in branch.get("enum", [""])
-        may_be_empty &= all(one.search("") for one in patterns.compiled(branch.get("patterns", ())).values())
+        spelled = self._markers.spelled(closer)
+        if isinstance(first, str):  # the text and its end are one lexeme, or the text would swallow its end
+            options = " | ".join([self._before(spelled, branch), *map(quoted, words)])
+            lexeme = self._rules.define(f"({options}) {quoted(first)}", terminal=True)
+            return f"{self._rules.define(lexeme, lazy=not rest)} {self._markers.literal(closer[len(first) :])}"
         if not any(branch.get("enum", [1])) or branch.get("maxLength") == 0:
             return self._markers.literal(closer)
-        lexeme = self._rules.define(f"{text} & /{_ANY}+/", terminal=True)
-        return f"{lexeme}{'?' * may_be_empty} {self._markers.literal(closer)}"
+        may_be_empty = not branch.get("minLength") and "" in branch.get("enum", [""])
+        may_be_empty &= all(one.search("") for one in patterns.compiled(branch.get("patterns", ())).values())
+        filled = branch | {"minLength": branch.get("minLength") or 1}  # a lexeme must not be empty
+        # llguidance takes a token that does not look special for text as well.
+        text = self._text(filled) if re.fullmatch("<.+>", spelled) else self._before(spelled, filled)
+        return f"{self._rules.define(text, terminal=True)}{'?' * may_be_empty} {self._markers.literal(closer)}"
+
+    def _before(self, closer: str, branch: Branch) -> str:
+        """Text that holds no closer where it could not end. To exclude one from long text overwhelms the lexer."""
+        without = f" & ~(/{_ANY}*/ {quoted(closer)} /{_ANY}*/)"
+        low, high = branch.get("minLength", 0), branch.get("maxLength")
+        head = low + len(closer)
+        if branch.keys() & {"enum", "patterns"} or (low and high is not None and high <= head):
+            return f"({self._text(branch)}{without})"
+        if not low:
+            return self._text(branch)
+        tail = f"/{_ANY}{{0,{'' if high is None else high - head}}}/"
+        return f"(/{_ANY}{{{low},{head}}}/{without}) | (/{_ANY}{{{head}}}/{without}) {tail}"
 
     @staticmethod
     def _text(branch: Branch) -> str:
@@ -229,8 +230,7 @@ class ArgumentGrammar:
         """JSON, or one of Python's three constants, which many templates write."""
         if branch["type"] not in ("boolean", "null"):
             return self._json(as_schema(branch))
-        values = branch.get("enum", [None] if branch["type"] == "null" else [True, False])
-        return self._rules.choice(quoted(word) for value in values for word in _WORDS[value])
+        return self._rules.choice(map(quoted, _words(branch)))
 
     def _json(self, schema: Schema) -> str:
         document = self._branches.document(schema) | {"x-guidance": JSON_OPTIONS | {"lenient": True}}
@@ -239,6 +239,12 @@ class ArgumentGrammar:
     def _typed(self, schema: Schema) -> list[Branch]:
         branches = self._branches.of(schema)
         return [one | {"type": kind} for one in branches for kind in ([one["type"]] if "type" in one else TYPES)]
+
+
+def _words(branch: Branch) -> list[str]:
+    constants: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
+    values = branch.get("enum", constants[branch["type"]]) if branch["type"] in constants else []
+    return [word for value in values for word in _WORDS[value]]
 
 
 def _count(branch: Branch, thing: str) -> str:

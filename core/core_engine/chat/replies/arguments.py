@@ -5,6 +5,7 @@ import json
 import re
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from core_engine.chat.formats.markers import ANY_MARKER, any_of
@@ -69,9 +70,9 @@ class ArgumentReader:
                 yield from self._value(0)
                 yield from cursor.need(self._end)
             elif stated := lead.groupdict().get("is_string"):
-                yield from self._raw({"string"} if stated == "true" else None)
+                yield from self._raw(key, {"string"} if stated == "true" else None)
             else:
-                yield from self._raw(self._function.types_of(key))
+                yield from self._raw(key, self._function.types_of(key))
 
     def _json(self) -> Reading[None]:
         yield from self._cursor.need(_OBJECT)
@@ -90,7 +91,7 @@ class ArgumentReader:
                 if mark[0] == '"':
                     break
 
-    def _raw(self, types: set[str] | None) -> Reading[None]:
+    def _raw(self, key: str, types: set[str] | None) -> Reading[None]:
         """The text says nothing of its type, so the schema does."""
         yield from self._cursor.take(self._padding)
         if types == {"string"}:
@@ -100,7 +101,10 @@ class ArgumentReader:
         else:
             pieces: list[str] = []
             yield from self._cursor.until(self._raw_end, pieces.append)
-            self._give(_typed(self._syntax.markers.spelled("".join(pieces)), types))
+            text = self._syntax.markers.spelled("".join(pieces))
+            other = _other_than_string(text)
+            is_other = other and not (types and "string" in types and not self._function.takes(key, other))
+            self._give(other if is_other else _dumps(text))
 
     def _value(self, depth: int) -> Reading[None]:
         cursor = self._cursor
@@ -163,18 +167,14 @@ def _unescaped(escape: str) -> str:
     return _ESCAPED.get(escape[1], escape)
 
 
-def _typed(text: str, types: set[str] | None) -> str:
-    """As JSON. Templates write values that are not strings as JSON or as Python does."""
+def _other_than_string(text: str) -> str:
+    """As JSON, or empty if it can only be a string. Templates write other values as JSON or as Python does."""
     for parse in (json.loads, _python):
-        try:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = parse(text)
             written = json.dumps(value, ensure_ascii=False, allow_nan=False)
-            written.encode()
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-        if types is None or "string" not in types or _type_of(value) in types - {"string"}:
-            return _dumps(text) if isinstance(value, str) else written
-    return _dumps(text)
+            return "" if isinstance(value, str) else written.encode().decode()  # a lone surrogate raises
+    return ""
 
 
 def _python(text: str) -> Any:
@@ -182,11 +182,6 @@ def _python(text: str) -> Any:
         raise ValueError
     with warnings.catch_warnings(action="ignore"):
         return ast.literal_eval(text)
-
-
-def _type_of(value: Any) -> str:
-    names = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
-    return names.get(type(value), "string")
 
 
 def _dumps(value: Any) -> str:
