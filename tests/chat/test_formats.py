@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -100,3 +102,8 @@ def test_a_name_that_will_not_do_is_refused(name, complaint):
 
 def test_the_manual_has_every_name():
     assert not [name for kind in ("calls", "reasoning") for name in names_of(kind) if f"`{name}`" not in MANUAL]
+
+
+def test_the_engine_imports_no_grammar_or_schema_library_before_it_needs_one():
+    code = "import sys, core_engine.engine.llm; sys.exit(sorted({'llguidance', 'jsonschema'} & {*sys.modules}) or 0)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -121,3 +121,10 @@ def test_each_beam_follows_its_own_reply(llm):
     beams = {"use_beam_search": True, "temperature": 0, "n": 2, "thinking_token_budget": 2}
     for output in replies(llm, TOOLS, "required", **beams):
         assert json.loads(output.message["tool_calls"][0]["function"]["arguments"])["unit"] in "CF"
+
+
+@pytest.mark.parametrize("endless", [{"ignore_eos": True}, {"min_tokens": 150}])
+def test_a_chosen_call_is_whole_where_the_reply_may_not_end(llm, endless):
+    bias = dict.fromkeys(ids_of(llm, "<tool_call>"), 100)
+    for output in replies(llm, TOOLS, logit_bias=bias, max_tokens=150, **endless):
+        assert json.loads(output.message["tool_calls"][0]["function"]["arguments"])["unit"] in "CF"

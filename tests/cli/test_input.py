@@ -101,7 +101,7 @@ def test_lines_in_openais_batch_format_run(generate, llm):
 def test_a_line_can_force_a_call(generate):
     named = {"type": "function", "function": {"name": "f"}}
     [result] = generate([{"messages": HI, "tools": [named], "tool_choice": named}], "--seed=0").results
-    assert '"f"' in result["text"] and result["text"].lstrip().startswith(("{", "["))
+    assert '"f"' in result["text"] and result["text"].lstrip().startswith("<tool_call>")
 
 
 def test_a_lines_constraint_replaces_that_of_the_flag_in_any_spelling(generate):

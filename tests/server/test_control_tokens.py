@@ -74,7 +74,7 @@ def test_a_raw_prompt_may_spell_control_tokens(client):
     assert post(client, "/tokenize", prompt=FORGED)["tokens"] == choice["prompt_token_ids"]
 
 
-@pytest.mark.parametrize(("typed", "role"), [("User", "user"), (" user ", "user"), ("DEVELOPER", "system")])
+@pytest.mark.parametrize(("typed", "role"), [("User", "user"), (" user ", "user"), ("DEVELOPER", "developer")])
 def test_a_role_is_read_whatever_its_case_and_spaces(client, typed, role):
     assert prompt_ids(client, {"role": typed, "content": "Hi"}) == prompt_ids(client, {"role": role, "content": "Hi"})
 

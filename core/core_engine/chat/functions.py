@@ -6,13 +6,15 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from core_engine.contracts.errors import RequestError
 from core_engine.schemas.branches import Branches
-from core_engine.schemas.check import SchemaCheck
 from core_engine.schemas.enforced import grammar_schema
 from core_engine.schemas.plain import COMPOSING, PlainSchema, Schema, plain_schema, require_keywords
+
+if TYPE_CHECKING:
+    from core_engine.schemas.check import SchemaCheck
 
 ANY_OBJECT = {"type": "object"}
 
@@ -64,7 +66,7 @@ class Function:
 
     def takes(self, key: str, value: str) -> bool:
         """Whether this JSON fits the argument."""
-        return not SchemaCheck(plain_schema(self._branches.document(self._member(key)))).miss(value.encode())
+        return not self._checker(plain_schema(self._branches.document(self._member(key)))).miss(value.encode())
 
     def _member(self, key: str) -> Schema:
         branches = self._branches
@@ -83,8 +85,13 @@ class Function:
 
     @cached_property
     def _check(self) -> SchemaCheck:
+        return self._checker(self.schema)
+
+    def _checker(self, schema: PlainSchema) -> SchemaCheck:
+        from core_engine.schemas.check import SchemaCheck
+
         try:
-            return SchemaCheck(self.schema)
+            return SchemaCheck(schema)
         except ValueError as error:
             raise RequestError(f"the parameters of {self.name!r} cannot be enforced: {error}") from error
 

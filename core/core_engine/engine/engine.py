@@ -119,6 +119,7 @@ class Engine:
                 "the engine with a larger max_model_len and a cache that holds it"
             )
         encode = partial(self.prompts.encode, add_special_tokens=False)
+        endings = self._eos_token_ids.union(plan.end_ids if plan else ())
         request = Request(
             id=f"auto-{next(self._numbers)}" if request_id is None else request_id,
             prompt=read.text,
@@ -127,7 +128,8 @@ class Engine:
             max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
             vocab_size=self.model.vocab_size,
-            eos_token_ids=frozenset() if params.ignore_eos else self._eos_token_ids.union(plan.end_ids if plan else ()),
+            eos_token_ids=frozenset() if params.ignore_eos else endings,
+            ignored_eos_ids=endings if params.ignore_eos else frozenset(),
             stop_tokens={self._special_ids[stop]: stop for stop in params.stop or () if stop in self._special_ids},
             bad_words=BadWords(params.bad_words, encode, self.model.vocab_size) if params.bad_words else None,
             cache_salt=read.cache_salt,

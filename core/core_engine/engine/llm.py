@@ -8,7 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from core_engine.chat.messages import Messages
+from core_engine.chat.parser import message_of
 from core_engine.chat.request import ChatRequest, ChatSettings, tool_choice_of
+from core_engine.chat.turn import Chat
 from core_engine.config.aliases import current_names
 from core_engine.config.beam_search import BeamSearchParams, as_sampling_params
 from core_engine.contracts.errors import EngineError, RequestError
@@ -107,9 +109,6 @@ class LLM(Frontend):
 
         Each output's `message` has the reply's reasoning, text and calls apart.
         """
-        from core_engine.chat.parser import message_of
-        from core_engine.chat.turn import Chat
-
         chat = self.engine.chat
         if tool_call_parser or reasoning_parser:
             settings = ChatSettings(tool_call_parser=tool_call_parser, reasoning_parser=reasoning_parser)
@@ -132,23 +131,23 @@ class LLM(Frontend):
             self.engine.prompts.from_chat(turn.prompt, truncating=turn.params.truncate_prompt_tokens is not None)
             for turn in turns
         ]
-        results: list[Any]
+        results: list[RequestOutput | None]
         errors: dict[int, EngineError] = {}
         try:
-            results = self.generate(prompts, [turn.params for turn in turns], use_tqdm, **vllm_names)
+            results = [*self.generate(prompts, [turn.params for turn in turns], use_tqdm, **vllm_names)]
         except EngineError as error:
             if not getattr(error, "results", None):
                 raise
             results, errors = list(error.results), dict(error.errors)
         for index, turn in enumerate(turns):
             try:
-                for output in results[index].outputs if results[index] else ():
+                for output in result.outputs if (result := results[index]) else ():
                     output.message = message_of(turn.parser().feed(output))
             except RequestError as error:
                 results[index], errors[index] = None, error
         if errors:
             raise _batch_error(results, errors)
-        return results
+        return [result for result in results if result]
 
 
 def _batch_error(results: list[RequestOutput | None], errors: dict[int, EngineError]) -> EngineError:

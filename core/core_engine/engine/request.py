@@ -31,6 +31,7 @@ class Request:
     vocab_size: int
     eos_token_ids: frozenset[int]
     """Empty with `ignore_eos`."""
+    ignored_eos_ids: frozenset[int] = frozenset()
     stop_tokens: Mapping[int, str] = field(default_factory=dict)
     """The stop strings that are special tokens, which the text may lack."""
     bad_words: BadWords | None = None

@@ -5,8 +5,6 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from llguidance import regex_to_lark
-
 from core_engine.chat.formats.description import CallFormat
 from core_engine.chat.formats.markers import Markers, quoted
 from core_engine.schemas import patterns
@@ -252,6 +250,8 @@ def _count(branch: Branch, thing: str) -> str:
 
 
 def _regex(pattern: str) -> str:
+    from llguidance import regex_to_lark
+
     return f"/{regex_to_lark(pattern, use_ascii='') or '(?:)'}/"
 
 

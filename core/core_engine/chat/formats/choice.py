@@ -96,7 +96,7 @@ def _seen(candidates: Iterable[Format], template: str) -> Format | None:
 def _sample(render: Render, template: str) -> str | None:
     """A turn with one call, as the template writes it."""
     call = {"id": "sample123", "function": {"name": "sample_tool", "arguments": _ARGUMENTS}}
-    asked = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "tool_calls": [call]}]
+    asked: list[dict[str, Any]] = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "tool_calls": [call]}]
     try:
         return render(asked, [_TOOL] if takes_tools(template) else []).rpartition(_QUESTION)[2]
     except RequestError:

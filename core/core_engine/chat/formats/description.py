@@ -144,19 +144,20 @@ def _each(kind: type[Format], tables: Any) -> tuple[Format, ...]:
 def _one(kind: type[Format], table: Any) -> Format:
     if not isinstance(table, dict):
         raise ValueError("calls and reasoning must be tables")
-    keys = {field.name: field for field in fields(kind)}
+    keys = {field.name: field.type for field in fields(kind)}
     values: dict[str, Any] = {}
     for key, value in table.items():
         if key not in keys:
             raise ValueError(f"there is no key {key!r}; there are {', '.join(keys)}")
-        if (needed := keys[key].type) in (str, bool):
-            values[key], fits = value, type(value) is needed
+        if (needed := keys[key]) in (str, bool):
+            values[key] = value
+            fits = type(value) is needed
         else:
             values[key] = tuple(value) if isinstance(value, list) else (value,)
             fits = {*map(type, values[key])} <= {str}
         if not fits:
             raise ValueError(f"{key} must be {'true or false' if needed is bool else 'text'}, not {value!r:.60}")
-    if missing := [key for key, field in keys.items() if field.default is MISSING and key not in table]:
+    if missing := [field.name for field in fields(kind) if field.default is MISSING and field.name not in table]:
         raise ValueError(f"the key {missing[0]!r} is missing")
     return kind(**values)
 

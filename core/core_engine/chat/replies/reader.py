@@ -23,7 +23,8 @@ class FormatReader:
         self._arguments: list[str] = []
 
     def feed(self, marked: str, *, last: bool) -> list[Event]:
-        self._events = events = []
+        events: list[Event] = []
+        self._events = events
         splitter = self._splitter
         while True:
             if self._calls is None:

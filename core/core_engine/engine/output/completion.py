@@ -96,6 +96,8 @@ class Completion:
             self.finish("length")
         elif reply and left and (masks := reply.masks_after(left, self.masks)) is not self.masks:
             self.masks = masks
+        elif token_id in request.ignored_eos_ids and reply and reply.in_calls:  # their grammar has ended
+            self.masks = None
         elif self.masks:
             self.masks.accept(token_id)
 
@@ -164,5 +166,5 @@ class Completion:
             cumulative_logprob=None if request.draw_settings.num_logprobs is None else self.cumulative_logprob,
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
-            notes=self.reply and ReplyNotes(self.markers, self.reply.reasoning_tokens, self._is_cut_short),
+            notes=ReplyNotes(self.markers, self.reply.reasoning_tokens, self._is_cut_short) if self.reply else None,
         )

@@ -57,6 +57,9 @@ class Reply:
 
     def add(self, marked: str, width: int) -> Part | None:
         """Takes a token that adds `width` characters to the text. If it ends a part, gives that part."""
+        if self._has_text and not self._splitter.syntax.calls:  # no other part can follow
+            self.answer_length += width
+            return None
         splitter, was_forced = self._splitter, self.forced_token is not None
         before = splitter.part
         self._written = "".join(one.text for one in splitter.feed(marked) if isinstance(one, Text))
