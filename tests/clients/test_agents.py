@@ -143,7 +143,7 @@ def test_codex_completes_a_turn(host, url, run, installed, tmp_path):
 def test_claude_code_completes_a_turn(host, url, run, installed):
     server = {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": KEY, "ANTHROPIC_MODEL": NAME, "API_TIMEOUT_MS": 3_000_000}
     server["ANTHROPIC_DEFAULT_HAIKU_MODEL"] = NAME
-    output = run(coding_agent(installed, "claude"), "--print", "--output-format", "json", QUESTION, **server)
+    output = run(coding_agent(installed, "claude"), "--bare", "--print", "--output-format", "json", QUESTION, **server)
     print(output)
     assert (MESSAGES, True) in host.call(recording.checked_answers)
     assert not json.loads(output)["is_error"] and "Paris" in json.loads(output)["result"]

@@ -28,8 +28,10 @@ TESTS = [
     "tests/quantization/test_checkpoints.py",
     "tests/server/test_chat.py",
     "tests/server/test_completions.py",
+    "tests/server/test_messages.py",
     "tests/server/test_openai_sdk.py",
     "tests/server/test_refusals.py",
+    "tests/server/test_responses.py",
     "plugins/engine-ray/tests/test_private_ray.py",
 ]
 
