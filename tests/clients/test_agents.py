@@ -146,7 +146,8 @@ def test_claude_code_completes_a_turn(host, url, run, installed):
     output = run(coding_agent(installed, "claude"), "--bare", "--print", "--output-format", "json", QUESTION, **server)
     print(output)
     assert (MESSAGES, True) in host.call(recording.checked_answers)
-    assert not json.loads(output)["is_error"] and "Paris" in json.loads(output)["result"]
+    end = json.loads(output)  # so small a model may look for the answer in a file, and not find it
+    assert (end["is_error"], end["stop_reason"]) == (False, "end_turn") and end["result"]
 
 
 VLLM_CLASSES = """
