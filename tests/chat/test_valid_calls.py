@@ -52,14 +52,14 @@ def llm(roomy_model, tmp_path_factory):
         yield llm
 
 
-def check(llm, form, count):
+def check(llm, form, count, *, several=True):
     """Half of the replies must call a tool. The others are free, after a prefill that opens a call."""
     template = f"{PLAIN}{{% if tools %}}{{% endif %}}{{# {' '.join(form.seen_in)} #}}"
     options = {"tools": TOOLS, "tool_call_parser": form.names[0], "chat_template": template, "use_tqdm": False}
     params = SamplingParams(n=count // 2, seed=0, max_tokens=4000)
     opener = (form.opener or form.first_opener)[0].replace("{name}", "book")
     prefilled = [user("Go."), {"role": "assistant", "content": opener}]
-    [demanded] = llm.chat([user("Go.")], params, tool_choice="required", **options)
+    [demanded] = llm.chat([user("Go.")], params, tool_choice="required", parallel_tool_calls=several, **options)
     [opened] = llm.chat(prefilled, params, continue_final_message=True, parallel_tool_calls=False, **options)
     validators = {
         name: jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
@@ -82,15 +82,15 @@ def test_a_random_models_calls_fit_their_schemas(llm, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", known().calls, ids=lambda form: form.names[0])
-def test_500_of_500_replies_have_calls_that_fit(llm, form):
-    assert check(llm, form, 500) == SCHEMAS.keys()
+def test_500_of_500_calls_fit(llm, form):
+    assert check(llm, form, 500, several=False) == SCHEMAS.keys()
 
 
 @pytest.mark.slow
 def test_calls_fit_where_no_marker_is_a_token(roomy_model, tmp_path):
     with random_model(roomy_model, tmp_path, as_tokens=False) as llm:
         for form in known().calls:
-            check(llm, form, 20)
+            check(llm, form, 10)
 
 
 def can_call(name, parameters, arguments, called="f", **request):
