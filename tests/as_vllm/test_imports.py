@@ -115,7 +115,7 @@ def test_so_is_a_flag_of_the_server_whether_typed_or_in_a_file(tmp_path, capsys)
     flags = "--response-role assistant --no-allow-credentials --no-enable-log-requests --shutdown-timeout 5"
     args = api_server.parse(["--config", str(config), *flags.split()])
     assert engine_args(**engine_options(args)) == engine_args(model="m", max_model_len=8000)
-    assert (args.enable_log_requests, args.shutdown_timeout) == (False, 5)
+    assert (args.disable_log_requests, args.shutdown_timeout) == (True, 5)
     config.write_text("enable-dbo: true")
     for words in (["--enable-dbo"], ["--config", str(config)]):
         with pytest.raises(SystemExit):

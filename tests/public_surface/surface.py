@@ -112,9 +112,9 @@ def engine_arguments():
     for field in dataclasses.fields(EngineArgs):
         facts = {"required": True} if field.default is dataclasses.MISSING else _default(field.default)
         yield f"core_engine.LLM({field.name})", facts | _facts(choices=list(field.metadata.get("choices", ())))
-    callers = {"LLM": "LLM", "generate": "LLM.generate", "SamplingParams": "SamplingParams"}
     for caller, aliases in ALIASES.items():
-        yield from ((f"core_engine.{callers[caller]}({name})", {}) for name in aliases)
+        owner = f"LLM.{caller}" if caller.islower() else caller
+        yield from ((f"core_engine.{owner}({name})", {}) for name in aliases)
 
 
 def commands():

@@ -78,7 +78,8 @@ def post(client, path, **body):
 def error_of(response, status):
     assert response.status_code == status, response.text
     error = response.json()["error"]
-    assert error.keys() == {"message", "type", "param", "code"}
+    is_anthropics = response.url.path.startswith(MESSAGES)
+    assert error.keys() == {"message", "type", *(() if is_anthropics else ("param", "code"))}
     return error
 
 

@@ -38,7 +38,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def command_parser(name: str) -> argparse.ArgumentParser:
+def command_parser(name: str) -> _Parser:
     module = importlib.import_module(f"core_engine.cli.{name.replace('-', '_')}")
     # Abbreviations would break as soon as a later release adds a flag that begins alike.
     parser = _Parser(f"core-engine {name}", description=(module.__doc__ or "").partition("\n")[0], allow_abbrev=False)

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import socket
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,6 +22,7 @@ _IPV6_HOST = re.compile(r"\[[\da-fA-F:.]+\](:\d+)?")
 _ALWAYS_ON = (
     "enable-auto-tool-choice",
     "disable-fastapi-docs",
+    "enable-log-requests",
     "enable-prompt-tokens-details",
     "enable-tokenizer-info-endpoint",
 )
@@ -62,8 +63,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         default=ServerSettings.shutdown_timeout,
         metavar="SECONDS",
     )
-    flag("enable-log-requests", "Log a line for each request. Default: on.", action=BooleanOptionalAction, default=True)
-    flag("disable-log-requests", SUPPRESS, dest="enable_log_requests", action="store_false")
+    flag("disable-log-requests", "Log no line for each request.", action="store_true")
+    flag("no-enable-log-requests", SUPPRESS, dest="disable_log_requests", action="store_true")
     # vLLM's flags for what this server does anyway.
     for name in _ALWAYS_ON:
         flag(name, SUPPRESS, action="store_true")
@@ -89,7 +90,7 @@ def run(args: Namespace) -> int:
         root_path=f"/{args.root_path.strip('/')}".rstrip("/"),
         tls=tls_context(args),
         shutdown_timeout=args.shutdown_timeout,
-        log_requests=args.enable_log_requests,
+        log_requests=not args.disable_log_requests,
     )
     with claim_port(args.host, args.port) as listener:
         from core_engine.engine.async_llm import AsyncLLM
