@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import time
+from collections.abc import Callable
 from os.path import commonprefix
 from typing import Any
 
@@ -24,15 +25,15 @@ TOOLS = [
 ]
 
 
-def decoding(llm: LLM, rounds: int, batch: int, parser: str | None) -> None:
+def decoding(llm: LLM, rounds: int, batch: int, parser: str | None, clock: Callable[[], float]) -> None:
     """A request for one token takes as long to start, so the difference is the time of decoding."""
 
     def timed(choice: str, max_tokens: int) -> tuple[float, RequestOutput]:
         params = SamplingParams(temperature=0, max_tokens=max_tokens)
         asked = [[{"role": "user", "content": LETTER}]] * batch
-        start = time.perf_counter()
+        start = clock()
         results = llm.chat(asked, params, False, tools=TOOLS, tool_choice=choice, tool_call_parser=parser)
-        return time.perf_counter() - start, results[0]
+        return clock() - start, results[0]
 
     held = "required" if parser else "auto"
     [output] = timed(held, 200)[1].outputs
@@ -73,12 +74,14 @@ def main() -> None:
     parser.add_argument("--tool-call-parser", help="demand a call in this format, in place of the model's own")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cpu-time", action="store_true", help="count the time of all threads, for a busy machine")
     args = parser.parse_args()
-    with LLM(args.model, max_model_len=4096) as llm:
+    clock = time.process_time if args.cpu_time else time.perf_counter
+    with LLM(args.model, max_model_len=4096, kv_cache_memory_bytes=2**29) as llm:
         if args.what == "loop":
             loop(llm, 20)
         else:
-            decoding(llm, args.rounds, args.batch, args.tool_call_parser)
+            decoding(llm, args.rounds, args.batch, args.tool_call_parser, clock)
 
 
 if __name__ == "__main__":

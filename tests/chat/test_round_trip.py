@@ -75,7 +75,7 @@ PASSING = {
     },
     "gemma4": dict.fromkeys(["gemma4", "google-gemma-4-31B-it"], "RT2"),
     "openai": dict.fromkeys(["gptoss", "openai-gpt-oss-120b"], "R1"),
-    "deepseek_v3": {"deepseekv3": "T2"},
+    "deepseek_v3": {"deepseekv3": "T2", "deepseekv3_v3": "T2"},
     "deepseek_v31": {"deepseek-ai-DeepSeek-V3.1": "T2"},
     "deepseek_v32": {"deepseek-ai-DeepSeek-V3.2": "RT2"},
     "deepseek_v4": {"deepseek-ai-DeepSeek-V4": "RT2"},

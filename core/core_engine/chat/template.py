@@ -111,6 +111,8 @@ def _forms(
         for form in _forms_of_calls(template, messages, control, own) if writes_calls(template) else ():
             yield with_guide(form, offered, own), None
         usual = _guarded(with_arguments(messages, as_object), control)
+        if writes_calls(template):  # DeepSeek V3's does so only beside a null content, which transformers drops
+            yield with_guide(calls_as_text(usual, own), offered, own), None
         yield with_guide(results_as_text(calls_as_text(usual, own)), offered, own), None
         return
     filled = list(map(with_every_key, offered))

@@ -70,10 +70,10 @@ class FormatChooser:
         if self._calls:
             calls = _written(self._calls, sample) or _seen(self._calls, template) or self._calls[0]
         elif not own and not (calls := _written(known().calls, sample)) and not (own := _usable(self._own)):
-            if not takes_tools(template):
-                calls = first_named("calls", "hermes")
-            elif sample is None:
+            if sample is None and (takes_tools(template) or writes_calls(template)):
                 calls = _seen(known().calls, template)
+            if not calls and not takes_tools(template):
+                calls = first_named("calls", "hermes")
         reasoning = _seen(self._reasoning or known().reasoning, template) or next(iter(self._reasoning), None)
         if not reasoning and (stated := own or _usable(self._own)):
             reasoning = response_template.reasoning_of(stated)

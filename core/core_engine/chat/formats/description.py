@@ -146,7 +146,8 @@ def _one(kind: type[Format], table: Any) -> Format:
         raise ValueError("calls and reasoning must be tables")
     keys = {field.name: field.type for field in fields(kind)}
     values: dict[str, Any] = {}
-    for key, value in table.items():
+    for key in map(str, table):
+        value = table[key]
         if key not in keys:
             raise ValueError(f"there is no key {key!r}; there are {', '.join(keys)}")
         if (needed := keys[key]) in (str, bool):
