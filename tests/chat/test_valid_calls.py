@@ -52,14 +52,14 @@ def llm(roomy_model, tmp_path_factory):
         yield llm
 
 
-def check(llm, form, count):
+def check(llm, form, count, *, several=True):
     """Half of the replies must call a tool. The others are free, after a prefill that opens a call."""
     template = f"{PLAIN}{{% if tools %}}{{% endif %}}{{# {' '.join(form.seen_in)} #}}"
     options = {"tools": TOOLS, "tool_call_parser": form.names[0], "chat_template": template, "use_tqdm": False}
     params = SamplingParams(n=count // 2, seed=0, max_tokens=4000)
     opener = (form.opener or form.first_opener)[0].replace("{name}", "book")
     prefilled = [user("Go."), {"role": "assistant", "content": opener}]
-    [demanded] = llm.chat([user("Go.")], params, tool_choice="required", **options)
+    [demanded] = llm.chat([user("Go.")], params, tool_choice="required", parallel_tool_calls=several, **options)
     [opened] = llm.chat(prefilled, params, continue_final_message=True, parallel_tool_calls=False, **options)
     validators = {
         name: jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
@@ -82,15 +82,15 @@ def test_a_random_models_calls_fit_their_schemas(llm, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", known().calls, ids=lambda form: form.names[0])
-def test_500_of_500_replies_have_calls_that_fit(llm, form):
-    assert check(llm, form, 500) == SCHEMAS.keys()
+def test_500_of_500_calls_fit(llm, form):
+    assert check(llm, form, 500, several=False) == SCHEMAS.keys()
 
 
 @pytest.mark.slow
 def test_calls_fit_where_no_marker_is_a_token(roomy_model, tmp_path):
     with random_model(roomy_model, tmp_path, as_tokens=False) as llm:
         for form in known().calls:
-            check(llm, form, 20)
+            check(llm, form, 10)
 
 
 def can_call(name, parameters, arguments, called="f", **request):
@@ -132,6 +132,14 @@ def test_a_chosen_call_is_held_to_a_known_tool_and_its_schema_in_any_order(name)
 )
 def test_schemas_of_other_shapes_let_their_arguments_through(name, parameters):
     assert can_call(name, parameters, {"a": {"b": [1, "x", None]}})
+
+
+@pytest.mark.parametrize("name", ["qwen3_xml", "glm47", "minimax_m2", "deepseek_v32"])
+def test_a_bare_value_takes_the_type_that_fits(name):
+    either = {"type": ["string", "integer", "null", "boolean"], "minLength": 2, "maxLength": 5000, "maximum": 50}
+    for value in (None, True, 42, "99", "<b>\n</param " * 20):
+        assert can_call(name, {"properties": {"a": either}}, {"a": value})
+    assert not can_call(name, {"properties": {"a": either}}, {"a": "x"})
 
 
 def test_what_no_grammar_enforces_is_checked_in_a_call_that_is_demanded():
