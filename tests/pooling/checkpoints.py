@@ -18,7 +18,7 @@ PAIR_TEMPLATE = (
 )
 
 
-def letter_tokenizer():
+def letter_tokenizer(**options):
     """Each letter is a token."""
     letters = [*SPECIALS, *string.ascii_letters, *(f"##{letter}" for letter in string.ascii_letters)]
     tokenizer = Tokenizer(models.WordPiece({piece: id for id, piece in enumerate(letters)}, unk_token="[UNK]"))
@@ -27,7 +27,7 @@ def letter_tokenizer():
         "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", [("[CLS]", 2), ("[SEP]", 3)]
     )
     names = dict(zip(("unk_token", "pad_token", "cls_token", "sep_token"), SPECIALS, strict=True))
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names, **options)
 
 
 def tiny_model(folder, model_type="bert", labels=None, auto=AutoModel, **settings):

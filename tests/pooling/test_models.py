@@ -108,13 +108,14 @@ def test_a_classifier_gives_what_its_problem_calls_for(tmp_path, model_type, set
     close([one.outputs.probs for one in results], expected)
 
 
-@pytest.mark.parametrize("model_type", ["bert", "xlm-roberta"])
-def test_a_cross_encoder_scores_pairs_and_cuts_them_as_transformers_does(tmp_path, model_type):
-    model = tiny_model(tmp_path, model_type, labels=1)
+@pytest.mark.parametrize(("model_type", "side"), [("bert", "right"), ("xlm-roberta", "left")])
+def test_a_cross_encoder_scores_pairs_and_cuts_them_as_transformers_does(tmp_path, model_type, side):
+    model, tokenizer = tiny_model(tmp_path, model_type, labels=1), letter_tokenizer(truncation_side=side)
+    tokenizer.save_pretrained(tmp_path)
     queries, documents = [*texts(12, seed=1), "a" * 30, "a"], [*texts(12, seed=2), "b" * 30, ""]
     with LLM(tmp_path) as llm:
         results = llm.score(queries, documents, truncate_prompt_tokens=40)
-    encoded = letter_tokenizer()(queries, documents, truncation=True, max_length=40, return_token_type_ids=True)
+    encoded = tokenizer(queries, documents, truncation=True, max_length=40, return_token_type_ids=True)
     assert [one.prompt_token_ids for one in results] == encoded.input_ids
     expected = [
         model(torch.tensor([ids]), token_type_ids=torch.tensor([types]) * (model_type == "bert")).logits[0, 0].sigmoid()
@@ -150,6 +151,17 @@ def test_qwen3s_reranker_scores_by_yes_against_no(tmp_path, tied, told_by):
     close([one.outputs.score for one in results], [row[yes] - row[no] for row in logits])
 
 
+@pytest.mark.parametrize("pooling", ["LAST", "MEAN"])
+def test_a_hybrid_decoder_pools_too(tmp_path, pooling):
+    sizes = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
+    layers = {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 4}
+    model = tiny_model(tmp_path, "qwen3_5_text", **sizes, **layers)
+    with LLM(tmp_path, pooler_config={"pooling_type": pooling}, max_num_batched_tokens=16) as llm:
+        results = llm.embed(TEXTS * 2)
+    pool = (lambda x: x[-1]) if pooling == "LAST" else (lambda x: x.mean(0))
+    close([one.outputs.embedding for one in results], [unit(pool(states(model, one))) for one in results])
+
+
 def test_a_generator_embeds_when_asked_to(tmp_path):
     model = tiny_model(tmp_path, "llama", auto=AutoModelForCausalLM)
     with LLM(tmp_path, runner="pooling") as llm:
@@ -157,6 +169,7 @@ def test_a_generator_embeds_when_asked_to(tmp_path):
     close([one.outputs.embedding for one in results], [unit(states(model.model, one)[-1]) for one in results])
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_same_classes(tmp_path):
     model = tiny_model(tmp_path, "roberta", labels=3)
     with LLM(tmp_path, tensor_parallel_size=2) as llm:

@@ -40,6 +40,7 @@ def run(args: Namespace) -> int:
     sampling, settings = sampling_options(args), chat_settings(args)
     opening = [{"role": "system", "content": args.system}] if args.system else []
     with LLM(**engine_options(args)) as llm:
+        llm.engine.require_generator()
         chat = Chat(llm.engine.tokenizer, settings)
         params = llm.engine.sampling_defaults.params(**{"max_tokens": None} | sampling)
         # A missing template or a bad flag is reported before the user has typed anything.

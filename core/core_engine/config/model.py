@@ -65,10 +65,13 @@ class ModelDescription:
         return min(self.max_positions, (self.pooler and self.pooler.text.max_length) or self.max_positions)
 
     @property
+    def is_encoder(self) -> bool:
+        return isinstance(self.spec, ModelSpec) and self.spec.encoder
+
+    @property
     def takes_inputs_whole(self) -> bool:
         """Each is one span, since its tokens see each other or are pooled together."""
-        is_encoder = isinstance(self.spec, ModelSpec) and self.spec.encoder
-        return self.pooler is not None and (is_encoder or self.pooler.modes != ("lasttoken",))
+        return self.pooler is not None and (self.is_encoder or self.pooler.modes != ("lasttoken",))
 
     @cached_property
     def cache_groups(self) -> tuple[CacheGroup, ...]:

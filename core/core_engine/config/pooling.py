@@ -18,7 +18,7 @@ class PoolingParams:
     use_activation: bool | None = None
     """False gives a classifier's logits, and an embedding that is not normalized."""
     truncate_prompt_tokens: int | None = None
-    """Cut the end off an input that has more tokens than this, or with -1 than `max_model_len`."""
+    """Cut an input that has more tokens than this, or with -1 than `max_model_len`."""
     prompt_name: str | None = None
     """Which of the checkpoint's prompts goes before the text, such as "query"."""
 

@@ -61,6 +61,10 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
         download_dir=args.download_dir,
     )
     if model.takes_inputs_whole:
+        if not model.is_encoder and any(group.cache.bidirectional for group in model.cache_groups):
+            raise ConfigError(
+                f"'{model.source}' can pool only its last token; set pooling_type to LAST in pooler_config"
+            )
         return replace(model, spec=replace(model.spec, longest_span=args.max_model_len or model.default_length))
     return model
 

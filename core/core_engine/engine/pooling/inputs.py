@@ -17,6 +17,7 @@ from core_engine.contracts.errors import RequestError
 from core_engine.contracts.model.spec import ModelSpec
 from core_engine.engine.prompts import Prompt, PromptInput, Prompts, check_unicode
 
+_KEYS = ("prompt", "prompt_token_ids", "token_type_ids", "cache_salt")
 _PAIR_ROLES = ("query", "document")
 
 
@@ -42,7 +43,7 @@ class PoolingInputs:
         self, model: ModelDescription, pooler: Pooler, prompts: Prompts, chat: Chat, max_model_len: int
     ) -> None:
         self._format, self._prompts, self._max_model_len = pooler.text, prompts, max_model_len
-        self._chat = chat
+        self._chat, self._keeps_end = chat, prompts.tokenizer.truncation_side == "left"
         self._padding_id, self._tokenizer = pooler.padding_id, prompts.tokenizer
         added = model.spec.added_embeddings if isinstance(model.spec, ModelSpec) else None
         self._type_count, self._vocab_size = added.type_count if added else 1, model.vocab_size
@@ -54,6 +55,8 @@ class PoolingInputs:
         keep = params.truncate_prompt_tokens
         prefix = self._format.prompts[params.prompt_name] if params.prompt_name is not None else ""
         given = {"prompt": given} if isinstance(given, str) else given
+        if isinstance(given, Mapping) and (keys := [k for k in given if k not in _KEYS and given[k] is not None]):
+            raise RequestError(f"an input has no key {keys[0]!r}; it takes {', '.join(_KEYS)}")
         if isinstance(given, Pair):
             texts = [given.query, given.document]
             read = replace(self._from_texts(texts, prefix, keep, given.chat_template), cache_salt=given.cache_salt)
@@ -73,7 +76,7 @@ class PoolingInputs:
         if len(ids) > self._max_model_len:
             raise RequestError(
                 f"the input has {len(ids)} tokens, and max_model_len is {self._max_model_len}; shorten it, or set "
-                "truncate_prompt_tokens to -1 to have its end cut off"
+                "truncate_prompt_tokens to -1 to have it cut"
             )
         return replace(read, token_ids=ids, token_types=read.token_types if self._type_count > 1 else None)
 
@@ -85,7 +88,8 @@ class PoolingInputs:
             types = token_ids("token_type_ids", types, self._type_count)
             if len(types) != len(read.token_ids):
                 raise RequestError("token_type_ids must be as long as prompt_token_ids")
-        return PoolingInput(read.text, read.token_ids[:keep], read.cache_salt, types and types[:keep])
+        kept = slice(-keep, None) if keep and self._keeps_end else slice(keep)
+        return PoolingInput(read.text, read.token_ids[kept], read.cache_salt, types and types[kept])
 
     def _from_texts(self, texts: list[str], prefix: str, keep: int | None, template: str | None = None) -> PoolingInput:
         for text in texts:
@@ -104,7 +108,7 @@ class PoolingInputs:
         )  # fmt: skip
         ids, types = encoded["input_ids"][0], encoded["token_type_ids"][0]
         if keep is not None and len(ids) > keep:
-            kept = _kept(encoded["special_tokens_mask"][0], keep)
+            kept = _kept(encoded["special_tokens_mask"][0], keep, from_end=self._keeps_end)
             ids, types = [ids[index] for index in kept], [types[index] for index in kept]
         return PoolingInput(None, ids, "", types, 0 if self._format.pools_prompt else self._prefix_length(prefix))
 
@@ -127,6 +131,8 @@ class PoolingInputs:
         ids = encode(texts)
         if keep is None or len(ids) <= keep:
             return ids
+        if self._keeps_end:
+            return ids[-keep:]
         ending = len(commonprefix([encode([filler] * len(texts))[::-1] for filler in ("a", "7")]))  # the model reads it
         _require_room(keep, ending)
         return ids[: keep - ending] + ids[len(ids) - ending :]
@@ -136,12 +142,12 @@ class PoolingInputs:
         return len(ids) - bool(ids and ids[-1] in self._tokenizer.all_special_ids)
 
 
-def _kept(is_special: list[int], keep: int) -> list[int]:
-    """The places of the special tokens, and of the start of each text. Of two texts the longer is cut first."""
+def _kept(is_special: list[int], keep: int, *, from_end: bool) -> list[int]:
+    """The places of the special tokens, and of what is left of each text. Of two texts the longer is cut first."""
     specials = [place for place, special in enumerate(is_special) if special]
     _require_room(keep, len(specials))
     runs = groupby(range(len(is_special)), key=is_special.__getitem__)
-    *shorter, longest = sorted((list(places) for special, places in runs if not special), key=len)
+    *shorter, longest = sorted((sorted(places, reverse=from_end) for special, places in runs if not special), key=len)
     room = keep - len(specials)
     kept = [place for text in shorter for place in text[: room // 2]]
     return sorted(specials + kept + longest[: room - len(kept)])

@@ -41,7 +41,7 @@ class PoolingRequest(QueuedRequest):
         "stream": Unsupported("the answer comes whole", (False,)),
         "task": _PROMPT,
         "truncate": _CUT,
-        "truncation_side": Unsupported("an input's end is what is cut off", ("right",)),
+        "truncation_side": Unsupported("the checkpoint's tokenizer says which side is cut"),
     }
     harmless: ClassVar[frozenset[str]] = frozenset(("priority", "mm_processor_kwargs", "media_io_kwargs"))
 
