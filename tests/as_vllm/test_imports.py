@@ -63,7 +63,7 @@ def test_probes_find_a_version_that_lighteval_accepts_and_only_the_modules_that_
     ("source", "lacking"),
     [
         ("import vllm.model_executor.layers", "vllm.model_executor"),
-        ("from vllm import PoolingParams", "vllm.PoolingParams"),
+        ("from vllm import ModelRegistry", "vllm.ModelRegistry"),
         ("from vllm.utils import FlexibleArgumentParser", "vllm.utils.FlexibleArgumentParser"),
         ("import vllm; vllm.LLMEngine", "vllm.LLMEngine"),
         ("from vllm.lora.request import LoRARequest; LoRARequest('name', 1, 'path')", "LoRARequest"),
