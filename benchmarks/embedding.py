@@ -39,7 +39,9 @@ def fused_graph(bert: Any) -> bytes:
     """In ONNX Runtime's own fused operators for BERT, so that its speed does not hang on what an exporter leaves."""
     from onnx import TensorProto, helper, numpy_helper
 
-    nodes, constants, eps = [], [], {"epsilon": bert.config.layer_norm_eps}
+    nodes: list[Any] = []
+    constants: list[Any] = []
+    eps = {"epsilon": bert.config.layer_norm_eps}
 
     def node(kind: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> list[str]:
         names = [one if isinstance(one, str) else f"weight{len(nodes)}.{place}" for place, one in enumerate(inputs)]
@@ -65,7 +67,8 @@ def fused_graph(bert: Any) -> bytes:
         [mixed] = node("Attention", x, weight, bias, lengths, num_heads=bert.config.num_attention_heads)
         [x] = add_and_norm(mixed, x, layer.attention.output)
         up = layer.intermediate.dense
-        [x] = add_and_norm(*node("BiasGelu", *node("MatMul", x, up.weight.T), up.bias), x, layer.output)
+        [inner] = node("BiasGelu", *node("MatMul", x, up.weight.T), up.bias)
+        [x] = add_and_norm(inner, x, layer.output)
 
     inputs = [
         helper.make_tensor_value_info(n, TensorProto.INT32, ["texts", "tokens"]) for n in ("ids", "types", "mask")

@@ -210,15 +210,15 @@ class LLM(Frontend):
             vars(interrupt).update(results=read(results))
             raise
         if errors:
-            raise _batch_error(read(results), errors, len(requests))
+            raise _batch_error(read(results), errors)
         return read(results)
 
 
-def _batch_error(results: list[Any], errors: dict[int, EngineError], count: int) -> EngineError:
+def _batch_error(results: list[Any], errors: dict[int, EngineError]) -> EngineError:
     """A new one, because requests of several callers may have ended with the same error."""
     index = min(errors)
     message = str(errors[index])
-    if count > 1:
+    if len(results) > 1:
         finished = sum(result is not None for result in results)
         message = (
             f"prompts[{index}]: {message}\n{finished} of {len(results)} finished, and are in this error's `results`"

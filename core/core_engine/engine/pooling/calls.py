@@ -106,7 +106,7 @@ class PoolingCalls:
     ) -> Call[ScoringOutput]:
         """Each side gets the checkpoint's prompt for it, if there is one."""
         checked, stated = settled(params, self.pooler, self._engine.max_model_len), self.pooler.text.prompts
-        asked = params and params.prompt_name
+        asked = params.prompt_name if params else None
 
         def side(name: str, texts: list[Any], *prompts: str | None) -> list[Request]:
             prompt = next((one for one in prompts if one in stated), None)
