@@ -45,7 +45,8 @@ def images_by_place(messages: Any) -> dict[str, Any]:
 
 def _source(part: Mapping[str, Any], number: int) -> Any:
     keys = _SOURCES[part["type"]]
-    image, detail = next((part[key] for key in keys if part.get(key) is not None), None), part.get("detail")
+    image: Any = next((part[key] for key in keys if part.get(key) is not None), None)
+    detail = part.get("detail")
     if isinstance(image, Mapping):
         image, detail = image.get("url"), image.get("detail")
     if image is None:

@@ -25,7 +25,7 @@ def vision(spec: ArchitectureSpec) -> Vision | None:
 def _process(processor: Any, side: int, row: int, line_end: str, image_end: str, image: Any) -> ProcessedImage:
     inputs = dict(processor(image, return_tensors="np"))
     height, width = inputs["image_sizes"][0] // side
-    lines = [*[row] * width, line_end] * height
+    lines: list[int | str] = [*[row] * width, line_end] * height
     return ProcessedImage(text=[*lines[:-1], image_end], inputs=inputs)
 
 
