@@ -56,6 +56,22 @@ def test_a_cmyk_photo_keeps_its_colours():
     assert_looks_like(saved(scene().convert("CMYK"), "JPEG", quality=95), scene())
 
 
+def test_a_cmyk_photos_own_profile_says_what_its_inks_look_like():
+    ramp = bytes(range(256))
+    corners = bytes([255, 128, 128]) + bytes([128, 128, 128]) * 15  # in Lab: paper is white, and any ink mid grey
+    table = (
+        b"mft1"
+        + struct.pack(">4x4B9i", 4, 3, 2, 0, *np.eye(3, dtype=int).ravel() << 16)
+        + ramp * 4
+        + corners
+        + ramp * 3
+    )
+    header = struct.pack(">I4xI4s4s4s12x4s88x", 144 + len(table), 0x02100000, b"prtr", b"CMYK", b"Lab ", b"acsp")
+    profile = header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+    cyan = Image.new("CMYK", (8, 8), (255, 0, 0, 0))
+    assert_looks_like(saved(cyan, "JPEG", icc_profile=profile), Image.new("RGB", (8, 8), (119, 119, 119)))
+
+
 def test_a_photo_with_a_second_picture_inside_is_its_first():
     file = saved(scene(), "MPO", save_all=True, append_images=[noise(64, 32)], quality=95, subsampling=0)
     assert_looks_like(file, scene())
