@@ -58,7 +58,7 @@ def test_a_cmyk_photo_keeps_its_colours():
 
 def test_a_cmyk_photos_own_profile_says_what_its_inks_look_like():
     ramp = bytes(range(256))
-    corners = bytes([255, 128, 128]) + bytes([128, 128, 128]) * 15  # in Lab: paper is white, and any ink mid grey
+    corners = bytes([255, 128, 128]) + bytes([128, 128, 128]) * 14 + bytes([0, 128, 128])  # Lab: white, greys, black
     table = (
         b"mft1"
         + struct.pack(">4x4B9i", 4, 3, 2, 0, *np.eye(3, dtype=int).ravel() << 16)

@@ -49,6 +49,7 @@ UNSUPPORTED = {
     "image_data": ([{"id": 1, "data": "AAAA"}], []),
     "images": (["AAAA"], []),
     "multi_modal_data": ({"image": "AAAA"}, {}),
+    "media_io_kwargs": ({"image": {"rgba_background_color": [0, 0, 0]}}, {}),
     "mm_processor_kwargs": ({"max_pixels": 1}, {}),
     "lora": ([{"id": 0, "scale": 1}], []),
     "min_keep": (5, 0),

@@ -59,6 +59,7 @@ UNSUPPORTED: Mapping[str, Unsupported] = {
     "grammar_triggers": Unsupported("a grammar rules from the first token"),
     **dict.fromkeys(("image_data", "images", "multi_modal_data"), Unsupported("put images into a message's content")),
     "mm_processor_kwargs": Unsupported("start the server with --mm-processor-kwargs"),
+    "media_io_kwargs": Unsupported("what is transparent in an image is read as white; flatten it first"),
     "lora": _ADAPTER,
     "min_keep": Unsupported(_OTHER_SAMPLER, (0, 1)),
     "mirostat": Unsupported(_OTHER_SAMPLER, (0,)),
@@ -118,7 +119,7 @@ HARMLESS = frozenset(
         *("speculative.n_max", "speculative.n_min", "speculative.p_min", "speculative.type"),
         *("speculative.ngram_min_hits", "speculative.ngram_size_m", "speculative.ngram_size_n"),
         # Details of something that is refused, or that never happens here.
-        *("media_io_kwargs", "mm_payload", "mm_processor_kwargs", "return_mm_kwargs", "routed_experts_prompt_start"),
+        *("mm_payload", "return_mm_kwargs", "routed_experts_prompt_start"),
         *("adaptive_decay", "dry_allowed_length", "dry_base", "dry_penalty_last_n", "dry_sequence_breakers"),
         *("dynatemp_exponent", "mirostat_eta", "mirostat_tau", "xtc_threshold", "n_discard", "n_keep"),
         *("reasoning_budget_end_tag", "reasoning_budget_end_tags", "reasoning_budget_message"),
