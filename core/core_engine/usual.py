@@ -172,8 +172,15 @@ def image_processor(spec: ArchitectureSpec, name: str, **settings: Any) -> Any:
     """transformers' class of that `name`, with the checkpoint's settings, then the user's, and then these."""
     import transformers
 
-    kind, asked = getattr(transformers, name), spec.processor_kwargs or {}
-    if unknown := sorted(asked.keys() - (known := kind.valid_kwargs.__annotations__.keys())):
+    try:
+        kind, asked = getattr(transformers, name), spec.processor_kwargs or {}
+        known = kind.valid_kwargs.__annotations__.keys()
+    except ImportError as error:  # in older releases some of Pillow's processors import torchvision
+        raise ConfigError(
+            f"{name} of transformers {transformers.__version__} needs a library that is missing\n"
+            "  fix: pip install --upgrade transformers, or run on text alone with --language-model-only"
+        ) from error
+    if unknown := sorted(asked.keys() - known):
         raise ConfigError(f"mm_processor_kwargs has {unknown[0]!r}, and {name} takes {', '.join(sorted(known))}")
     try:
         return kind.from_dict({**(spec.processor or {})["image_processor"], **asked, **settings})

@@ -1,7 +1,8 @@
 import functools
 
 import pytest
-from transformers import CONFIG_MAPPING
+import transformers
+from packaging.version import Version
 
 from tests.images.families import FAMILIES, build
 
@@ -10,8 +11,13 @@ from tests.images.families import FAMILIES, build
 def checkpoint(tmp_path_factory):
     @functools.cache
     def get(name):
-        if FAMILIES[name].model_type not in CONFIG_MAPPING:
+        if FAMILIES[name].model_type not in transformers.CONFIG_MAPPING:
             pytest.skip("this release of transformers lacks the architecture")
-        return build(name, tmp_path_factory.mktemp(name.replace(":", "-")))
+        try:
+            return build(name, tmp_path_factory.mktemp(name.replace(":", "-")))
+        except ImportError as error:
+            if "torchvision" not in str(error).lower() or Version(transformers.__version__) >= Version("5.27"):
+                raise
+            pytest.skip("in this release of transformers, the family's processor needs torchvision")
 
     return get
