@@ -23,10 +23,10 @@ def report(name: str, answer: Callable[[Any], object]) -> None:
     picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(768, 1024, 3), dtype=np.uint8))
     seconds = []
     for question in QUESTIONS:
-        start = time.perf_counter()
+        start, start_cpu = time.perf_counter(), time.process_time()
         answer([{"role": "user", "content": [{"type": "image", "image": picture}, {"type": "text", "text": question}]}])
-        seconds.append(time.perf_counter() - start)
-    print(f"{name}: first question {seconds[0]:.2f} s, second {seconds[1]:.2f} s", flush=True)
+        seconds.append(f"{time.perf_counter() - start:.2f} s ({time.process_time() - start_cpu:.2f} s of CPU)")
+    print(f"{name}: first question {seconds[0]}, second {seconds[1]}", flush=True)
 
 
 def main() -> None:
