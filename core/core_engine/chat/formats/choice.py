@@ -70,10 +70,10 @@ class FormatChooser:
         if self._calls:
             calls = _written(self._calls, sample) or _seen(self._calls, template) or self._calls[0]
         elif not own and not (calls := _written(known().calls, sample)) and not (own := _usable(self._own)):
-            if not takes_tools(template):
-                calls = first_named("calls", "hermes")
-            elif sample is None:
+            if sample is None and (takes_tools(template) or writes_calls(template)):
                 calls = _seen(known().calls, template)
+            if not calls and not takes_tools(template):
+                calls = first_named("calls", "hermes")
         reasoning = _seen(self._reasoning or known().reasoning, template) or next(iter(self._reasoning), None)
         if not reasoning and (stated := own or _usable(self._own)):
             reasoning = response_template.reasoning_of(stated)
@@ -96,7 +96,7 @@ def _seen(candidates: Iterable[Format], template: str) -> Format | None:
 def _sample(render: Render, template: str) -> str | None:
     """A turn with one call, as the template writes it."""
     call = {"id": "sample123", "function": {"name": "sample_tool", "arguments": _ARGUMENTS}}
-    asked = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "tool_calls": [call]}]
+    asked: list[dict[str, Any]] = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "tool_calls": [call]}]
     try:
         return render(asked, [_TOOL] if takes_tools(template) else []).rpartition(_QUESTION)[2]
     except RequestError:
