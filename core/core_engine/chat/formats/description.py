@@ -134,7 +134,7 @@ def _read(path: Path) -> Formats:
         raise ConfigError(f"cannot read a reply format from {path}: {error}") from error
 
 
-Format = TypeVar("Format", ReasoningFormat, CallFormat)
+Format = TypeVar("Format", bound=ReasoningFormat | CallFormat)
 
 
 def _each(kind: type[Format], tables: Any) -> tuple[Format, ...]:
@@ -146,8 +146,7 @@ def _one(kind: type[Format], table: Any) -> Format:
         raise ValueError("calls and reasoning must be tables")
     keys = {field.name: field.type for field in fields(kind)}
     values: dict[str, Any] = {}
-    for key in map(str, table):
-        value = table[key]
+    for key, value in table.items():
         if key not in keys:
             raise ValueError(f"there is no key {key!r}; there are {', '.join(keys)}")
         if (needed := keys[key]) in (str, bool):
