@@ -4,11 +4,13 @@
 
 Each mutation takes a function that the core or a plugin calls, whatever the verdict on that call is now, and changes
 the library's source in memory: one of the call's keywords is renamed, the function goes away under another name, or it
-gets a required argument. The verdict on that very call is counted. No record of tested signatures helps it.
+gets a required argument. The verdict on that very call is counted. The installed release counts as the
+tested one, as in the records that we ship: `mismatched` needs no record, and `changed` does.
 """
 
 import argparse
 import ast
+import gc
 import random
 import re
 from collections import Counter
@@ -19,6 +21,7 @@ from unittest.mock import patch
 
 from core_engine.registry import discover
 from core_engine.registry.drift.package import Package
+from core_engine.registry.drift.record import Record
 from core_engine.registry.drift.survey import Survey
 from core_engine.registry.drift.uses import VERDICTS, Use
 from core_engine.registry.source import module as source_module
@@ -26,6 +29,8 @@ from core_engine.registry.source.files import Finder, ModuleFile, installed_file
 from core_engine.registry.source.names import Definition, Sources
 from core_engine.registry.source.outline import Function, Outline
 from core_engine.registry.source.signatures import constructor_of
+
+FOUND = ("mismatched", "changed")
 
 read, listed = cache(installed_file), cache(installed_modules)
 
@@ -38,16 +43,17 @@ class Mutation:
     finder: Finder
 
 
-def uses_in(package: str, modules: list[str] | None = None, finder: Finder = read) -> list[Use]:
-    found = Package([package], finder, listed)
-    return Survey(found, None).uses(modules or found.modules())
+@cache
+def surveyed(package: str) -> tuple[list[Use], Record]:
+    survey = Survey(Package([package], read, listed), None)
+    return survey.uses(survey.package.modules()), survey.tested
 
 
 def mutations(*, stubs: bool) -> Iterator[Mutation]:
     """One of each kind for each function, and one for each of its keywords."""
     sources, seen = Sources(read), set()
     for package in sorted({"core_engine", *(plugin.package for plugin in discover().plugins)}):
-        for use in uses_in(package):
+        for use in surveyed(package)[0]:
             callee = sources.find(use.target) if use.kind == "call" and use.library != "core_engine" else None
             if isinstance(callee, Definition) and callee.module.is_stub == stubs:
                 for mutation in _mutations_of(use, callee, sources):
@@ -58,7 +64,7 @@ def mutations(*, stubs: bool) -> Iterator[Mutation]:
 
 def _mutations_of(use: Use, callee: Definition, sources: Sources) -> Iterator[Mutation]:
     name, call = callee.node.name, _call_at(use, callee.node.name)
-    if call and name not in callee.module.name.split("."):  # or the module would be renamed with it
+    if call and name not in (*callee.module.name.split("."), "__init__"):  # or the module would be renamed with it
         yield Mutation("function moved", use, name, _renaming(use.library, name))
     function = constructor_of(sources, callee) if callee.is_class else callee
     if not isinstance(function, Definition) or not isinstance(function.node, Function):
@@ -138,10 +144,11 @@ def _editing(function: Definition, edit: Callable[[Function], None]) -> Finder:
 def verdict_on(mutation: Mutation) -> tuple[str, str]:
     """A name that is gone is reported where it is imported, or on the line that calls it."""
     use = mutation.use
-    after = uses_in(top_of(use.module), [use.module], mutation.finder)
+    package = top_of(use.module)
+    after = Survey(Package([package], mutation.finder, listed), surveyed(package)[1]).uses([use.module])
     if mutation.kind == "function moved":
         about = [one for one in after if one.target.endswith(mutation.word) and one.library != top_of(use.module)]
-        after = [one for one in about if one.line == use.line or one.verdict == "mismatched"]
+        after = [one for one in about if one.line == use.line or one.verdict in FOUND]
     else:
         after = [one for one in after if (one.kind, one.line, one.target) == ("call", use.line, use.target)]
     worst = max(after, key=lambda one: VERDICTS.index(one.verdict), default=None)
@@ -155,13 +162,14 @@ def main() -> None:
     parser.add_argument("--stubs", action="store_true", help="Mutate the stubs of compiled functions instead.")
     args = parser.parse_args()
     counts: Counter[tuple[str, str]] = Counter()
+    gc.disable()  # it would walk every parsed file again and again
     with patch.object(source_module, "Outline", cache(Outline)):  # a file that is not mutated is parsed once
         every = list(mutations(stubs=args.stubs))
         chosen = random.Random(args.seed).sample(every, min(args.count, len(every)))
         for mutation in chosen:
             verdict, message = verdict_on(mutation)
             counts[mutation.kind, verdict] += 1
-            if verdict != "mismatched":
+            if verdict not in FOUND:
                 print(f"{verdict}: {mutation.kind}: {mutation.use.target} {mutation.word}: {message}", flush=True)
     print(f"{len(chosen)} of {len(every)} possible, in {', '.join(sorted({one.use.library for one in chosen}))}")
     for (kind, verdict), count in sorted(counts.items()):

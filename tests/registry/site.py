@@ -44,7 +44,8 @@ class Site:
         info = f"{name.replace('-', '_')}-{version}.dist-info"
         metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
         metadata += "".join(f"Requires-Dist: {line}\n" for line in requires)
-        self.write(files | {f"{info}/METADATA": metadata, f"{info}/entry_points.txt": entry_points})
+        about = {"METADATA": metadata, "entry_points.txt": entry_points, "RECORD": "".join(f"{f},,\n" for f in files)}
+        self.write(files | {f"{info}/{file}": text for file, text in about.items()})
 
     def entry_point(self, name, source, files=(), requires=()):
         files = {f"demo_{name}/{file}": text for file, text in {"__init__.py": source, **dict(files)}.items()}

@@ -42,14 +42,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     subjects = [_subject(word) for word in args.distributions]
-    if args.record:
-        if args.against or args.json:
-            raise ConfigError(
-                "--record takes the installed releases and prints no report: leave out --against and --json"
-            )
-        print("\n".join(f"wrote {path}" for subject in subjects for path in write_record(subject)))
-        return 0
+    if args.record and args.json:
+        raise ConfigError("--record prints no report: leave out --json")
     against = [Archive(path) for path in args.against]
+    if args.record:
+        print("\n".join(f"wrote {path}" for subject in subjects for path in write_record(subject, against)))
+        return 0
     environment = Environment([subject.archive for subject in subjects if subject.archive])
     reports = [_report(subject, environment, against) for subject in subjects]
     if args.json:

@@ -61,6 +61,18 @@ SILENT = {
         "def plan(q, k, causal=False, kv=0): pass",
         (0, [], ["plan() has the default causal=False, where acme-kernels 1.0 had True"]),
     ),
+    "swallowed": (
+        "def plan(q, k, causal=True, **kwargs): pass",
+        (0, [], ["plan() no longer names 'kv', as acme-kernels 1.0 did"]),
+    ),
+    "gone from a module that makes names": (
+        "def __getattr__(name): pass",
+        (0, [], ["plan was in acme-kernels 1.0, and is no longer in the source"]),
+    ),
+    "behind a decorator that cannot be read": (
+        "from elsewhere import wrap\n@wrap\ndef plan(q, k, causal=True): pass",
+        (0, [], ["plan() has no keyword 'kv', unlike in acme-kernels 1.0"]),
+    ),
     "a default that is not": ("def plan(q, k, causal=True, kv=9): pass", (0, [], [])),
     "renamed in place": ("def plan(query, key, causal=True, kv=0): pass", (0, [], [])),
     "appended": ("def plan(q, k, causal=True, kv=0, more=1): pass", (0, [], [])),
@@ -82,6 +94,14 @@ def test_without_a_record_the_installed_release_counts_as_tested(site, drift, tm
     site.acme(PLAN)
     release = write_wheel(tmp_path, "acme-kernels", "2.0", {"acme/__init__.py": source})
     assert drift("demo-user", "--against", release) == expected
+
+
+def test_a_release_that_is_not_installed_can_be_recorded(site, drift, tmp_path):
+    release = write_wheel(tmp_path, "acme-kernels", "1.0", {"acme/__init__.py": PLAN})
+    assert main(["drift", "--record", "demo-user", "--against", str(release)]) == 0
+    source, expected = SILENT["inserted"]
+    site.acme(source, version="2.0")
+    assert drift("demo-user") == expected
 
 
 def test_a_record_does_not_judge_a_line_that_now_calls_something_else(site, drift):

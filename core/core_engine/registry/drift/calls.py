@@ -30,6 +30,7 @@ from core_engine.registry.drift.values import (
     class_of,
     is_exact,
 )
+from core_engine.registry.parameters import Parameters
 from core_engine.registry.source.files import top_of
 from core_engine.registry.source.module import Gap, Module
 from core_engine.registry.source.names import Definition
@@ -130,30 +131,40 @@ class CallJudge:
     ) -> Judgement:
         function = callee.function if isinstance(callee, Method) else callee
         found = self._fit(callee, arguments)
-        parameters, changes, now = found.parameters, [], None
+        parameters = found.parameters
         home = parameters.home if parameters and self._package.is_library(parameters.home) else function.module.name
-        if parameters and not parameters.presumed and not arguments.more_positional:
-            passed = parameters.keywords if arguments.more_keywords else {*arguments.keywords, *arguments.possible}
-            now = Tested.of(top_of(home), function.name, parameters, arguments.positional, passed)
-            if tested and tested.function == function.name:
-                found = replace(found, faults=found.faults + tested.shifts(parameters, arguments.positional))
-                changes = tested.changes(now)
+        now = Tested.of(top_of(home), function.name, parameters or Parameters(), arguments)
+        tested = tested if tested and tested.function == function.name else None
+        if tested and parameters and (shifts := tested.shifts(parameters, arguments.positional)):
+            found = (
+                replace(found, suspicions=shifts)
+                if parameters.presumed
+                else replace(found, faults=found.faults + shifts)
+            )
         if function.is_class and self._package.owns(function.module.name):
             for method in unimplemented(self._package, function)[:1]:
                 found, home = (
                     Fit(None, [*found.faults, f"lacks the abstract method {method.name}()"]),
                     method.module.name,
                 )
-        if found.faults:
-            excuse = self._excuse(callee, arguments, call, scope) if may_fail else "perhaps"
-            found = Fit(parameters, doubts=[f"{found.faults[0]}, but it {excuse}"]) if excuse else found
-            found = replace(found, faults=[_written_elsewhere(fault, arguments, call) for fault in found.faults])
-        judgement = replace(Judgement.of(function, found), tested=now)
+        if found.faults and (excuse := self._excuse(callee, arguments, call, scope) if may_fail else "perhaps"):
+            suspicions = [] if GUARDED in excuse else found.faults
+            found = Fit(parameters, doubts=[f"{found.faults[0]}, but it {excuse}"], suspicions=suspicions)
+            tested = tested if suspicions else None
+        found = replace(found, faults=[_written_elsewhere(fault, arguments, call) for fault in found.faults])
+        judgement = replace(Judgement.of(function, found), tested=replace(now, suspect=bool(found.suspicions)))
         if self._package.owns(judgement.module):  # a subclass, or a wrapper that passes its keywords on
             judgement = replace(judgement, module=home)
-        if changes and not found.faults:
-            return replace(judgement, verdict="changed", message=f"{function.name}() {'; '.join(changes)}")
-        return judgement
+        if tested is None or found.faults:
+            return judgement
+        # What source cannot prove still counts for something, if the same source showed nothing of the kind before.
+        changes = [f"{one}, unlike in {tested.release}" for one in found.suspicions if not tested.suspect]
+        changes = changes or (tested.changes(now, arguments.keywords) if parameters else [])
+        return (
+            replace(judgement, verdict="changed", message=f"{function.name}() {'; '.join(changes)}")
+            if changes
+            else judgement
+        )
 
     def _fit(self, callee: Definition | Method, arguments: Arguments) -> Fit:
         sources = self._package.sources

@@ -1,6 +1,7 @@
 """Distributions as sources of modules: installed ones, and archives that stand in for them."""
 
 import json
+import re
 import sys
 from collections.abc import Sequence
 from functools import cached_property
@@ -52,7 +53,7 @@ class Environment:
                 return archive.distribution
         if (namesake := installed_distribution(module)) and installed_path(module):
             return canonicalize_name(namesake.name)
-        return next(map(canonicalize_name, self._providers.get(module, ())), None)
+        return next((canonicalize_name(found.name) for found, tops in self._tops if module in tops), None)
 
     def release(self, module: str) -> str:
         """Such as "torch 2.13.0"."""
@@ -60,8 +61,10 @@ class Environment:
         return f"{distribution} {self.version(distribution)}" if distribution else module
 
     @cached_property
-    def _providers(self) -> dict[str, list[str]]:
-        return dict(metadata.packages_distributions())
+    def _tops(self) -> list[tuple[metadata.Distribution, set[str]]]:
+        """`metadata.packages_distributions` takes a second beside torch, as it makes a path of every file."""
+        listed = ((one, one.read_text("top_level.txt") or one.read_text("RECORD")) for one in metadata.distributions())
+        return [(one, set(re.findall(r"(?m)^(\w+)(?:$|/.*\.py,|\.(?:py|.*so),)", text or ""))) for one, text in listed]
 
     def _archive_with(self, module: str) -> Archive | None:
         return next((a for a in self.archives if any(is_within(module, package) for package in a.packages)), None)

@@ -58,14 +58,14 @@ def examine(
     return _survey(subject, Environment([*against, *environment.archives]), earlier, modules)[0]
 
 
-def write_record(subject: Subject) -> list[Path]:
+def write_record(subject: Subject, against: Sequence[Archive] = ()) -> list[Path]:
     """Into each of an installed distribution's packages."""
     folders = {name: path for name in subject.packages if (path := installed_path(name)) and path.is_dir()}
     if subject.archive or not folders:
         raise ConfigError(
             f"--record writes into a package's folder: install {subject.distribution} as an editable package"
         )
-    uses, tested = _survey(subject, Environment(), None, None)
+    uses, tested = _survey(subject, Environment(against), None, None)
     if fault := next((use for use in uses if use.verdict == "mismatched"), None):
         raise ConfigError(f"nothing is recorded, as a call does not fit: {fault.message} ({fault.place})")
     paths = []
@@ -73,7 +73,7 @@ def write_record(subject: Subject) -> list[Path]:
         paths.append(folder / f"{record.MODULE}.py")
         own = {site: entry for site, entry in tested.items() if is_within(site.partition(":")[0], package)}
         try:
-            paths[-1].write_text(record_text(own))
+            paths[-1].write_text(record_text(own), "utf-8")
         except OSError as error:
             raise ConfigError(f"cannot write {paths[-1]}: {error.strerror}") from error
     return paths

@@ -22,6 +22,8 @@ class Fit:
     faults: list[str] = field(default_factory=list)
     """Why it raises TypeError, as phrases that follow the function's name."""
     doubts: list[str] = field(default_factory=list)
+    suspicions: list[str] = field(default_factory=list)
+    """What would be faults, if source showed everything."""
 
 
 def fit(
@@ -43,7 +45,7 @@ def fit_parameters(parameters: Parameters, arguments: Arguments) -> Fit:
     lenient = parameters.required - may_be_given - {*(parameters.positional if arguments.more_positional else ())}
     faults = replace(parameters, required=lenient).mismatches(arguments.positional, given)
     if parameters.presumed:
-        return Fit(parameters, doubts=["is behind a decorator or metaclass that cannot be read"])
+        return Fit(parameters, doubts=["is behind a decorator or metaclass that cannot be read"], suspicions=faults)
     every = [*given, *sorted(arguments.possible - {*given})]
     doubts = parameters.doubts(every) or parameters.mismatches(arguments.positional, every)
     if arguments.more_keywords or arguments.more_positional:
@@ -64,5 +66,5 @@ def _fit_stub(function: Definition, forms: list[Parameters], arguments: Argument
     if best.faults and (forms[1:] or stub.file.source is not None or top_of(stub.name) in _LOOSE_STUBS):
         unspelt = [word for word in arguments.keywords if not re.search(rf"\b{word}\b", stub.text)]
         if any(form.more_keywords for form in forms) or not set(unspelt) - set(_OTHER_SPELLINGS):
-            return Fit(doubts=["fits none of the forms in its stub, which may be incomplete"])
+            return Fit(doubts=["fits none of the forms in its stub, which may be incomplete"], suspicions=best.faults)
     return best

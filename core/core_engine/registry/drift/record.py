@@ -1,12 +1,12 @@
 """The signatures that a package was tested against, and what has changed in them without breaking a call."""
 
 import ast
-import json
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib.util import decode_source
 
+from core_engine.registry.drift.arguments import Arguments
 from core_engine.registry.drift.uses import Use
 from core_engine.registry.parameters import Parameters
 from core_engine.registry.source.files import top_of
@@ -30,15 +30,32 @@ class Tested:
     function: str = ""
     """What a call reached. Once its site has been edited to call another, the rest no longer applies."""
     positional: list[str] = field(default_factory=list)
+    keywords: list[str] = field(default_factory=list)
+    """Those that the call passes, and that the function named."""
     defaults: dict[str, str] = field(default_factory=dict)
     """Of the parameters that the call leaves out, if they are literals."""
+    suspect: bool = False
+    """The call seemed not to fit, and ran."""
 
     @staticmethod
-    def of(library: str, function: str, parameters: Parameters, positional: int, keywords: Collection[str]) -> "Tested":
-        left_out = parameters.after(positional, keywords)
-        names = {*left_out.positional, *left_out.keywords}
+    def of(library: str, function: str, parameters: Parameters, arguments: Arguments) -> "Tested":
+        passed = parameters.keywords if arguments.more_keywords else {*arguments.keywords, *arguments.possible}
+        left_out = parameters.after(
+            len(parameters.positional) if arguments.more_positional else arguments.positional, passed
+        )
+        names = {*left_out.positional, *left_out.keywords} - {*passed}
         defaults = {name: text for name, text in parameters.defaults.items() if name in names and _literal(text)}
-        return Tested(library, "", function, list(parameters.positional), defaults)
+        named = sorted(parameters.keywords.intersection(arguments.keywords))
+        return Tested(library, "", function, list(parameters.positional), named, defaults)
+
+    def joining(self, earlier: "Tested") -> "Tested":
+        """For calls that share a site."""
+        if earlier.function != self.function:
+            return self if self.function else earlier
+        keywords = sorted({*earlier.keywords, *self.keywords})
+        return replace(
+            self, keywords=keywords, defaults=earlier.defaults | self.defaults, suspect=earlier.suspect or self.suspect
+        )
 
     def shifts(self, now: Parameters, positional: int) -> list[str]:
         """A parameter that is merely renamed still gets its argument."""
@@ -49,8 +66,9 @@ class Tested:
             if old != new and (old in now.positional or old in now.keywords or new in self.positional)
         ][:1]
 
-    def changes(self, now: "Tested") -> list[str]:
-        return [
+    def changes(self, now: "Tested", passed: Collection[str]) -> list[str]:
+        lost = [word for word in self.keywords if word in passed and word not in now.keywords]
+        return [f"no longer names {word!r}, as {self.release} did" for word in lost] + [
             f"has the default {name}={now.defaults[name]}, where {self.release} had {old}"
             for name, old in self.defaults.items()
             if name in now.defaults and _literal(old) != _literal(now.defaults[name])
@@ -78,7 +96,7 @@ def read_record(sources: Sources, packages: Iterable[str]) -> tuple[Record, list
 
 def record_text(record: Record) -> str:
     entries = {site: {key: value for key, value in asdict(record[site]).items() if value} for site in sorted(record)}
-    lines = (f"    {json.dumps(site)}: {json.dumps(entry, ensure_ascii=False)},\n" for site, entry in entries.items())
+    lines = (f"    {site!r}: {entry!r},\n" for site, entry in entries.items())
     return f"{_HEADER}SIGNATURES = {{\n{''.join(lines)}}}\n"
 
 

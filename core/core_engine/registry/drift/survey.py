@@ -96,7 +96,10 @@ class Survey:
             if any(isinstance(holder, Absent | Opaque) for holder in holders):
                 continue
             # An instance's data is made at run time, and a callee that is there is judged with its call.
-            if any(isinstance(v, Absent) for v in values) if node in callees else Instance not in map(type, holders):
+            is_unseen = Absent in map(type, values) or (
+                Opaque in map(type, values) and self._site(scope, node) in self._record
+            )
+            if is_unseen if node in callees else Instance not in map(type, holders):
                 yield from self._named("attribute", values, node, scope, node, reported)
         for call, scope in tree.calls.items():
             if not reported.intersection(self._inference.values(call.func, scope)):
@@ -113,16 +116,25 @@ class Survey:
         self, kind: UseKind, values: Values, node: ast.AST, scope: Scope, site: str | ast.expr, reported: set[Absent]
     ) -> Iterator[Use]:
         judgement = agreed([self._exists(value, node, scope) for value in values])
-        if judgement and judgement.verdict == "unverified" and Absent in map(type, values):
-            tested = self._record.get(self._site(scope, site))
-            if tested and not self._guards.protect(node, scope.tree, _error(node)):
-                message = (
-                    f"{judgement.target.partition(':')[2]} was in {tested.release}, and is no longer in the source"
-                )
-                judgement = replace(judgement, verdict="changed", message=message)
+        judgement = self._since_tested(judgement, values, node, scope, site)
         if judgement and judgement.verdict == "mismatched":
             reported.update(value for value in values if isinstance(value, Absent))
         yield from self._report(kind, judgement, node, scope, site)
+
+    def _since_tested(
+        self, judgement: Judgement | None, values: Values, node: ast.AST, scope: Scope, site: str | ast.expr
+    ) -> Judgement | None:
+        """A name that may be made at run time has most likely gone, if it stood in the tested release's source."""
+        if not self._record or judgement is None or judgement.verdict != "unverified":
+            return judgement
+        tested = self._record.get(self._site(scope, site))
+        is_gone = all(
+            isinstance(one, Absent) or (isinstance(one, Opaque) and one.reason == Opaque.reason) for one in values
+        )
+        if tested is None or not is_gone or self._guards.protect(node, scope.tree, _error(node)):
+            return judgement
+        message = f"{judgement.target.partition(':')[2]} was in {tested.release}, and is no longer in the source"
+        return replace(judgement, verdict="changed", message=message)
 
     def _exists(self, value: Value, node: ast.AST, scope: Scope) -> Judgement | None:
         match value:
@@ -178,9 +190,7 @@ class Survey:
             return
         if is_library and judgement.tested and judgement.verdict != "mismatched":
             key = self._site(scope, site)
-            earlier = self.tested.get(key, judgement.tested)
-            defaults = earlier.defaults if earlier.function == judgement.tested.function else {}
-            self.tested[key] = replace(judgement.tested, defaults=defaults | judgement.tested.defaults)
+            self.tested[key] = judgement.tested.joining(self.tested.get(key, judgement.tested))
         code = "" if judgement.verdict == "verified" else ast.unparse(node).partition("\n")[0]
         code = code if len(code) <= MAX_CODE_LENGTH else f"{code[: MAX_CODE_LENGTH - 1]}…"
         module = scope.tree.module
