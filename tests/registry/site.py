@@ -60,6 +60,7 @@ class Site:
         kind="attention",
         files=(),
         libraries=(),
+        options=(),
         named=None,
         requires=(),
         **described,
@@ -76,7 +77,7 @@ class Site:
             from core_engine.plugin import *
             @hookimpl
             def core_engine_{kind}():
-                return [Descriptor(libraries=[{", ".join(libraries)}], **{described!r})]
+                return [Descriptor(libraries=[{", ".join(libraries)}], options=[{", ".join(options)}], **{described!r})]
         """
         backend = f"from core_engine.plugin import *\n{BASES[kind]}\n{dedent(source)}"
         self.entry_point(name, hook, {"backend.py": backend, **dict(files)}, requires)

@@ -90,7 +90,8 @@ def choose_in_isolation(registry: Registry, args: EngineArgs, *, timeout: float)
     def choose() -> Choices | EngineError:
         try:
             with naming_broken_libraries():
-                return choose_backends(registry, args, describe_model(args, registry))
+                configured = registry.with_options(args.plugin_options)
+                return choose_backends(configured, args, describe_model(args, configured))
         except EngineError as error:
             return error
 

@@ -14,6 +14,8 @@ class Scenario:
     """What differs from a plain AttentionSpec."""
     forks: Mapping[str, tuple[str, int]] = field(default_factory=dict)
     """Sequences that begin as so many tokens of another. Full blocks are shared and a partial one is copied."""
+    spans: Mapping[str, Sequence[range]] = field(default_factory=dict)
+    """By sequence, the positions that attend both ways."""
     windows: tuple[int | None, ...] = (None,)
     """One backend instance for each, all on the same caches."""
     layers: int = 1

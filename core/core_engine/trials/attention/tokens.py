@@ -39,7 +39,7 @@ class Output:
         length, out = len(query), torch.empty_like(query)
         exact = replace(self.spec, device="cpu", dtype="float32", activation_dtype="float32")
         backend = reference(spec=replace(exact, block_size=length, max_tokens=length))
-        backend.plan(batch=make_batch([Chunk("", 0, length)], [[1]], length))
+        backend.plan(batch=make_batch([replace(self.chunk, start=0, stop=length)], [[1]], backend.spec))
         cache, sinks = backend.allocate_cache(num_blocks=2), {} if self.sinks is None else {"sinks": self.sinks}
         backend.run(query=query, key=key, value=value, cache=cache, out=out, **sinks)
         return out
