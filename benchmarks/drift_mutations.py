@@ -64,7 +64,10 @@ def mutations(*, stubs: bool) -> Iterator[Mutation]:
 
 def _mutations_of(use: Use, callee: Definition, sources: Sources) -> Iterator[Mutation]:
     name, call = callee.node.name, _call_at(use, callee.node.name)
-    if call and name not in (*callee.module.name.split("."), "__init__"):  # or the module would be renamed with it
+    is_the_library_s = top_of(callee.module.name) == use.library  # and not a subclass of ours
+    if (
+        call and is_the_library_s and name not in (*callee.module.name.split("."), "__init__")
+    ):  # or the module would be renamed with it
         yield Mutation("function moved", use, name, _renaming(use.library, name))
     function = constructor_of(sources, callee) if callee.is_class else callee
     if not isinstance(function, Definition) or not isinstance(function.node, Function):
@@ -166,11 +169,13 @@ def main() -> None:
     with patch.object(source_module, "Outline", cache(Outline)):  # a file that is not mutated is parsed once
         every = list(mutations(stubs=args.stubs))
         chosen = random.Random(args.seed).sample(every, min(args.count, len(every)))
-        for mutation in chosen:
+        for number, mutation in enumerate(chosen, start=1):
             verdict, message = verdict_on(mutation)
             counts[mutation.kind, verdict] += 1
             if verdict not in FOUND:
-                print(f"{verdict}: {mutation.kind}: {mutation.use.target} {mutation.word}: {message}", flush=True)
+                print(
+                    f"{number} {verdict}: {mutation.kind}: {mutation.use.target} {mutation.word}: {message}", flush=True
+                )
     print(f"{len(chosen)} of {len(every)} possible, in {', '.join(sorted({one.use.library for one in chosen}))}")
     for (kind, verdict), count in sorted(counts.items()):
         print(f"{count:4}  {kind}: {verdict}")

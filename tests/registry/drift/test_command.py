@@ -104,6 +104,24 @@ def test_a_release_that_is_not_installed_can_be_recorded(site, drift, tmp_path):
     assert drift("demo-user") == expected
 
 
+@pytest.mark.parametrize(
+    ("program", "is_reported"),
+    [
+        ("if acme.__version__ < '2': acme.plan(1, 2, kv=3)", False),
+        ("if hasattr(acme, 'old'): acme.plan(1, 2, kv=3)", False),
+        ("try: acme.plan(1, 2, kv=3)\nexcept TypeError: acme.plan(1, 2)", False),
+        ("try: acme.plan(1, 2, kv=3)\nexcept Exception: raise SystemExit('no plan')", True),
+        ("def f(config):\n    if hasattr(config, 'window'): acme.plan(1, 2, kv=3)", True),
+    ],
+)
+def test_a_call_that_fitted_is_reported_unless_it_plainly_provides_for_the_change(site, drift, program, is_reported):
+    site.acme(PLAN)
+    site.write({"demo_user/__init__.py": f"import acme\n{program}"})
+    main(["drift", "--record", "demo-user"])
+    site.acme("def plan(q, k, causal=True): pass", version="2.0")
+    assert drift("demo-user") == (0, [], ["plan() has no keyword 'kv', unlike in acme-kernels 1.0"] * is_reported)
+
+
 def test_a_record_does_not_judge_a_line_that_now_calls_something_else(site, drift):
     site.acme(f"{PLAN}\ndef other(k, q): pass")
     site.write({"demo_user/__init__.py": "from acme import plan as f\nf(1, 2)"})

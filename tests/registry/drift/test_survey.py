@@ -140,6 +140,15 @@ def test_what_source_cannot_settle_is_unverified(site, library, program):
     assert [call.verdict for call in calls] == ["unverified"]
 
 
+def test_a_stub_s_overloads_and_imports_raise_no_alarm(site):
+    stub = "from . import inner\n@overload\ndef parse(a): ...\n@overload\ndef parse(a, b): ..."
+    site.write({"acme/_C.so": "", "acme/_C/__init__.pyi": f"from typing import overload\n{stub}"})
+    library = "from . import _C\ndef to(*args, **kwargs): _C.parse(*args, **kwargs)"
+    uses = survey(site, library + "\ndef plan(): pass", "from acme._C import inner\nacme.to(1)")
+    assert faults(uses) == []
+    assert [use.verdict for use in uses if use.kind == "call"] == ["unverified"]
+
+
 def test_a_call_that_fits_is_verified(site):
     calls = [use for use in survey(site, OLD, "acme.outer(b=1, kv=1)") if use.kind == "call"]
     assert [(call.target, call.verdict) for call in calls] == [("acme:outer", "verified")]

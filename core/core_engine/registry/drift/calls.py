@@ -117,6 +117,8 @@ class CallJudge:
             return Judgement(module, declared.target, "unverified", f"{name}() is not installed")
         if found is Gap.MISSING:
             return Judgement(module, declared.target, "mismatched", f"{name}() does not exist")
+        if tested:
+            return Judgement(module, declared.target, "changed", tested.absence(name))
         return Judgement(module, declared.target, "unverified", f"{name}() cannot be read from source")
 
     def _function(
@@ -147,8 +149,10 @@ class CallJudge:
                     Fit(None, [*found.faults, f"lacks the abstract method {method.name}()"]),
                     method.module.name,
                 )
-        if found.faults and (excuse := self._excuse(callee, arguments, call, scope) if may_fail else "perhaps"):
-            suspicions = [] if GUARDED in excuse else found.faults
+        guards = replace(self._guards, library=top_of(function.module.name))
+        if found.faults and (excuse := self._excuse(callee, arguments, call, scope, guards) if may_fail else "perhaps"):
+            is_meant = GUARDED in excuse and self._guard(callee, arguments, call, scope, replace(guards, plain=True))
+            suspicions = [] if is_meant else found.faults
             found = Fit(parameters, doubts=[f"{found.faults[0]}, but it {excuse}"], suspicions=suspicions)
             tested = tested if suspicions else None
         found = replace(found, faults=[_written_elsewhere(fault, arguments, call) for fault in found.faults])
@@ -174,8 +178,9 @@ class CallJudge:
         receiver = class_of(holder) if is_exact(holder) and not isinstance(holder, Super) else Gap.UNREADABLE
         return fit(sources, callee.function, arguments, bound=isinstance(holder, Instance | Super), receiver=receiver)
 
-    def _excuse(self, callee: Definition | Method, arguments: Arguments, call: ast.Call, scope: Scope) -> str | None:
-        guards = self._guards.given(top_of((callee.function if isinstance(callee, Method) else callee).module.name))
+    def _guard(
+        self, callee: Definition | Method, arguments: Arguments, call: ast.Call, scope: Scope, guards: Guards
+    ) -> str | None:
         if guards.protect(call, scope.tree, "TypeError"):
             return f"is {GUARDED}"
         if _is_chosen_behind_a_guard(call.func, scope, guards):
@@ -188,6 +193,13 @@ class CallJudge:
             and not self._fit(callee, arguments.doubting(guarded)).faults
         ):
             return f"is added {GUARDED}"
+        return None
+
+    def _excuse(
+        self, callee: Definition | Method, arguments: Arguments, call: ast.Call, scope: Scope, guards: Guards
+    ) -> str | None:
+        if guard := self._guard(callee, arguments, call, scope, guards):
+            return guard
         is_open = isinstance(callee, Method) and not is_exact(callee.receiver)
         if is_open and isinstance(call.func, ast.Attribute) and self._excuses.is_narrowed(call.func.value, scope):
             return "may be of another type"

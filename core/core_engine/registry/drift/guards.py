@@ -3,11 +3,12 @@
 import ast
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from core_engine.registry.drift.inference import Inference
 from core_engine.registry.drift.package import Package
 from core_engine.registry.drift.scopes import Scope, Tree, start
-from core_engine.registry.drift.values import Instance, Method
+from core_engine.registry.drift.values import UNKNOWN, Instance, Method
 from core_engine.registry.source.module import Imported, Module, last_name
 from core_engine.registry.source.names import Definition
 from core_engine.registry.source.outline import Function
@@ -21,13 +22,14 @@ _PROBE = re.compile(
 )
 
 
+@dataclass(frozen=True)
 class Guards:
-    def __init__(self, package: Package, inference: Inference, library: str = "") -> None:
-        self._package, self._inference, self._library = package, inference, library
-
-    def given(self, library: str) -> "Guards":
-        """For a call into this library. That it is installed at all says nothing of what it takes."""
-        return Guards(self._package, self._inference, library)
+    package: Package
+    inference: Inference
+    library: str = ""
+    """The one that is called. A test that it is installed at all says nothing of what it takes."""
+    plain: bool = False
+    """Whether only what plainly provides for another release counts, and not all that might."""
 
     def protect(self, node: ast.AST, tree: Tree, error: str, steps: int = 0) -> bool:
         """`error` is what the node would raise. The guard may stand around every use of its function or module."""
@@ -37,7 +39,7 @@ class Guards:
         for parent in tree.ancestors(node):
             if any(self._probes(test, tree, 0) for test in _tests_before(child, parent)):
                 return True
-            if not is_deferred and _catches(parent, child, error):
+            if not is_deferred and _catches(parent, child, error) and not (self.plain and _only_reports(parent, steps)):
                 return True
             if isinstance(parent, Function | ast.ClassDef):
                 if any(_PROBE.search(last_name(decorator)) for decorator in parent.decorator_list):
@@ -59,14 +61,14 @@ class Guards:
 
     def _references(self, definition: Function | ast.ClassDef) -> Iterator[tuple[ast.AST, Tree]]:
         if not definition.name.startswith("__"):
-            for tree in self._package.trees_with(definition.name):
+            for tree in self.package.trees_with(definition.name):
                 for node in tree.parents:
                     is_named = isinstance(node, ast.Name | ast.Attribute) and last_name(node) == definition.name
                     if is_named and definition not in tree.ancestors(node):
                         yield node, tree
 
     def _importers(self, module: Module) -> Iterator[tuple[ast.AST, Tree]]:
-        for tree in self._package.trees_with(module.name.rpartition(".")[2]):
+        for tree in self.package.trees_with(module.name.rpartition(".")[2]):
             for statement, _ in tree.imports if tree.module is not module else ():
                 named = [alias.name for alias in statement.names] if isinstance(statement, ast.Import) else []
                 for _, imported in tree.module.imports(statement):
@@ -78,16 +80,23 @@ class Guards:
         """Whether its value depends on what is installed."""
         for node in ast.walk(test):
             match node:
-                case ast.Call(ast.Name("getattr"), [_, _, _]):
-                    return True
-                case ast.Name(word) | ast.Attribute(attr=word) if word.lstrip("_") == f"is_{self._library}_available":
+                case ast.Call(ast.Name("getattr"), [subject, _, _]) | ast.Call(ast.Name("hasattr"), [subject, _]):
+                    if not self.plain or self.inference.values(subject, tree.scope_of(node)) != UNKNOWN:
+                        return True
+                case ast.Name(word) | ast.Attribute(attr=word) if word.lstrip("_") == f"is_{self.library}_available":
                     pass
-                case ast.Name(word) | ast.Attribute(attr=word) if _PROBE.search(word):
+                case ast.Name(word) | ast.Attribute(attr=word) if self._is_a_probe(word, tree.parents.get(node), node):
                     return True
                 case ast.Name() | ast.Attribute() if steps < MAX_STEPS and node in tree.parents:
                     if any(self._is_probed(*source, steps + 1) for source in self._origins(node, tree.scope_of(node))):
                         return True
         return False
+
+    def _is_a_probe(self, word: str, parent: ast.AST | None, node: ast.AST) -> bool:
+        """`hasattr` is judged by what it asks about, and a mere `version` may be that of a file."""
+        is_called = isinstance(parent, ast.Call) and parent.func is node
+        is_vague = parent is not None and word == ("hasattr" if is_called else "version")
+        return _PROBE.search(word) is not None and not (self.plain and is_vague)
 
     def _is_probed(self, node: ast.AST, tree: Tree, steps: int) -> bool:
         """Whether this assignment or function finds out what is installed, or stands where something else has."""
@@ -110,23 +119,23 @@ class Guards:
         """The package's own statements that give this name its value."""
         assignments = scope.reaching(node.id, start(node)) if isinstance(node, ast.Name) else []
         names = [(one.value.module, one.value.name) for one in assignments if isinstance(one.value, Imported)]
-        for holder in self._inference.values(node.value, scope) if isinstance(node, ast.Attribute) else ():
+        for holder in self.inference.values(node.value, scope) if isinstance(node, ast.Attribute) else ():
             if isinstance(holder, Instance):
-                for store in self._inference.stores(holder, last_name(node)):
+                for store in self.inference.stores(holder, last_name(node)):
                     yield store.scope.tree.parents[store.node], store.scope.tree
             elif isinstance(holder, Module):
                 names.append((holder.name, last_name(node)))
         for module_name, name in names:
-            if self._package.owns(module_name) and isinstance(
-                module := self._package.sources.module(module_name), Module
+            if self.package.owns(module_name) and isinstance(
+                module := self.package.sources.module(module_name), Module
             ):
-                assignments = [*assignments, *self._package.tree(module).top.names.get(name or "", ())]
+                assignments = [*assignments, *self.package.tree(module).top.names.get(name or "", ())]
         yield from (
             (one.node, one.scope.tree) for one in assignments if not isinstance(one.node, ast.arg | ast.ClassDef)
         )
-        for value in self._inference.values(node, scope):
+        for value in self.inference.values(node, scope):
             function = value.function if isinstance(value, Method) else value
-            if isinstance(function, Definition) and not function.is_class and (body := self._inference.body(function)):
+            if isinstance(function, Definition) and not function.is_class and (body := self.inference.body(function)):
                 yield function.node, body.tree
 
 
@@ -175,6 +184,13 @@ def _catches(parent: ast.AST, child: ast.AST, error: str) -> bool:
         case _:
             return False
     return any(_covers(kind, error) for kind in kinds)
+
+
+def _only_reports(statement: ast.AST, steps: int) -> bool:
+    """A `try` that handles errors at large: it raises one of its own, or takes any that a whole function may raise."""
+    handlers = statement.handlers if isinstance(statement, ast.Try) else []
+    broad = (handler for handler in handlers if steps and last_name(handler.type) in ("", "Exception", "BaseException"))
+    return any(broad) or (bool(handlers) and all(isinstance(handler.body[-1], ast.Raise) for handler in handlers))
 
 
 def _covers(kind: ast.expr | None, error: str) -> bool:

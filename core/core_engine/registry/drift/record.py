@@ -66,6 +66,9 @@ class Tested:
             if old != new and (old in now.positional or old in now.keywords or new in self.positional)
         ][:1]
 
+    def absence(self, name: str) -> str:
+        return f"{name} was in {self.release}, and is no longer in the source"
+
     def changes(self, now: "Tested", passed: Collection[str]) -> list[str]:
         lost = [word for word in self.keywords if word in passed and word not in now.keywords]
         return [f"no longer names {word!r}, as {self.release} did" for word in lost] + [

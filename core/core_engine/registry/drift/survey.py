@@ -131,10 +131,9 @@ class Survey:
         is_gone = all(
             isinstance(one, Absent) or (isinstance(one, Opaque) and one.reason == Opaque.reason) for one in values
         )
-        if tested is None or not is_gone or self._guards.protect(node, scope.tree, _error(node)):
+        if tested is None or not is_gone or replace(self._guards, plain=True).protect(node, scope.tree, _error(node)):
             return judgement
-        message = f"{judgement.target.partition(':')[2]} was in {tested.release}, and is no longer in the source"
-        return replace(judgement, verdict="changed", message=message)
+        return replace(judgement, verdict="changed", message=tested.absence(judgement.target.partition(":")[2]))
 
     def _exists(self, value: Value, node: ast.AST, scope: Scope) -> Judgement | None:
         match value:

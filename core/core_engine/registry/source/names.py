@@ -156,6 +156,8 @@ class Sources:
 
     def _of_module(self, module: Module, name: str) -> Found:
         found = self._in_source(module, name)
+        if found is Gap.MISSING and module.is_stub:  # what a stub imports may be inside the compiled module
+            return Gap.UNREADABLE
         if isinstance(found, Variable) or found is Gap.UNREADABLE:
             stub = self.module(module.name, stub=True) if not module.is_stub else None
             if (

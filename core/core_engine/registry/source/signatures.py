@@ -31,6 +31,8 @@ def parameters_of(
         return None
     if isinstance(found.node, ast.ClassDef):
         return _constructor(sources, found, depth)
+    if found.module.is_stub and found.node in found.module.overloads:
+        return None
     parameters: Parameters | None = declared(found.node, found.module)
     if found.node.args.kwarg and not found.module.is_stub:
         parameters = _with_forwarding(sources, found, receiver or found.owner, depth)
@@ -94,6 +96,8 @@ def _with_forwarding(sources: Sources, found: Definition, receiver: Definition |
     for call in own_calls(function):
         if forwards_keywords(function, call):
             callee, bound = _callee(sources, found, receiver, call.func)
+            if isinstance(callee, Definition) and callee.module.is_stub:  # it has several forms, or more than it says
+                return own
             inner = parameters_of(sources, callee, bound=bound, receiver=receiver if bound else None, depth=depth + 1)
             edits = _edits(sources, found.module, None, function, call) if inner else None
             outcomes[_merged(own, function, call, inner, edits) if inner else own] = call
