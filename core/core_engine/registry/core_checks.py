@@ -121,7 +121,7 @@ def _refuse(uses: Sequence[Use], ranges: Ranges) -> None:
         way_out = f"or:  export {IGNORE_VARIABLE}=1, to start anyway"
         raise PluginError("\n  ".join([f"{CORE_DISTRIBUTION} cannot use its libraries", *explain(problems), way_out]))
     if warnings := warnings_in(findings):
-        logger.warning("%s", "\n  ".join([f"{CORE_DISTRIBUTION} may not work as it was tested", *explain(warnings)]))
+        logger.info("%d of the core's calls are not as tested; `core-engine doctor` lists them", len(warnings))
 
 
 def _libraries(uses: Sequence[Use], environment: Environment, ranges: Ranges) -> list[LibraryReport]:

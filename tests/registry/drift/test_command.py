@@ -63,7 +63,7 @@ SILENT = {
     ),
     "swallowed": (
         "def plan(q, k, causal=True, **kwargs): pass",
-        (0, [], ["plan() no longer names 'kv', as acme-kernels 1.0 did"]),
+        (0, [], ["plan() does not name 'kv', which acme-kernels 1.0 did"]),
     ),
     "gone from a module that makes names": (
         "def __getattr__(name): pass",
@@ -115,10 +115,10 @@ def test_a_release_that_is_not_installed_can_be_recorded(site, drift, tmp_path):
     ],
 )
 def test_a_call_that_fitted_is_reported_unless_it_plainly_provides_for_the_change(site, drift, program, is_reported):
-    site.acme(PLAN)
+    site.acme(f"__version__ = '1'\n{PLAN}")
     site.write({"demo_user/__init__.py": f"import acme\n{program}"})
     main(["drift", "--record", "demo-user"])
-    site.acme("def plan(q, k, causal=True): pass", version="2.0")
+    site.acme("__version__ = '2'\ndef plan(q, k, causal=True): pass", version="2.0")
     assert drift("demo-user") == (0, [], ["plan() has no keyword 'kv', unlike in acme-kernels 1.0"] * is_reported)
 
 

@@ -74,7 +74,7 @@ class InstalledPackage:
             for file in (path, os.path.join(folder, f"{name.partition('.')[0]}.pyi")) if path else ():
                 with suppress(OSError):
                     status = os.stat(file)
-                    stamp += [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+                    stamp += [status.st_size, status.st_mtime_ns, status.st_ino]
             self._stamps[module, path] = stamp
         return self._stamps[module, path]
 

@@ -45,6 +45,7 @@ class Tested:
         )
         names = {*left_out.positional, *left_out.keywords} - {*passed}
         defaults = {name: text for name, text in parameters.defaults.items() if name in names and _literal(text)}
+        defaults = {} if parameters.presumed else defaults  # numpy's headers only stand in for compiled functions
         named = sorted(parameters.keywords.intersection(arguments.keywords))
         return Tested(library, "", function, list(parameters.positional), named, defaults)
 
@@ -71,7 +72,7 @@ class Tested:
 
     def changes(self, now: "Tested", passed: Collection[str]) -> list[str]:
         lost = [word for word in self.keywords if word in passed and word not in now.keywords]
-        return [f"no longer names {word!r}, as {self.release} did" for word in lost] + [
+        return [f"does not name {word!r}, which {self.release} did" for word in lost] + [
             f"has the default {name}={now.defaults[name]}, where {self.release} had {old}"
             for name, old in self.defaults.items()
             if name in now.defaults and _literal(old) != _literal(now.defaults[name])
