@@ -30,7 +30,6 @@ from core_engine.registry.drift.values import (
     class_of,
     is_exact,
 )
-from core_engine.registry.parameters import Parameters
 from core_engine.registry.source.files import top_of
 from core_engine.registry.source.module import Gap, Module
 from core_engine.registry.source.names import Definition
@@ -76,8 +75,8 @@ class CallJudge:
             case Definition() | Method():
                 return self._function(callee, arguments, call, scope, tested)
             case AnyClass(cls):
-                judgement = self._function(cls, arguments + _THE_REST, call, scope, None, may_fail=False)
-                return replace(judgement, message=f"{cls.name}() may be any subclass", tested=None)
+                judgement = self._function(cls, _THE_REST, call, scope, None)
+                return Judgement(judgement.module, judgement.target, "unverified", f"{cls.name}() may be any subclass")
             case Instance():
                 methods = [
                     one for one in self._inference.attribute(callee, "__call__") if not isinstance(one, Instance)
@@ -122,53 +121,32 @@ class CallJudge:
         return Judgement(module, declared.target, "unverified", f"{name}() cannot be read from source")
 
     def _function(
-        self,
-        callee: Definition | Method,
-        arguments: Arguments,
-        call: ast.Call,
-        scope: Scope,
-        tested: Tested | None,
-        *,
-        may_fail: bool = True,
+        self, callee: Definition | Method, arguments: Arguments, call: ast.Call, scope: Scope, tested: Tested | None
     ) -> Judgement:
         function = callee.function if isinstance(callee, Method) else callee
+        tested = tested if tested and tested.function == function.name else None
         found = self._fit(callee, arguments)
         parameters = found.parameters
         home = parameters.home if parameters and self._package.is_library(parameters.home) else function.module.name
-        now = Tested.of(top_of(home), function.name, parameters or Parameters(), arguments)
-        tested = tested if tested and tested.function == function.name else None
         if tested and parameters and (shifts := tested.shifts(parameters, arguments.positional)):
-            found = (
-                replace(found, suspicions=shifts)
-                if parameters.presumed
-                else replace(found, faults=found.faults + shifts)
-            )
+            found = found.adding(shifts)
         if function.is_class and self._package.owns(function.module.name):
             for method in unimplemented(self._package, function)[:1]:
-                found, home = (
-                    Fit(None, [*found.faults, f"lacks the abstract method {method.name}()"]),
-                    method.module.name,
-                )
+                home = method.module.name
+                found = Fit(None, [*found.faults, f"lacks the abstract method {method.name}()"])
         guards = replace(self._guards, library=top_of(function.module.name))
-        if found.faults and (excuse := self._excuse(callee, arguments, call, scope, guards) if may_fail else "perhaps"):
-            is_meant = GUARDED in excuse and self._guard(callee, arguments, call, scope, replace(guards, plain=True))
-            suspicions = [] if is_meant else found.faults
+        if found.faults and (excuse := self._excuse(callee, arguments, call, scope, guards)):
+            is_meant = self._guard(callee, arguments, call, scope, replace(guards, plain=True))
+            tested, suspicions = (None, []) if is_meant else (tested, found.faults)
             found = Fit(parameters, doubts=[f"{found.faults[0]}, but it {excuse}"], suspicions=suspicions)
-            tested = tested if suspicions else None
         found = replace(found, faults=[_written_elsewhere(fault, arguments, call) for fault in found.faults])
-        judgement = replace(Judgement.of(function, found), tested=replace(now, suspect=bool(found.suspicions)))
+        now = Tested.of(top_of(home), function.name, found, arguments)
+        judgement = replace(Judgement.of(function, found), tested=now)
         if self._package.owns(judgement.module):  # a subclass, or a wrapper that passes its keywords on
             judgement = replace(judgement, module=home)
-        if tested is None or found.faults:
-            return judgement
-        # What source cannot prove still counts for something, if the same source showed nothing of the kind before.
-        changes = [f"{one}, unlike in {tested.release}" for one in found.suspicions if not tested.suspect]
-        changes = changes or (tested.changes(now, arguments.keywords) if parameters else [])
-        return (
-            replace(judgement, verdict="changed", message=f"{function.name}() {'; '.join(changes)}")
-            if changes
-            else judgement
-        )
+        if tested and not found.faults and (changes := tested.changes(now, found, arguments)):
+            return replace(judgement, verdict="changed", message=f"{function.name}() {'; '.join(changes)}")
+        return judgement
 
     def _fit(self, callee: Definition | Method, arguments: Arguments) -> Fit:
         sources = self._package.sources
@@ -187,12 +165,8 @@ class CallJudge:
             return f"is chosen {GUARDED}"
         places = arguments.keywords.items()
         guarded = [word for word, (node, tree) in places if guards.protect(node, tree, "TypeError")]
-        if (
-            guarded
-            and self._fit(callee, arguments).faults
-            and not self._fit(callee, arguments.doubting(guarded)).faults
-        ):
-            return f"is added {GUARDED}"
+        if guarded and self._fit(callee, arguments).faults:
+            return None if self._fit(callee, arguments.doubting(guarded)).faults else f"is added {GUARDED}"
         return None
 
     def _excuse(

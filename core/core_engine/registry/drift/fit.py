@@ -25,6 +25,11 @@ class Fit:
     suspicions: list[str] = field(default_factory=list)
     """What would be faults, if source showed everything."""
 
+    def adding(self, faults: list[str]) -> "Fit":
+        if self.parameters and self.parameters.presumed:
+            return replace(self, suspicions=self.suspicions + faults)
+        return replace(self, faults=self.faults + faults)
+
 
 def fit(
     sources: Sources, callee: Definition, arguments: Arguments, *, bound: bool, receiver: Definition | Gap | None

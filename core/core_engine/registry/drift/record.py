@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from importlib.util import decode_source
 
 from core_engine.registry.drift.arguments import Arguments
+from core_engine.registry.drift.fit import Fit
 from core_engine.registry.drift.uses import Use
 from core_engine.registry.parameters import Parameters
 from core_engine.registry.source.files import top_of
@@ -38,7 +39,8 @@ class Tested:
     """The call seemed not to fit, and ran."""
 
     @staticmethod
-    def of(library: str, function: str, parameters: Parameters, arguments: Arguments) -> "Tested":
+    def of(library: str, function: str, fit: Fit, arguments: Arguments) -> "Tested":
+        parameters = fit.parameters or Parameters()
         passed = parameters.keywords if arguments.more_keywords else {*arguments.keywords, *arguments.possible}
         left_out = parameters.after(
             len(parameters.positional) if arguments.more_positional else arguments.positional, passed
@@ -47,7 +49,7 @@ class Tested:
         defaults = {name: text for name, text in parameters.defaults.items() if name in names and _literal(text)}
         defaults = {} if parameters.presumed else defaults  # numpy's headers only stand in for compiled functions
         named = sorted(parameters.keywords.intersection(arguments.keywords))
-        return Tested(library, "", function, list(parameters.positional), named, defaults)
+        return Tested(library, "", function, list(parameters.positional), named, defaults, bool(fit.suspicions))
 
     def joining(self, earlier: "Tested") -> "Tested":
         """For calls that share a site."""
@@ -70,9 +72,12 @@ class Tested:
     def absence(self, name: str) -> str:
         return f"{name} was in {self.release}, and is no longer in the source"
 
-    def changes(self, now: "Tested", passed: Collection[str]) -> list[str]:
-        lost = [word for word in self.keywords if word in passed and word not in now.keywords]
-        return [f"does not name {word!r}, which {self.release} did" for word in lost] + [
+    def changes(self, now: "Tested", fit: Fit, arguments: Arguments) -> list[str]:
+        """What source cannot prove still counts for something, if the tested source showed nothing of the kind."""
+        if fit.suspicions and not self.suspect:
+            return [f"{suspicion}, unlike in {self.release}" for suspicion in fit.suspicions]
+        lost = [word for word in self.keywords if word in arguments.keywords and word not in now.keywords]
+        return [f"does not name {word!r}, which {self.release} did" for word in lost if fit.parameters] + [
             f"has the default {name}={now.defaults[name]}, where {self.release} had {old}"
             for name, old in self.defaults.items()
             if name in now.defaults and _literal(old) != _literal(now.defaults[name])
