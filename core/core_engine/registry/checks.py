@@ -67,10 +67,19 @@ class Checker:
     def read_library(self, plugin: Plugin, library: Library) -> LibraryReport:
         return read_library(library, self.calls(plugin, library), self._uses(plugin), self._sources, self.ranges)
 
-    def against(self, plugin: Plugin, archive: Archive) -> Report | None:
-        """How a release that is not installed would suit it. None if it has nothing to do with that library."""
+    def against(self, archive: Archive) -> Iterator[Report]:
+        """How a release that is not installed would suit each plugin that has anything to do with its library."""
+        for package in self._packages:
+            installed = {plugin: self._uses(plugin) for plugin in self._plugins if plugin.package == package}
+            uses = uses_against(package, [use for its in installed.values() for use in its], archive)
+            for plugin, its in installed.items():
+                modules = {use.module for use in its}
+                if report := self._against(plugin, [use for use in uses if use.module in modules], archive):
+                    yield report
+
+    def _against(self, plugin: Plugin, uses: Sequence[Use], archive: Archive) -> Report | None:
         name, environment = canonicalize_name(archive.distribution), Environment([archive])
-        uses, sources = uses_against(plugin.package, self._uses(plugin), archive), Sources(archive.file)
+        sources = Sources(archive.file)
         libraries = [
             compare_release(
                 library,

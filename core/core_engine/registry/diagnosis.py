@@ -107,7 +107,7 @@ def against(registry: Registry, archive: Archive) -> tuple[CoreReport, list[Repo
     """How a release that is not installed would suit the core and the plugins, of those that use its library."""
     checker = registry.checker
     core = core_against(archive, checker.ranges)
-    reports = [report for plugin in registry.plugins if (report := checker.against(plugin, archive))]
+    reports = list(checker.against(archive))
     if core is None and not reports:
         raise PluginError(
             f"no installed plugin uses {archive.distribution}, nor does the core\n"

@@ -61,6 +61,8 @@ def uses_against(package: str, installed: Sequence[Use], archive: Archive) -> li
 
     libraries = set(map(top_of, archive.packages))
     modules = sorted({use.module for use in installed if use.library in libraries})
+    if not modules:
+        return []
     subject = Subject(distribution=package, version="", packages=[package])
     return [use for use in examine(subject, Environment(), [archive], modules) if use.library in libraries]
 

@@ -44,7 +44,7 @@ class Environment:
             if canonicalize_name(archive.distribution) == canonicalize_name(distribution):
                 return archive.version
         found = installed_distribution(distribution)
-        return found and found.version
+        return found.version if found else None
 
     def provider(self, module: str) -> str | None:
         """The distribution that has this top-level module."""

@@ -1,7 +1,7 @@
 """The signatures that a package was tested against, and what has changed in them without breaking a call."""
 
 import ast
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from importlib.util import decode_source

@@ -127,9 +127,9 @@ def _callee(
     root = _root(node)
     for local in ast.walk(caller.node):
         match local:
-            case ast.Name(name, ast.Store()) | ast.arg(name) | ast.alias(name, None) | ast.alias(_, name) if (
-                name == root
-            ):
+            case ast.Name(name, ast.Store()) | ast.arg(name) if name == root:
+                return Gap.UNREADABLE, False
+            case ast.alias(name, alias) if (alias or name) == root:
                 return Gap.UNREADABLE, False
             case ast.FunctionDef(name) | ast.ClassDef(name) if name == root and local is not caller.node:
                 return Gap.UNREADABLE, False
