@@ -90,7 +90,8 @@ Record = Mapping[str, Tested]
 
 def read_record(sources: Sources, packages: Iterable[str]) -> tuple[Record, list[Use]]:
     """With a fault for each file that is damaged. It stops nothing, as the package runs without its record."""
-    record, faults = {}, []
+    record: dict[str, Tested] = {}
+    faults = []
     for package in packages:
         if (file := sources.file(module := f"{package}.{MODULE}")) and file.source:
             try:
