@@ -69,6 +69,12 @@ FAULTS = {
         def run():
             if is_acme_available(): acme.plan(kv=1)  # here
     """,
+    "a test that only uses an optional module": """
+        try: import acme as optional
+        except ImportError: optional = None
+        def run():
+            if not optional.plan(): acme.plan(kv=1)  # here
+    """,
     "a try for another error": "def run():\n    try: acme.plan(kv=1)  # here\n    except KeyError: pass",
 }
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from core_engine.contracts.libraries import LibraryCall
-from core_engine.registry.drift.arguments import ArgumentReader, Arguments
+from core_engine.registry.drift.arguments import ArgumentReader, Arguments, Place
 from core_engine.registry.drift.excuses import Excuses
 from core_engine.registry.drift.fit import Fit, fit
 from core_engine.registry.drift.guards import Guards
@@ -52,7 +52,7 @@ class CallJudge:
             return "call", None
         match callees[0], self._inference.values(call, scope) if isinstance(callees[0], Definition) else ():
             case Definition(name="LibraryCall"), [LibraryCall() as declared]:
-                keywords = dict.fromkeys(declared.keywords, (call, scope.tree))
+                keywords: dict[str, Place] = dict.fromkeys(declared.keywords, (call, scope.tree))
                 return "declaration", self._declared(
                     declared, Arguments(declared.positional, keywords), call, scope, None
                 )

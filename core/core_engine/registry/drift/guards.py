@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from core_engine.registry.drift.inference import Inference
 from core_engine.registry.drift.package import Package
 from core_engine.registry.drift.scopes import Scope, Tree, start
-from core_engine.registry.drift.values import UNKNOWN, Instance, Method
+from core_engine.registry.drift.values import UNKNOWN, Instance, Method, Opaque
 from core_engine.registry.source.module import Imported, Module, last_name
 from core_engine.registry.source.names import Definition
 from core_engine.registry.source.outline import Function
@@ -87,7 +87,9 @@ class Guards:
                     pass
                 case ast.Name(word) | ast.Attribute(attr=word) if self._is_a_probe(word, tree.parents.get(node), node):
                     return True
-                case ast.Name() | ast.Attribute() if steps < MAX_STEPS and node in tree.parents:
+                case ast.Name() | ast.Attribute() if (
+                    steps < MAX_STEPS and node in tree.parents and not self._is_used(node, tree)
+                ):
                     if any(self._is_probed(*source, steps + 1) for source in self._origins(node, tree.scope_of(node))):
                         return True
         return False
@@ -97,6 +99,11 @@ class Guards:
         is_called = isinstance(parent, ast.Call) and parent.func is node
         is_vague = parent is not None and word == ("hasattr" if is_called else "version")
         return _PROBE.search(word) is not None and not (self.plain and is_vague)
+
+    def _is_used(self, node: ast.expr, tree: Tree) -> bool:
+        """To call into a module that is imported under a `try` is not to test whether it is there."""
+        values = self.inference.values(node, tree.scope_of(node))
+        return isinstance(tree.parents[node], ast.Attribute) and all(isinstance(v, Module | Opaque) for v in values)
 
     def _is_probed(self, node: ast.AST, tree: Tree, steps: int) -> bool:
         """Whether this assignment or function finds out what is installed, or stands where something else has."""
