@@ -101,9 +101,11 @@ class Guards:
         return _PROBE.search(word) is not None and not (self.plain and is_vague)
 
     def _is_used(self, node: ast.expr, tree: Tree) -> bool:
-        """To call into a module that is imported under a `try` is not to test whether it is there."""
-        values = self.inference.values(node, tree.scope_of(node))
-        return isinstance(tree.parents[node], ast.Attribute) and all(isinstance(v, Module | Opaque) for v in values)
+        """To use a module or a class that is imported under a `try` is not to test whether it is there."""
+        parent, values = tree.parents[node], self.inference.values(node, tree.scope_of(node))
+        is_asked = last_name(parent) in ("bool", "callable", "isinstance")
+        are_things = all(isinstance(v, Module | Opaque) or (isinstance(v, Definition) and v.is_class) for v in values)
+        return are_things and isinstance(parent, ast.Attribute | ast.Call) and not is_asked
 
     def _is_probed(self, node: ast.AST, tree: Tree, steps: int) -> bool:
         """Whether this assignment or function finds out what is installed, or stands where something else has."""
