@@ -69,6 +69,12 @@ FAULTS = {
         def run():
             if is_acme_available(): acme.plan(kv=1)  # here
     """,
+    "a test that only uses an optional module": """
+        try: import acme as optional
+        except ImportError: optional = None
+        def run():
+            if not optional.plan(): acme.plan(kv=1)  # here
+    """,
     "a try for another error": "def run():\n    try: acme.plan(kv=1)  # here\n    except KeyError: pass",
 }
 
@@ -138,6 +144,15 @@ def test_a_use_that_survives_the_upgrade_is_no_fault(site, program):
 def test_what_source_cannot_settle_is_unverified(site, library, program):
     calls = [use for use in survey(site, library, program) if use.kind == "call"]
     assert [call.verdict for call in calls] == ["unverified"]
+
+
+def test_a_stub_s_overloads_and_imports_raise_no_alarm(site):
+    stub = "from . import inner\n@overload\ndef parse(a): ...\n@overload\ndef parse(a, b): ..."
+    site.write({"acme/_C.so": "", "acme/_C/__init__.pyi": f"from typing import overload\n{stub}"})
+    library = "from . import _C\ndef to(*args, **kwargs): _C.parse(*args, **kwargs)"
+    uses = survey(site, library + "\ndef plan(): pass", "from acme._C import inner\nacme.to(1)")
+    assert faults(uses) == []
+    assert [use.verdict for use in uses if use.kind == "call"] == ["unverified"]
 
 
 def test_a_call_that_fits_is_verified(site):
