@@ -43,3 +43,10 @@ def test_real_templates_drop_nothing(all_templates, name):
     ]
     assert "None" not in text[text.index("Paris?") :]
     assert "sunny" in prompt(all_templates[name], [user("Paris?"), said("assistant", "Wait."), OLD_RESULT])
+
+
+@pytest.mark.parametrize("tools", [[], [tool()]])
+def test_calls_that_become_text_keep_the_reasoning_beside_them(tools):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.reasoning_content }}{{ m.content }}|{% endfor %}"
+    messages = [user("Paris?"), call({}) | {"reasoning": "Hm."}, result("sunny")]
+    assert "assistant: Hm.<tool_call>" in prompt(template, messages, tools=tools)

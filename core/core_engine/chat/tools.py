@@ -93,7 +93,8 @@ def with_guide(messages: Conversation, tools: list[Any], form: CallFormat) -> Co
 def calls_as_text(messages: Conversation, form: CallFormat) -> Conversation:
     def spelled(message: dict[str, Any]) -> dict[str, Any]:
         parts = [message["content"], written_calls(form, message["tool_calls"])]
-        return {"role": message["role"], "content": "\n".join(filter(None, parts))}
+        others = {key: value for key, value in message.items() if key != "tool_calls"}
+        return others | {"content": "\n".join(filter(None, parts))}
 
     return [spelled(message) if "tool_calls" in message else message for message in messages]
 
