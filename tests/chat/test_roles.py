@@ -50,3 +50,17 @@ def test_calls_that_become_text_keep_the_reasoning_beside_them(tools):
     template = "{% for m in messages %}{{ m.role }}: {{ m.reasoning_content }}{{ m.content }}|{% endfor %}"
     messages = [user("Paris?"), call({}) | {"reasoning": "Hm."}, result("sunny")]
     assert "assistant: Hm.<tool_call>" in prompt(template, messages, tools=tools)
+
+
+def calls_of(*cities):
+    made = [{"id": city, "function": {"name": "weather", "arguments": {"city": city}}} for city in cities]
+    return said("assistant", "", tool_calls=made)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gemma4", "gemma3", "mistral_medium_3_5"])
+def test_results_come_in_the_order_of_their_calls(templates, name):
+    asked = [user("Where?"), calls_of("Lyon", "Nice")]
+    rainy, sunny = said("tool", "rainy", tool_call_id="Lyon"), said("tool", "sunny", tool_call_id="Nice")
+    text = prompt(templates[name], [*asked, sunny, rainy], tools=[tool()])
+    assert text == prompt(templates[name], [*asked, rainy, sunny], tools=[tool()])
+    assert text.index("rainy") < text.index("sunny")

@@ -7,7 +7,7 @@ from typing import Any
 
 from core_engine.chat.images import after_the_results
 from core_engine.chat.messages import Conversation
-from core_engine.chat.tools import results_as_text
+from core_engine.chat.tools import in_order_of_calls, results_as_text
 
 _INSTRUCTING = ("system", "developer")
 
@@ -16,7 +16,7 @@ def in_known_roles(messages: Conversation, template: str) -> Iterator[Conversati
     """The conversation in each arrangement that some templates need, the one nearest to the caller's first."""
     knows_developer = re.search("""['"]developer['"]""", template)
     seen = []
-    usual = _as_tool_results(messages)
+    usual = in_order_of_calls(_as_tool_results(messages))
     for given in (usual, after_the_results(usual), results_as_text(messages, "function")):
         gathered = _gathered(given)
         for arranged in (given if knows_developer else _as_system(given), gathered, _in_first_message(gathered)):

@@ -113,6 +113,19 @@ def results_as_text(messages: Conversation, role: str = "tool") -> Conversation:
     return spelled
 
 
+def in_order_of_calls(messages: Conversation) -> Conversation:
+    """Clients send results as their tools finish. Most templates write no ids, so only the order pairs them."""
+    arranged: Conversation = []
+    for are_results, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if are_results and arranged:
+            places = {str(call.get("id")): place for place, call in enumerate(arranged[-1].get("tool_calls", ()))}
+            if all(str(result.get("tool_call_id")) in places for result in run):
+                run.sort(key=lambda result: places[str(result.get("tool_call_id"))])
+        arranged += run
+    return arranged
+
+
 def one_call_each(messages: Conversation) -> Conversation:
     """For templates that take one call in a message, as Llama 3's and gpt-oss's do. Its result follows each."""
     singles, waiting = [], messages[::-1]
@@ -124,9 +137,6 @@ def one_call_each(messages: Conversation) -> Conversation:
         results = []
         while waiting and waiting[-1]["role"] == "tool":
             results.append(waiting.pop())
-        by_id = {result.get("tool_call_id"): result for result in results}
-        if len(by_id) == len(results) and by_id.keys() == {call.get("id") for call in calls}:
-            results = [by_id[id] for id in dict.fromkeys(call.get("id") for call in calls)]
         for place, call in enumerate(calls):
             singles.append(({"role": message["role"], "content": ""} if place else message) | {"tool_calls": [call]})
             singles += results[place : place + 1]
