@@ -64,3 +64,14 @@ def test_results_come_in_the_order_of_their_calls(templates, name):
     text = prompt(templates[name], [*asked, sunny, rainy], tools=[tool()])
     assert text == prompt(templates[name], [*asked, rainy, sunny], tools=[tool()])
     assert text.index("rainy") < text.index("sunny")
+
+
+def test_a_template_may_name_a_function_only_in_its_calls_id():
+    template = (
+        "{{ tools }}{% for m in messages %}{{ m.role }}: {{ m.content }}{% if m.tool_calls %}"
+        "<|tool_calls_section_begin|>{% for call in m.tool_calls %}<|tool_call_begin|>{{ call.id }}"
+        "<|tool_call_argument_begin|>{{ call.function.arguments | tojson }}<|tool_call_end|>{% endfor %}"
+        "<|tool_calls_section_end|>{% endif %}{% endfor %}"
+    )
+    text = prompt(template, [user("Paris?"), call({}), result("sunny")], tools=[tool()])
+    assert "<|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>{}" in text

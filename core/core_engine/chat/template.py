@@ -24,6 +24,7 @@ from core_engine.chat.tools import (
     with_arguments,
     with_every_key,
     with_guide,
+    with_ids,
     writes_calls,
 )
 from core_engine.contracts.errors import RequestError
@@ -98,7 +99,7 @@ class ChatTemplates:
             )
             arrangements = in_known_roles(conversation, template)
             forms = (form for one in arrangements for form in _forms(template, one, tools or (), control, own))
-            rendered, form = _first_whole(forms, apply)
+            rendered, form = _first_whole(forms, apply, own.ids)
             images = images or images_by_place(messages)
             return ChatPrompt(rendered, control, tuple(images[place] for one in form for place in places_in(one)))
         except RequestError:
@@ -166,7 +167,7 @@ def _guarded(messages: Conversation, control: ControlTokens) -> Conversation:
 
 
 def _first_whole(
-    forms: Iterator[tuple[Conversation, list[Any] | None]], apply: Callable[..., str]
+    forms: Iterator[tuple[Conversation, list[Any] | None]], apply: Callable[..., str], ids: str
 ) -> tuple[str, Conversation]:
     """Templates skip a role that they do not know, and content in a shape that they do not expect."""
     from jinja2 import TemplateError
@@ -174,6 +175,8 @@ def _first_whole(
     failures: list[tuple[float, Exception]] = []
     for messages, tools in forms:
         probe, roles = _marked(messages)
+        if "{name}" in ids:  # Kimi's templates write a function's name only as a part of the call's id
+            probe = with_ids(probe, ids)
         for shaped in (_images_in_parts, _in_parts):
             try:
                 rendered = apply(shaped(messages), tools=tools)
