@@ -128,3 +128,18 @@ def test_a_chosen_call_is_whole_where_the_reply_may_not_end(llm, endless):
     bias = dict.fromkeys(ids_of(llm, "<tool_call>"), 100)
     for output in replies(llm, TOOLS, logit_bias=bias, max_tokens=150, **endless):
         assert json.loads(output.message["tool_calls"][0]["function"]["arguments"])["unit"] in "CF"
+
+
+@pytest.mark.parametrize("name", ["ibm-granite-granite-3.3-2B-Instruct", "Kimi-K3"])
+def test_a_request_switches_a_template_whose_variable_is_thinking(all_templates, name):
+    follower = Follower(tokenizer_for(all_templates[name]))
+    on, off = (follower.turn(chat_template_kwargs={"thinking": one}).prompt.text for one in (True, False))
+    assert on != off
+    assert [follower.turn(enable_thinking=one).prompt.text for one in (True, False)] == [on, off]
+    assert follower.turn(reasoning_effort="none").prompt.text == off
+
+
+def test_a_templates_own_variable_for_the_reasoning_is_not_taken_for_a_switch():
+    template = "{% for m in messages %}{% if m.thinking %}{% set thinking = m.thinking %}{% endif %}{{ thinking }}"
+    follower = Follower(tokenizer_for(template + "{{ m.content }}{% endfor %}"))
+    assert follower.turn(enable_thinking=True).prompt.text == "Go on."

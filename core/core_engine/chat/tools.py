@@ -13,13 +13,17 @@ from core_engine.chat.formats.writing import written_calls
 from core_engine.chat.messages import Conversation
 
 
-@functools.lru_cache(8)
-def takes_tools(template: str) -> bool:
-    """Whether a template reads the variable `tools`. Some have the word only in their text, or as a message's field."""
+@functools.lru_cache(16)
+def reads_variable(template: str, name: str) -> bool:
+    """Some templates have the word only in their text, or as a message's field."""
     from jinja2 import Environment
 
     words = [word for _, kind, word in Environment().lex(template) if kind in ("name", "operator")]
-    return any(word == "tools" and before != "." for before, word in itertools.pairwise(["", *words]))
+    return any(word == name and before != "." for before, word in itertools.pairwise(["", *words]))
+
+
+def takes_tools(template: str) -> bool:
+    return reads_variable(template, "tools")
 
 
 def writes_calls(template: str) -> bool:

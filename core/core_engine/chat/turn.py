@@ -1,6 +1,7 @@
 """From a request to the model's next turn: its prompt, what it is held to, and how its reply is read."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import astuple, dataclass, replace
@@ -20,11 +21,13 @@ from core_engine.chat.replies.reader import FormatReader
 from core_engine.chat.replies.splitter import Part, Splitter
 from core_engine.chat.request import ChatRequest, ChatSettings, NamedTool
 from core_engine.chat.template import ChatPrompt, ChatTemplates
-from core_engine.chat.tools import with_ids
+from core_engine.chat.tools import reads_variable, with_ids
 from core_engine.config.sampling import SamplingParams, StructuredOutputs, one_structure
 from core_engine.contracts.errors import RequestError
 
 _KEPT = 8
+_THINKING_AS_TEXT = re.compile(r"set\s+thinking\s*=(?!\s*(?:true|false|enable_thinking)\b)", re.IGNORECASE)
+"""A template that keeps a message's reasoning under that name, which is then no switch."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,9 @@ class Chat:
         if request.reasoning_effort:
             variables.setdefault("reasoning_effort", request.reasoning_effort)
             variables.setdefault("enable_thinking", request.reasoning_effort != "none")
+        is_switched = request.enable_thinking is not None or request.reasoning_effort
+        if is_switched and _switch_is_named_thinking(self._template(request)):
+            variables.setdefault("thinking", variables["enable_thinking"])
         return {**self._settings.default_chat_template_kwargs, **variables}
 
     def _template(self, request: ChatRequest) -> str:
@@ -141,6 +147,11 @@ class Chat:
     ) -> Syntax:
         markers = Markers.among(self._tokenizer.added_tokens_decoder, [*_patterns(reasoning, calls), other_markup])
         return Syntax(markers, reasoning, calls, names).compiled()
+
+
+def _switch_is_named_thinking(template: str) -> bool:
+    """As in the templates of Granite 3 and Kimi K3."""
+    return reads_variable(template, "thinking") and not _THINKING_AS_TEXT.search(template)
 
 
 def _offered(request: ChatRequest, answer: StructuredOutputs | None) -> dict[str, Function]:
