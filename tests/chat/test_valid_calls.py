@@ -157,3 +157,11 @@ def test_an_answer_in_place_of_calls_is_checked():
     assert follower_of("hermes").says("[1, 2]", params, tools=TOOLS) == ("", "[1, 2]", [])
     with pytest.raises(RequestError, match="uniqueItems"):
         follower_of("hermes").says("[1, 1]", params, tools=TOOLS)
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_xml"])
+def test_a_grammar_that_would_dwarf_its_schema_is_refused_while_it_is_written(name):
+    lists = {f"p{n}": {"type": "array", "items": {"$ref": "#/$defs/long"}, "maxItems": n + 1} for n in range(1000)}
+    tools = [function("f", {"properties": lists, "$defs": {"long": {"const": "x" * 100_000}}})]
+    with pytest.raises(RequestError, match="offer fewer tools"):
+        follower_of(name).turn(tools=tools).params.plan.grammar.lark()

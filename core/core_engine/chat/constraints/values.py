@@ -7,10 +7,13 @@ from typing import Any
 
 from core_engine.chat.formats.description import CallFormat
 from core_engine.chat.formats.markers import Markers, quoted
+from core_engine.contracts.errors import RequestError
 from core_engine.schemas import patterns
 from core_engine.schemas.branches import TYPES, Branch, Branches, as_schema
 from core_engine.schemas.plain import JSON_OPTIONS, Schema
 
+MAX_DEFINED_CHARACTERS = 8_000_000
+"""With repetitions. Each argument carries the definitions that it refers to, so a grammar can dwarf its schemas."""
 _MOST_IN_ANY_ORDER = 64
 """The bits in a rule's parameter."""
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
@@ -25,13 +28,19 @@ class Rules:
     def __init__(self) -> None:
         self.lines = [r"NEWLINES: /\n{1,2}/"]
         self._names: dict[str, str] = {}
-        self._count = 0
+        self._count = self._characters = 0
 
     def new_name(self) -> str:
         self._count += 1
         return f"r{self._count}"
 
     def define(self, body: str, *, terminal: bool = False, lazy: bool = False) -> str:
+        self._characters += len(body)
+        if self._characters > MAX_DEFINED_CHARACTERS:
+            raise RequestError(
+                f"the tools' arguments take over {MAX_DEFINED_CHARACTERS} characters, each with the definitions that "
+                "it refers to; offer fewer tools, or smaller schemas"
+            )
         if (rest := f"{'[lazy]' * lazy}: {body}") not in self._names:
             self._names[rest] = self.new_name().upper() if terminal else self.new_name()
             self.lines.append(self._names[rest] + rest)
