@@ -5,6 +5,7 @@ import openai
 import pytest
 from core_engine.server.apis.responses.request import ResponsesRequest
 from core_engine.server.apis.responses.store import ResponseStore, Stored
+from core_engine.server.apis.turn import Transcript
 from core_engine.server.errors import ApiError
 from openai.types.responses import response_create_params
 from pydantic import BaseModel
@@ -212,3 +213,13 @@ def test_every_field_of_the_sdk_is_implemented_refused_or_harmless():
     theirs = typing.get_type_hints(response_create_params.ResponseCreateParamsStreaming)
     ours = ResponsesRequest.model_fields, ResponsesRequest.unsupported, ResponsesRequest.harmless
     assert not set(theirs).difference(*ours)
+
+
+def test_many_pieces_after_a_long_one_make_one_message():
+    transcript = Transcript([{"role": "assistant", "content": "x" * 2**23}])
+    for _ in range(100_000):  # joined one by one, they would copy 800 GB
+        transcript.say("assistant", "y")
+    transcript.say("assistant", "")
+    transcript.think("Hm.")
+    [message] = transcript.messages
+    assert message == {"role": "assistant", "content": "x" * 2**23 + "\ny" * 100_000, "reasoning": "Hm."}

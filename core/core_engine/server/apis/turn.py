@@ -1,6 +1,7 @@
 """What Responses and Messages share: one reply to a conversation, written as named events."""
 
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Literal, Self
 
@@ -71,12 +72,22 @@ class Transcript:
     """Gathers a conversation's loose pieces into messages: an assistant's reasoning, text and calls make one."""
 
     def __init__(self, messages: list[Json] | None = None) -> None:
-        self.messages = messages or []
+        self._messages = messages or []
+        self._pieces: dict[tuple[int, str], list[str]] = defaultdict(list)
+        """By a message's place and field. To join each as it comes would take quadratic time."""
+
+    @property
+    def messages(self) -> list[Json]:
+        for (place, key), pieces in self._pieces.items():
+            message = self._messages[place]
+            message[key] = "\n".join(filter(None, [message.get(key), *pieces]))
+        self._pieces.clear()
+        return self._messages
 
     def say(self, role: str, text: Content) -> None:
         if role != "assistant" or not isinstance(text, str):
-            self.messages.append({"role": role, "content": text})
-        elif text or not self.messages or self.messages[-1]["role"] != role:
+            self._messages.append({"role": role, "content": text})
+        else:
             self._extend("content", text)
 
     def think(self, text: str) -> None:
@@ -88,16 +99,16 @@ class Transcript:
         self._assistant().setdefault("tool_calls", []).append(call)
 
     def answer_call(self, id: str, text: Content) -> None:
-        self.messages.append({"role": "tool", "tool_call_id": id, "content": text})
+        self._messages.append({"role": "tool", "tool_call_id": id, "content": text})
 
     def _assistant(self) -> Json:
-        if not self.messages or self.messages[-1]["role"] != "assistant":
-            self.messages.append({"role": "assistant", "content": ""})
-        return self.messages[-1]
+        if not self._messages or self._messages[-1]["role"] != "assistant":
+            self._messages.append({"role": "assistant", "content": ""})
+        return self._messages[-1]
 
     def _extend(self, key: str, text: str) -> None:
-        message = self._assistant()
-        message[key] = f"{message[key]}\n{text}" if message.get(key) else text
+        self._assistant()
+        self._pieces[len(self._messages) - 1, key].append(text)
 
 
 class TurnRequest(GenerationRequest):
