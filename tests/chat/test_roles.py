@@ -75,3 +75,8 @@ def test_a_template_may_name_a_function_only_in_its_calls_id():
     )
     text = prompt(template, [user("Paris?"), call({}), result("sunny")], tools=[tool()])
     assert "<|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>{}" in text
+
+
+def test_results_of_one_function_answer_its_calls_in_turn():
+    template = "{% for m in messages %}{{ m.tool_call_id }} {{ m.content or m.tool_calls }}|{% endfor %}"
+    assert prompt(template, [calls_of("Lyon", "Nice"), *[OLD_RESULT] * 3]).endswith("|Lyon sunny|Nice sunny| sunny|")

@@ -269,3 +269,16 @@ def test_when_a_worker_dies_requests_get_errors_health_fails_and_the_server_exit
         assert client.get("/health").status_code == 503
         assert events(streamed.read().decode())[-1]["error"]["type"] == "server_error"
         assert process.wait(PATIENCE) == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "call"),
+    [
+        (CHAT, "tool_calls", {"function": {"name": "f"}}),
+        (MESSAGES, "content", {"type": "tool_use", "id": "a", "name": "f", "input": {}}),
+    ],
+)
+def test_calls_have_the_limit_that_messages_have(client, path, field, call):
+    messages = [{"role": "assistant", field: [call] * (MAX_MESSAGES // 2 + 1)}] * 2
+    refusal = client.post(path, json={"messages": messages, "max_tokens": 1})
+    assert refusal.status_code == 400 and f"more than {MAX_MESSAGES} tool calls" in refusal.text

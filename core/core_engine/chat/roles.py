@@ -55,12 +55,14 @@ def _joined(messages: Conversation, role: str) -> dict[str, Any]:
 def _as_tool_results(messages: Conversation) -> Conversation:
     """`function` is the older name of `tool`. Such a message names its function, and not its call."""
     arranged: Conversation = []
-    unanswered: Conversation = []
+    unanswered: dict[str, Conversation] = {}
     for message in messages:
         if message["role"] == "function":
-            call = next((one for one in unanswered if one["function"]["name"] == message.get("name")), {})
-            unanswered = [one for one in unanswered if one is not call]
+            call = (unanswered.get(str(message.get("name"))) or [{}]).pop()
             message = ({"tool_call_id": call["id"]} if "id" in call else {}) | message | {"role": "tool"}
-        unanswered = message.get("tool_calls", unanswered)
+        if "tool_calls" in message:
+            unanswered = {}
+            for made in reversed(message["tool_calls"]):
+                unanswered.setdefault(made["function"]["name"], []).append(made)
         arranged.append(message)
     return arranged

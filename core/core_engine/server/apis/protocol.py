@@ -214,6 +214,13 @@ class Conversation(ModelRequest):
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
 
+    @model_validator(mode="after")
+    def _has_few_enough_calls(self) -> Self:
+        """For some templates each call becomes a message."""
+        if sum(len(message.tool_calls or ()) for message in self.messages) > limits.MAX_MESSAGES:
+            raise ValueError(f"messages has more than {limits.MAX_MESSAGES} tool calls")
+        return self
+
 
 class ChatRequest(Conversation, ChoicesRequest):
     logprobs: bool = False

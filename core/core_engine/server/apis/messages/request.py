@@ -213,9 +213,9 @@ class CountTokensRequest(TurnRequest):
 
     @model_validator(mode="after")
     def _has_few_enough_messages(self) -> Self:
-        results = sum(block.type == "tool_result" for message in self.messages for block in message.content)
-        if results > limits.MAX_MESSAGES:
-            raise ValueError(f"messages has more than {limits.MAX_MESSAGES} tool results")
+        for kind, what in (("tool_result", "tool results"), ("tool_use", "tool calls")):
+            if sum(block.type == kind for message in self.messages for block in message.content) > limits.MAX_MESSAGES:
+                raise ValueError(f"messages has more than {limits.MAX_MESSAGES} {what}")
         return self
 
     def structure(self) -> StructuredOutputs | None:
