@@ -165,3 +165,10 @@ def test_a_grammar_that_would_dwarf_its_schema_is_refused_while_it_is_written(na
     tools = [function("f", {"properties": lists, "$defs": {"long": {"const": "x" * 100_000}}})]
     with pytest.raises(RequestError, match="offer fewer tools"):
         follower_of(name).turn(tools=tools).params.plan.grammar.lark()
+
+
+def test_tools_of_one_name_are_refused_unless_they_take_the_same():
+    follower, pair = follower_of("hermes"), function("f", PAIR)
+    assert len(follower.turn(tools=[pair, pair]).params.plan.grammar.functions) == 1
+    with pytest.raises(RequestError, match="two tools are named 'f'"):
+        follower.turn(tools=[pair, function("f")])

@@ -161,7 +161,10 @@ def _offered(request: ChatRequest, answer: StructuredOutputs | None) -> dict[str
         return {}
     if answer and answer.json is None and not answer.json_object:
         raise RequestError("tool calls can be combined only with JSON output; set tool_choice to 'none'")
-    functions = {one.name: one for one in (Function.of(tool, strict=choice != "auto") for tool in request.tools or ())}
+    functions: dict[str, Function] = {}
+    for function in (Function.of(tool, strict=choice != "auto") for tool in request.tools or ()):
+        if functions.setdefault(function.name, function) != function:
+            raise RequestError(f"two tools are named {function.name!r}; give each its own name")
     if isinstance(choice, NamedTool):
         if choice.name not in functions:
             raise RequestError(f"tool_choice names the function {choice.name!r}, which is not among the tools")
