@@ -100,3 +100,8 @@ def test_a_wrong_file_is_refused_with_its_cause(config, capsys, content, words):
     with pytest.raises(SystemExit) as refusal:
         parsed(f"serve m {config(content)}")
     assert refusal.value.code == 2 and words in capsys.readouterr().err
+
+
+def test_a_dotted_key_joins_an_object_that_follows_a_switch(config):
+    flag = config("enforce-eager: true\nhf-overrides: {a: 1}")
+    assert arguments(f"serve m {flag} --hf-overrides.b 2").hf_overrides == {"a": 1, "b": 2}

@@ -50,7 +50,8 @@ def _without_dots(parser: ArgumentParser, words: list[str]) -> Iterator[str]:
             place[key] = _value(text)
             word = f"{dotted[1]}={json.dumps(objects[flags[dotted[1]]])}"
         else:
-            flag, _, text = (previous, "", word) if previous in flags else word.partition("=")
+            is_value = previous in flags and not word.startswith("-")
+            flag, _, text = (previous, "", word) if is_value else word.partition("=")
             if flag in flags and isinstance(whole := _value(text), dict):
                 objects[flags[flag]] = whole
         yield (previous := word)
