@@ -3,6 +3,7 @@
 import shlex
 
 import pytest
+from core_engine import ConfigError
 from core_engine.cli.engine_flags import engine_options
 from core_engine.cli.main import _parse
 from core_engine.config.aliases import engine_args
@@ -105,3 +106,9 @@ def test_a_wrong_file_is_refused_with_its_cause(config, capsys, content, words):
 def test_a_dotted_key_joins_an_object_that_follows_a_switch(config):
     flag = config("enforce-eager: true\nhf-overrides: {a: 1}")
     assert arguments(f"serve m {flag} --hf-overrides.b 2").hf_overrides == {"a": 1, "b": 2}
+
+
+def test_a_token_is_refused_and_not_shown():
+    with pytest.raises(ConfigError, match="set HF_TOKEN") as refusal:
+        arguments("serve m --hf-token hf_private")
+    assert "hf_private" not in str(refusal.value)

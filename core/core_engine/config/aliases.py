@@ -16,6 +16,7 @@ class Alias:
     only: tuple[Any, ...] | None = None
     """The values that change nothing, where any other would."""
     flag_type: type = bool
+    is_secret: bool = False
 
 
 _NO_EFFECT = "it has no effect here"
@@ -38,7 +39,7 @@ ALIASES: Mapping[str, Mapping[str, Alias]] = {
         "mm_encoder_tp_mode": Alias("every worker runs the whole vision tower", flag_type=str),
         "mm_processor_cache_type": Alias(_NO_EFFECT, flag_type=str),
         "config_format": Alias("config.json is read; leave it out", only=("auto", "hf"), flag_type=str),
-        "hf_token": Alias("set HF_TOKEN", only=(True,), flag_type=str),
+        "hf_token": Alias("set HF_TOKEN", only=(True,), flag_type=str, is_secret=True),
         "speculative_config": Alias("use prompt_lookup_tokens", only=(), flag_type=dict),
         "kv_transfer_config": Alias("the engine exchanges no cache with others", only=(), flag_type=dict),
     },
@@ -81,7 +82,7 @@ def current_names(
             raise error(f"{caller} has no argument {name!r}; {remedy}")
         alias = aliases[name]
         if alias.only is not None and value not in alias.only:
-            raise error(f"{name}={value!r} is not supported: {alias.advice}")
+            raise error(f"{name}={'...' if alias.is_secret else repr(value)} is not supported: {alias.advice}")
         # Attributed to this line, so that Python shows it once however many places use the name.
         warnings.warn(f"{name} is accepted for compatibility: {alias.advice}", FutureWarning, stacklevel=1)
     return result
