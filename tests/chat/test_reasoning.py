@@ -143,3 +143,24 @@ def test_a_templates_own_variable_for_the_reasoning_is_not_taken_for_a_switch():
     template = "{% for m in messages %}{% if m.thinking %}{% set thinking = m.thinking %}{% endif %}{{ thinking }}"
     follower = Follower(tokenizer_for(template + "{{ m.content }}{% endfor %}"))
     assert follower.turn(enable_thinking=True).prompt.text == "Go on."
+
+
+THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+
+
+@both_vocabularies
+def test_harmonys_second_analysis_is_reasoning_too(as_tokens):
+    follower, thoughts = follower_of("openai", "openai_gptoss", as_tokens), THOUGHT + THOUGHT.replace("Hm", "END")
+    assert follower.says(f"{thoughts}<|channel|>final<|message|>Yes.", {"stop": "END"}) == ("Hm.END.", "Yes.", [])
+    call = '<|channel|>commentary to=functions.weather<|message|>{"unit": "C"}'
+    assert follower.says(thoughts + call, tools=TOOLS) == ("Hm.END.", "", [("weather", {"unit": "C"})])
+    with pytest.raises(AssertionError, match="may not follow"):
+        follower.says(thoughts + call.replace("C", "K"), tools=TOOLS)
+
+
+def test_a_spent_budget_closes_reasoning_that_opens_again():
+    follower = follower_of("openai", "openai_gptoss")
+    empty = THOUGHT.replace("Hm.", "")
+    assert follower.says(f"{empty * 2}<|channel|>final<|message|>Yes.", {"thinking_token_budget": 0})[1] == "Yes."
+    with pytest.raises(AssertionError, match="may not follow"):
+        follower.says(empty + THOUGHT, {"thinking_token_budget": 0})

@@ -48,7 +48,7 @@ class Syntax:
     @cached_property
     def markup(self) -> Pattern:
         """What ends a run of the answer's text."""
-        skipped = self._any(self.reasoning.then, self.reasoning.answer, *self.reasoning.skip)
+        skipped = f"(?P<then>{self._any(self.reasoning.then)})|{self._any(self.reasoning.answer, *self.reasoning.skip)}"
         return compiled(f"{skipped}|(?P<opener>{self._any(*self.calls.opener if self.calls else ())})")
 
     @cached_property

@@ -70,7 +70,8 @@ class Splitter:
         is_trimmed = match["opener"] or self.part is Part.REASONING
         self._give(found, len(self.unread[: match.start()].rstrip()) if is_trimmed else match.start())
         self.space, self.unread = self.unread[: len(self.unread) - len(rest)], rest
-        self.enter(Part.CALLS if match["opener"] else Part.ANSWER)
+        may_reason = match.lastgroup == "then" and not self.plain_answer  # each of Harmony's messages may be reasoning
+        self.enter(Part.CALLS if match["opener"] else Part.START if may_reason else Part.ANSWER)
         return True
 
     def _opens_calls(self, position: int, start: int) -> bool:

@@ -63,7 +63,7 @@ class Reply:
         splitter, was_forced = self._splitter, self.forced_token is not None
         before = splitter.part
         self._written = "".join(one.text for one in splitter.feed(marked) if isinstance(one, Text))
-        self._closing_tokens += was_forced
+        self._closing_tokens = self._closing_tokens + was_forced if splitter.part is Part.REASONING else 0
         self.reasoning_tokens += before is splitter.part is Part.REASONING and not was_forced
         if before is Part.CALLS or splitter.part is Part.REASONING:
             self.answer_length, splitter.unread = 0, "" if before is Part.CALLS else splitter.unread
