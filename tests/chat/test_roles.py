@@ -80,3 +80,8 @@ def test_a_template_may_name_a_function_only_in_its_calls_id():
 def test_results_of_one_function_answer_its_calls_in_turn():
     template = "{% for m in messages %}{{ m.tool_call_id }} {{ m.content or m.tool_calls }}|{% endfor %}"
     assert prompt(template, [calls_of("Lyon", "Nice"), *[OLD_RESULT] * 3]).endswith("|Lyon sunny|Nice sunny| sunny|")
+
+
+def test_an_empty_field_does_not_hide_the_reasoning_under_another_name():
+    template = "{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}{% endfor %}"
+    assert prompt(template, [said("assistant", "Yes.", reasoning_content="", reasoning="Hm.")]) == "Hm.Yes."

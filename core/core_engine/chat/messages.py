@@ -55,7 +55,7 @@ def _plain_message(message: Any, number: int) -> dict[str, Any]:
     if not isinstance(content, str) or not isinstance(refusal, str):
         raise RequestError(f"the content of message {number} must be a string or a list of text and image parts")
     if stated := [fields[name] for name in _REASONING_NAMES if name in fields]:
-        fields = dict.fromkeys(_REASONING_NAMES, stated[0]) | fields
+        fields |= {name: fields.get(name) or next(filter(None, stated), stated[0]) for name in _REASONING_NAMES}
     if calls := fields.pop("tool_calls", None):
         fields["tool_calls"] = _plain_calls(calls, number)
     return fields | {"role": role, "content": content or refusal}
