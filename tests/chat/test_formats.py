@@ -107,3 +107,8 @@ def test_the_manual_has_every_name():
 def test_the_engine_imports_no_grammar_or_schema_library_before_it_needs_one():
     code = "import sys, core_engine.engine.llm; sys.exit(sorted({'llguidance', 'jsonschema'} & {*sys.modules}) or 0)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_broken_template_is_refused_with_tools_too():
+    with pytest.raises(RequestError, match="not valid Jinja"):
+        Follower(tokenizer_for(PLAIN)).turn(chat_template="{{ tools) }}", tools=TOOLS)

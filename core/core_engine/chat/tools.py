@@ -11,14 +11,18 @@ from typing import Any
 from core_engine.chat.formats.description import CallFormat
 from core_engine.chat.formats.writing import written_calls
 from core_engine.chat.messages import Conversation
+from core_engine.contracts.errors import RequestError
 
 
 @functools.lru_cache(16)
 def reads_variable(template: str, name: str) -> bool:
     """Some templates have the word only in their text, or as a message's field."""
-    from jinja2 import Environment
+    from jinja2 import Environment, TemplateSyntaxError
 
-    words = [word for _, kind, word in Environment().lex(template) if kind in ("name", "operator")]
+    try:
+        words = [word for _, kind, word in Environment().lex(template) if kind in ("name", "operator")]
+    except TemplateSyntaxError as error:
+        raise RequestError(f"the chat template is not valid Jinja: {error}") from error
     return any(word == name and before != "." for before, word in itertools.pairwise(["", *words]))
 
 
