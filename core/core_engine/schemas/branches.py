@@ -1,5 +1,6 @@
 """A schema as a choice among simple ones, for syntaxes other than JSON, whose grammars llguidance cannot write."""
 
+from itertools import islice, product
 from typing import Any
 
 from core_engine.schemas.plain import Schema
@@ -76,7 +77,7 @@ class Branches:
         branches = [own]
         for factor in factors:
             # Fewer choices still fit the schema.
-            branches = [_both(one, other) for one in branches for other in factor[:_MOST_BRANCHES]][:_MOST_BRANCHES]
+            branches = [_both(*pair) for pair in islice(product(branches, factor), _MOST_BRANCHES)]
         return branches
 
 
