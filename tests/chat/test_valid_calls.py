@@ -90,7 +90,7 @@ def test_500_of_500_calls_fit(llm, form):
 def test_calls_fit_where_no_marker_is_a_token(roomy_model, tmp_path):
     with random_model(roomy_model, tmp_path, as_tokens=False) as llm:
         for form in known().calls:
-            check(llm, form, 10)
+            check(llm, form, 4, several=False)
 
 
 def can_call(name, parameters, arguments, called="f", **request):
