@@ -8,7 +8,7 @@ from core_engine.registry.drift.inference import Holder, Inference
 from core_engine.registry.drift.package import Package
 from core_engine.registry.drift.scopes import Scope
 from core_engine.registry.drift.values import Absent, AnyClass, Instance, Method, Super, class_of, is_exact
-from core_engine.registry.source.files import is_within
+from core_engine.registry.source.files import is_within, top_of
 from core_engine.registry.source.module import Gap, Module, last_name
 from core_engine.registry.source.names import Definition
 
@@ -76,7 +76,8 @@ class Excuses:
 
     def _is_unlisted(self, module: Module, name: str) -> bool:
         """A lazy module has no name that its library never spells, unless it derives that name from another."""
-        if not module.is_lazy or self._found(name, rf"\b{name}\b", module.name):
+        spellers = self._package.search(name, rf"\b{name}\b", [module.name])
+        if not module.is_lazy or any(top_of(speller) == top_of(module.name) for speller in spellers):
             return False
         stem = re.sub(r"(?<=.)[A-Z][a-z]+$", "", name)
         return stem == name or isinstance(self._sources.attribute(module, stem), Gap)

@@ -9,7 +9,7 @@ from core_engine.registry.source.files import Finder, Lister, is_within, top_of
 from core_engine.registry.source.module import Module
 from core_engine.registry.source.names import Sources
 
-_TESTS = re.compile(r"\.(tests?|conftest|test_\w+|\w+_test)(\.|$)")
+_TESTS = re.compile(r"\.(tests?|conftest|test_\w+|\w+_test|_tested_against)(\.|$)")
 
 
 class Package:
@@ -30,7 +30,7 @@ class Package:
         return not self.owns(module) and top_of(module) not in sys.stdlib_module_names
 
     def modules(self, roots: Iterable[str] | None = None) -> list[str]:
-        """Without its tests, which make wrong calls on purpose."""
+        """Without its tests, which make wrong calls on purpose, and its record of what they ran against."""
         return [name for root in roots or self.roots for name in self.sources.lister(root) if not _TESTS.search(name)]
 
     def tree(self, module: Module) -> Tree:
