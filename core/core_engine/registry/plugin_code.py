@@ -16,7 +16,8 @@ _NO_DRIVER = re.compile(
     re.IGNORECASE,
 )
 _NO_CUDA_IN_TORCH = re.compile(
-    r"\blib(torch|c10)_cuda\.so\S*:? cannot|not compiled with CUDA|'torch\._C' has no attribute '_cuda|dummy base class"
+    r"\blib(torch|c10)_cuda\.so\S*:? cannot|not compiled with CUDA|'torch\._C' has no attribute '_cuda"
+    r"|dummy base class|requires CUDA support"
 )
 
 
