@@ -17,6 +17,7 @@ from core_engine.contracts.kernels import (
     GateFunction,
     Kernels,
     KernelSpec,
+    LowRankUpdates,
     Projection,
     Routing,
 )
@@ -25,8 +26,9 @@ from core_engine.contracts.loader import Files, GenerationConfig, Loader, Loader
 from core_engine.contracts.model.caches import PagedCache
 from core_engine.contracts.model.feed_forward import MLP, CustomPart, Experts, LayerEmbedding, LayerEmbeddings
 from core_engine.contracts.model.mixers import Attention, GatedDeltaNet, LatentAttention, Mamba2, Rope, ShortConvolution
-from core_engine.contracts.model.spec import Layer, ModelSpec, Sublayer, TransformersSpec
-from core_engine.contracts.model.tensors import Convolution, Linear, Norm
+from core_engine.contracts.model.spec import AddedEmbeddings, Classifier, Layer, ModelSpec, Sublayer, TransformersSpec
+from core_engine.contracts.model.tensors import Convolution, LayerNorm, Linear, Norm
+from core_engine.contracts.model.vision import ProcessedImage, Vision
 from core_engine.contracts.options import Option
 from core_engine.contracts.packed import PackedWeight
 from core_engine.contracts.partial_kernels import PartialKernels
@@ -52,6 +54,7 @@ __all__ = [
     "MLP",
     "NULL_BLOCK",
     "Activation",
+    "AddedEmbeddings",
     "Architecture",
     "ArchitectureSpec",
     "Attention",
@@ -61,6 +64,7 @@ __all__ = [
     "Broken",
     "Capture",
     "ClampedSwiGLU",
+    "Classifier",
     "ConfigError",
     "Convolution",
     "CustomLinear",
@@ -87,6 +91,7 @@ __all__ = [
     "Layer",
     "LayerEmbedding",
     "LayerEmbeddings",
+    "LayerNorm",
     "Library",
     "LibraryCall",
     "Linear",
@@ -94,6 +99,7 @@ __all__ = [
     "LoaderSample",
     "LoaderSpec",
     "LocalExecutor",
+    "LowRankUpdates",
     "Mamba2",
     "ModelSpec",
     "Norm",
@@ -103,6 +109,7 @@ __all__ = [
     "PartialKernels",
     "Placement",
     "PluginError",
+    "ProcessedImage",
     "Projection",
     "QuantizationMethod",
     "QuantizationSpec",
@@ -123,6 +130,7 @@ __all__ = [
     "Sublayer",
     "TransformersSpec",
     "Unsupported",
+    "Vision",
     "Worker",
     "WorkerProcess",
     "WorkerSpec",

@@ -13,30 +13,26 @@ from core_engine_vllm.missing import lacks
 VERSION = version("vllm")
 
 
-class LoRARequest:
-    """It can be imported, as lm-eval does whether or not it has an adapter."""
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        raise ConfigError(f"{lacks('LoRARequest')}\n  fix: merge the adapter into the checkpoint")
-
-
 def get_tokenizer(
     tokenizer_name: str,
     *,
     tokenizer_mode: str = "auto",
     trust_remote_code: bool = False,
     revision: str | None = None,
+    download_dir: str | None = None,
     **options: Any,
 ) -> Any:
     if tokenizer_mode != "auto":
         raise ConfigError(lacks(f"tokenizer_mode={tokenizer_mode!r}"))
     registry, name = discover(), str(tokenizer_name)
-    chosen = choose_loader(registry, name, revision, trust_remote_code=trust_remote_code, with_weights=False)
+    chosen = choose_loader(
+        registry, name, revision, trust_remote_code=trust_remote_code, with_weights=False, download_dir=download_dir
+    )
     return open_loader(registry, *chosen).tokenizer(options={"truncation_side": "left", **options})
 
 
 def resolve_chat_template(tokenizer: Any, chat_template: str | None, tools: Any, **model: object) -> str | None:
-    """`model` tells vLLM where to find the templates of multimodal models, which this engine does not run."""
+    """`model` tells vLLM where to find the templates of multimodal models. Here the tokenizer has them."""
     if chat_template is None and tokenizer.chat_template is None:
         return None
     return str(tokenizer.get_chat_template(chat_template, tools=tools))
@@ -48,3 +44,8 @@ def random_uuid() -> str:
 
 def nothing_to_destroy() -> None:
     """An engine's process groups are its own, and end with it."""
+
+
+def no_weight_transfer(*args: object, **kwargs: object) -> None:
+    """TRL imports the names of its server mode whichever mode it uses."""
+    raise ConfigError(f"{lacks('weight transfer over a network')}\n  fix: set vllm_mode='colocate'")

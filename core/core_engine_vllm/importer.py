@@ -14,36 +14,53 @@ from core_engine_vllm.missing import lacks
 _LLM = {"LLM": "core_engine_vllm.engines:LLM"}
 _ASYNC = dict.fromkeys(["AsyncLLM", "AsyncLLMEngine"], "core_engine_vllm.engines:AsyncLLMEngine")
 _ARGUMENTS = dict.fromkeys(["EngineArgs", "AsyncEngineArgs"], "core_engine_vllm.arguments:EngineArgs")
-_SAMPLING = {"SamplingParams": "core_engine:SamplingParams"}
-_OUTPUTS = {"RequestOutput": "core_engine:RequestOutput", "CompletionOutput": "core_engine:CompletionOutput"}
+_SAMPLING = {name: f"core_engine:{name}" for name in ("SamplingParams", "BeamSearchParams")}
+_POOLING = {"PoolingParams": "core_engine:PoolingParams"}
+_OUTPUTS = {
+    **{f"{kind}Output": f"core_engine:{kind}Output" for kind in ("Request", "Completion", "Embedding")},
+    **{f"{kind}Output": f"core_engine:{kind}Output" for kind in ("Classification", "Scoring")},
+    **dict.fromkeys(
+        [f"{kind}RequestOutput" for kind in ("Pooling", "Embedding", "Classification", "Scoring")],
+        "core_engine:PoolingRequestOutput",
+    ),
+}
 _PROMPTS = dict.fromkeys(["TextPrompt", "TokensPrompt"], "builtins:dict")
 _LOGPROB = {"Logprob": "core_engine:Logprob"}
 _TOKENIZER = {"get_tokenizer": "core_engine_vllm.helpers:get_tokenizer"}
 _PROCESSORS = {name: f"core_engine:{name}" for name in ("LogitsContext", "LogitsProcRequestState", "LogitsProcessor")}
 _VERSION = {"__version__": "core_engine_vllm.helpers:VERSION"}
+_NO_TRANSFER = "core_engine_vllm.helpers:no_weight_transfer"
 _TEMPLATE = "core_engine_vllm.helpers:resolve_chat_template"
 
 MODULES: Mapping[str, Mapping[str, str]] = {
-    "vllm": _LLM | _ASYNC | _ARGUMENTS | _SAMPLING | _OUTPUTS | _PROMPTS | _VERSION,
+    "vllm": _LLM | _ASYNC | _ARGUMENTS | _SAMPLING | _POOLING | _OUTPUTS | _PROMPTS | _VERSION,
+    "vllm.config": {"PoolerConfig": "builtins:dict"},
     "vllm.distributed.parallel_state": dict.fromkeys(
         ["destroy_model_parallel", "destroy_distributed_environment"], "core_engine_vllm.helpers:nothing_to_destroy"
+    ),
+    "vllm.distributed.weight_transfer.nccl_engine": dict.fromkeys(
+        ["NCCLTrainerSendWeightsArgs", "NCCLWeightTransferEngine"], _NO_TRANSFER
     ),
     "vllm.engine.arg_utils": _ARGUMENTS,
     "vllm.engine.async_llm_engine": _ASYNC | _ARGUMENTS,
     "vllm.entrypoints.chat_utils": {"resolve_hf_chat_template": _TEMPLATE},
+    "vllm.entrypoints.cli.main": {},
     "vllm.entrypoints.llm": _LLM,
     "vllm.entrypoints.openai.api_server": {},
+    "vllm.entrypoints.openai.run_batch": {},
     "vllm.inputs": _PROMPTS,
     "vllm.logits_process": {"LogitsProcessor": "collections.abc:Callable"},
     "vllm.logprobs": _LOGPROB,
-    "vllm.lora.request": {"LoRARequest": "core_engine_vllm.helpers:LoRARequest"},
+    "vllm.lora.request": {"LoRARequest": "core_engine:LoRARequest"},
     "vllm.outputs": _OUTPUTS,
+    "vllm.pooling_params": _POOLING,
     "vllm.renderers.hf": {"resolve_chat_template": _TEMPLATE},
     "vllm.sampling_params": _SAMPLING | {"StructuredOutputsParams": "core_engine:StructuredOutputs"},
     "vllm.sequence": _LOGPROB,
     "vllm.tokenizers": _TOKENIZER,
     "vllm.transformers_utils.tokenizer": _TOKENIZER,
     "vllm.utils": {"random_uuid": "core_engine_vllm.helpers:random_uuid"},
+    "vllm.utils.network_utils": dict.fromkeys(["get_ip", "get_open_port"], _NO_TRANSFER),
     "vllm.v1.engine.async_llm": _ASYNC | _ARGUMENTS,
     "vllm.v1.worker.cpu.logits_processors": _PROCESSORS,
     "vllm.v1.worker.gpu.sample.logits_processor": _PROCESSORS,
@@ -51,7 +68,11 @@ MODULES: Mapping[str, Mapping[str, str]] = {
     "vllm.version": _VERSION,
 }
 
-PROGRAMS = {"vllm.entrypoints.openai.api_server": "from core_engine_vllm.api_server import serve; serve()"}
+PROGRAMS = {
+    "vllm.entrypoints.cli.main": "from core_engine_vllm.api_server import command; command()",
+    "vllm.entrypoints.openai.api_server": "from core_engine_vllm.api_server import serve; serve()",
+    "vllm.entrypoints.openai.run_batch": "from core_engine_vllm.api_server import run_batch; run_batch()",
+}
 """What `python -m` runs."""
 
 

@@ -180,7 +180,7 @@ struct FixedKernel {
     void (*tile)(const FixedTile&);
 };
 
-// How a tile's sums become outputs: out = sums + bias, or activation(gate) * sums.
+// How a tile's sums become outputs: out = activation(sums + bias), or activation(gate) * (sums + bias).
 struct Finish {
     float* sums;        // [rows][PANEL], like `gate`; they become the outputs too
     const float* gate;  // or null
@@ -206,6 +206,22 @@ struct Recurrence {
     float* out;
 };
 
+// Some rows, and `rank` rows of weights that are `stride` elements apart and `width` long.
+struct LowRankTile {
+    static constexpr int ROWS = 4;  // the most
+
+    const byte* weights;
+    Index stride, rank, width;
+    int rows;
+    float *wide[ROWS]{}, *thin[ROWS]{};
+};
+
+struct LowRankKernel {
+    void (*shrink)(const LowRankTile&);                                        // thin = wide @ weights.T
+    void (*pick)(const byte* weights, Index stride, Index rank, float* thin);  // thin = the weights' first column
+    void (*expand)(const LowRankTile&);                                        // wide += thin @ weights
+};
+
 struct Isa {
     const char* name;
     DenseKernel exact[3], fast[5];  // by the weights' type; `fast` may round its inputs, and for bytes is only paged
@@ -222,6 +238,9 @@ struct Isa {
 
     // With a residual, adds x to it and normalizes that.
     void (*rms_norm)(const float* x, float* residual, const float* weight, float eps, Index width, float* out);
+    // Of x + addend. The addend may be null.
+    void (*layer_norm)(const float* x, const float* addend, const float* weight, const float* bias, float eps,
+                       Index width, float* out);
     void (*rotate)(float* heads, Index count, Index stride, const float* cos_sin, Index half);
     // Without `up`, the activation alone.
     void (*gate)(const float* gate, const float* up, Activation, Index width, float* out);
@@ -236,6 +255,8 @@ struct Isa {
     void (*convolve)(const float* const* inputs, Index size, const float* weights, Index stride, const float* bias,
                      Activation, Index width, float* out);
     void (*recur)(const Recurrence&);
+
+    LowRankKernel low_rank[3];  // by the weights' type
 };
 
 Isa portable_isa();

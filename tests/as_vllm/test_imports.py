@@ -9,10 +9,12 @@ from textwrap import dedent
 
 import pytest
 from core_engine import ConfigError, RequestError
+from core_engine.cli.engine_flags import engine_options
 from core_engine.config import args as core_args
-from core_engine.config.aliases import engine_args
+from core_engine.config.aliases import ALIASES, engine_args
 from core_engine_vllm import api_server
 from core_engine_vllm.arguments import EngineArgs
+from core_engine_vllm.defaults import DEFAULTS
 from core_engine_vllm.engines import LLM
 from core_engine_vllm.old_names import current_options
 
@@ -53,7 +55,7 @@ def test_probes_find_a_version_that_lighteval_accepts_and_only_the_modules_that_
         print([bool(find_spec(name)) for name in ("vllm", "vllm.lora.request", "vllm.lora.layers")])
         import vllm
         print(vllm.__version__ == version("vllm") and version("vllm") in SpecifierSet(">=0.10.0,<0.10.2"))
-        print(hasattr(vllm, "PoolingParams"), vllm.inputs.TokensPrompt(prompt_token_ids=[1]))
+        print(hasattr(vllm, "ModelRegistry"), vllm.inputs.TokensPrompt(prompt_token_ids=[1]))
     """) == ["[True, True, False]", "True", "False {'prompt_token_ids': [1]}"]
 
 
@@ -61,10 +63,10 @@ def test_probes_find_a_version_that_lighteval_accepts_and_only_the_modules_that_
     ("source", "lacking"),
     [
         ("import vllm.model_executor.layers", "vllm.model_executor"),
-        ("from vllm import PoolingParams", "vllm.PoolingParams"),
+        ("from vllm import ModelRegistry", "vllm.ModelRegistry"),
         ("from vllm.utils import FlexibleArgumentParser", "vllm.utils.FlexibleArgumentParser"),
         ("import vllm; vllm.LLMEngine", "vllm.LLMEngine"),
-        ("from vllm.lora.request import LoRARequest; LoRARequest('name', 1, 'path')", "LoRARequest"),
+        ("from vllm.utils.network_utils import get_ip; get_ip()", "weight transfer over a network"),
     ],
 )
 def test_what_it_lacks_says_so(source, lacking):
@@ -93,6 +95,43 @@ def test_vllms_server_module_is_our_server():
     assert result.returncode == 0 and result.stdout.startswith("usage: core-engine serve")
 
 
+def test_vllm_serve_is_our_server_and_vllms_other_commands_are_refused():
+    assert as_vllm("vllm", "serve", "--help").stdout.startswith("usage: core-engine serve")
+    assert "`vllm bench` is not provided" in as_vllm("vllm", "bench").stderr
+
+
+def test_an_argument_is_accepted_at_vllms_default_and_refused_by_name_at_any_other():
+    usual = {"cpu_offload_gb": 0, "runner": "auto", "pooler_config": None, "hf_overrides": {}, "download_dir": None}
+    assert engine_args(**current_options({"model": "m", **usual, **DEFAULTS})) == engine_args(model="m")
+    assert not DEFAULTS.keys() & {*ALIASES["LLM"], *(field.name for field in fields(core_args.EngineArgs))}
+    for name, value in {"cpu_offload_gb": 4, "runner": "draft", "task": "reward"}.items():
+        with pytest.raises(ConfigError, match=name):
+            engine_args(**current_options({"model": "m", name: value}))
+
+
+def test_vllms_embedding_scripts_and_batch_command_carry_over(tmp_path):
+    with LLM(str(tiny_checkpoint(tmp_path)), task="embed", pooler_config={"pooling_type": "MEAN"}) as llm:
+        [result] = llm.embed(["Hello"], use_tqdm=False, lora_request=None)
+        assert len(result.outputs.embedding) == 64 and llm.engine.model.pooler.modes == ("mean",)
+    flags = "-i a -o b --model m --task embed --response-role assistant"
+    args = api_server.parse(flags.split(), "run-batch")
+    assert engine_args(**engine_options(args)) == engine_args(model="m", runner="pooling", convert="embed")
+
+
+def test_so_is_a_flag_of_the_server_whether_typed_or_in_a_file(tmp_path, capsys):
+    config = tmp_path / "serve.yaml"
+    config.write_text("model: m\nmax-model-len: 8k\ncpu-offload-gb: 0\nallowed-headers: ['*']\nenable-dbo: false")
+    flags = "--response-role assistant --no-allow-credentials --no-enable-log-requests --shutdown-timeout 5"
+    args = api_server.parse(["--config", str(config), *flags.split()])
+    assert engine_args(**engine_options(args)) == engine_args(model="m", max_model_len=8000)
+    assert (args.disable_log_requests, args.shutdown_timeout) == (True, 5)
+    config.write_text("enable-dbo: true")
+    for words in (["--enable-dbo"], ["--config", str(config)]):
+        with pytest.raises(SystemExit):
+            api_server.parse(["m", *words])
+        assert "enable_dbo=True is not provided" in capsys.readouterr().err
+
+
 def test_flags_join_a_programs_parser_without_replacing_its_own():
     parser = ArgumentParser()
     parser.add_argument("--port")
@@ -104,17 +143,14 @@ def test_flags_join_a_programs_parser_without_replacing_its_own():
     assert (checked.gpu_memory_utilization, checked.max_model_len, checked.enforce_eager) == (0.5, 64, True)
 
 
-def test_worker_use_ray_selects_ray_and_swap_space_changes_nothing(monkeypatch):
+def test_worker_use_ray_selects_ray_and_swap_space_changes_nothing():
     assert current_options({"worker_use_ray": True, "swap_space": 4}) == {"distributed_executor_backend": "ray"}
     assert current_options({"worker_use_ray": False, "seed": 1}) == {"seed": 1}
     with pytest.raises(ConfigError, match="contradicts"):
         current_options({"worker_use_ray": True, "distributed_executor_backend": "mp"})
 
-    monkeypatch.setattr(api_server, "main", lambda words: words)
-    monkeypatch.setattr(sys, "argv", ["server", "--model", "m", "--swap-space", "4", "--worker-use-ray", "--port=1"])
-    with pytest.raises(SystemExit) as served:
-        api_server.serve()
-    assert served.value.code == ["serve", "--distributed_executor_backend=ray", "--model", "m", "--port=1"]
+    args = api_server.parse(["--model", "m", "--swap-space", "4", "--worker-use-ray"])
+    assert engine_args(**engine_options(args)) == engine_args(model="m", distributed_executor_backend="ray")
 
 
 def test_both_engines_generate_and_show_what_callers_look_for_inside(tmp_path):

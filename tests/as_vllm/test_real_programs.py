@@ -1,4 +1,4 @@
-"""lm-eval, lighteval and FastChat, unchanged, on a host with no outside route.
+"""lm-eval, lighteval, FastChat and TRL, unchanged, on a host with no outside route.
 
 They are installed into a temporary environment that also sees this one. VLLM_CALLERS names such an environment to
 use instead.
@@ -7,22 +7,18 @@ use instead.
 import json
 import os
 import shutil
-import site
-import subprocess
 import sys
-import sysconfig
-import venv
-from importlib.metadata import version
 from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.distributed.hosts import kill_tree, wait_for
+from tests.outside import environment_with
 
 pytestmark = pytest.mark.slow
 
-PROGRAMS = ["lm-eval==0.4.13", "lighteval==0.13.0", "fschat==0.2.36"]
+PROGRAMS = ["lm-eval==0.4.13", "lighteval==0.13.0", "fschat==0.2.36", "trl==1.21.0"]
 # lighteval fails by itself beside xxhash 4 and huggingface-hub 2, which the newest transformers requires.
 OLDER_LIBRARIES = ["huggingface-hub<2", "transformers==5.17.0", "xxhash<4"]
 AS_VLLM = [sys.executable, "-m", "core_engine", "as-vllm", "--"]
@@ -42,13 +38,7 @@ QUESTIONS = [
 def python(tmp_path_factory):
     if ready := os.environ.get("VLLM_CALLERS"):
         return Path(ready) / "bin/python"
-    folder = tmp_path_factory.mktemp("callers")
-    venv.create(folder)
-    packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
-    (packages / "outer.pth").write_text(f"import site; site.addsitedir({site.getsitepackages()[0]!r})\n")
-    wanted = [*PROGRAMS, *OLDER_LIBRARIES, f"torch=={version('torch')}", f"numpy=={version('numpy')}"]
-    subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *wanted], check=True)
-    return folder / "bin/python"
+    return environment_with(tmp_path_factory.mktemp("callers"), [*PROGRAMS, *OLDER_LIBRARIES]) / "bin/python"
 
 
 @pytest.fixture(scope="module")
@@ -178,3 +168,13 @@ def test_fastchat_streams_a_beam_search_past_a_sliding_window(ray_host, python, 
     kill_tree(worker.pid)
     assert (messages[-1]["text"], messages[-1]["finish_reason"]) == (expected, "length")
     assert messages[-1]["usage"]["completion_tokens"] == 16
+
+
+def test_trl_trains_with_grpo_and_each_update_reaches_the_engine(ray_host, python, model, tmp_path):
+    script, model = Path(__file__).with_name("grpo.py"), shutil.copytree(model, tmp_path / "model")
+    # The engine takes the checkpoint's type, and bfloat16 would round most of the trainer's small steps away.
+    config = json.loads((model / "config.json").read_text()) | {"torch_dtype": "float32"}
+    (model / "config.json").write_text(json.dumps(config))
+    steps = json.loads(ray_host.run(*AS_VLLM, python, script, model, tmp_path, timeout=PATIENCE).splitlines()[-1])
+    print(steps)
+    assert len(steps) == 3 and all(step["grad"] > 0 and step["gap"] < 1e-3 for step in steps)

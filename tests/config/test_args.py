@@ -9,7 +9,7 @@ from core_engine.cli.main import main
 from core_engine.config.aliases import engine_args
 
 
-@pytest.mark.parametrize("name", ["worker_use_ray", "swap_space", "download_directory", "speculative_model"])
+@pytest.mark.parametrize("name", ["worker_use_ray", "swap_space", "speculative_model"])
 def test_an_unknown_name_that_is_near_no_other_gets_no_suggestion(name):
     with pytest.raises(ConfigError, match=f"no argument '{name}'; it takes model, "):
         engine_args(model="m", **{name: 1})
@@ -34,8 +34,6 @@ def test_what_vllms_callers_pass_changes_nothing():
         "enable_prefix_caching": None,
         "tokenizer_mode": "auto",
         "tokenizer_revision": None,
-        "enable_lora": False,
-        "max_lora_rank": 16,
         "max_num_seqs": None,
     }
     assert engine_args(model="m", **passed) == engine_args(model="m")
@@ -50,7 +48,6 @@ def test_paths_and_torch_dtypes_are_taken():
     ("options", "message"),
     [
         ({"tensor_paralel_size": 2}, "did you mean 'tensor_parallel_size'"),
-        ({"enable_lora": True}, "LoRA"),
         ({"pipeline_parallel_size": 2}, "tensor_parallel_size"),
         ({"tokenizer_mode": "mistral"}, "tokenizer_mode='mistral'"),
         ({"dtype": "int8"}, "one of auto, bfloat16"),

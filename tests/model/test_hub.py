@@ -48,8 +48,17 @@ def start(**options):
     """Reads all that an engine reads, and returns the end-of-text ids and the template."""
     model = describe_model(EngineArgs(model=REPOSITORY, **options))
     tokenizer = load_tokenizer(model, options.get("tokenizer"))
-    with Checkpoint(FolderLoader(spec=model.loader_spec), show_progress=False):
+    with Checkpoint(FolderLoader(spec=model.loader_spec).tensors(), model.source, show_progress=False):
         return model.eos_token_ids, tokenizer.chat_template
+
+
+def test_download_dir_takes_every_file_and_serves_them_again_without_the_hub(hub, tmp_path, capfd):
+    options = {"download_dir": str(tmp_path / "models"), "tokenizer": REPOSITORY}
+    assert start(**options) == WHOLE
+    assert list((tmp_path / "models").rglob(SHARD)) and not list((tmp_path / "cache").rglob("*.json"))
+    assert "%|" not in capfd.readouterr().err
+    hub.close()
+    assert start(**options) == WHOLE
 
 
 def with_transformers():
@@ -143,7 +152,7 @@ def test_a_worker_asks_the_hub_nothing_about_a_cached_model(hub):
     model = pickle.loads(pickle.dumps(describe_model(EngineArgs(model=REPOSITORY))))
     hub.requests = []
     FolderLoader(spec=replace(model.loader_spec, trust_remote_code=True)).config()
-    with Checkpoint(FolderLoader(spec=model.loader_spec), show_progress=False):
+    with Checkpoint(FolderLoader(spec=model.loader_spec).tensors(), model.source, show_progress=False):
         assert not hub.requests
 
 

@@ -7,7 +7,7 @@ import string
 import openai
 import pytest
 from core_engine.chat import messages
-from core_engine.server import protocol
+from core_engine.server.apis import protocol
 from openai.types import chat, completion_create_params, shared_params
 
 from tests.server.serving import CHAT, INPUT, TEXT, error_of, post, sdk_for, server_thread, stream, streamed_texts
@@ -25,8 +25,6 @@ UNSUPPORTED = {
     "suffix": ("end", ""),
     "verbosity": ("low", "medium"),
     "web_search_options": ({}, None),
-    "allowed_token_ids": ([5], []),
-    "bad_words": (["a"], []),
     "chat_template": ("{{ 1 }}", ""),
     "documents": ([{"text": "a"}], []),
     "ec_transfer_params": ({"a": 1}, {}),
@@ -40,7 +38,6 @@ UNSUPPORTED = {
     "return_token_offsets": (True, False),
     "return_weight_versions": (True, False),
     "structural_tag": ("{}", ""),
-    "thinking_token_budget": (0, -1),
     "truncation_side": ("right", "left"),
     "vllm_xargs": ({"a": 1}, {}),
     "watermarking": (True, False),
@@ -50,6 +47,10 @@ UNSUPPORTED = {
     "grammar_lazy": (True, False),
     "grammar_triggers": ([{"type": 1, "value": "a"}], []),
     "image_data": ([{"id": 1, "data": "AAAA"}], []),
+    "images": (["AAAA"], []),
+    "multi_modal_data": ({"image": "AAAA"}, {}),
+    "media_io_kwargs": ({"image": {"rgba_background_color": [0, 0, 0]}}, {}),
+    "mm_processor_kwargs": ({"max_pixels": 1}, {}),
     "lora": ([{"id": 0, "scale": 1}], []),
     "min_keep": (5, 0),
     "mirostat": (2, 0),
@@ -173,7 +174,7 @@ def test_tokenize_refuses_a_near_miss_and_takes_a_whole_chat_request(client):
         (CHAT, {"response_format": {"type": "json_object", "regex": "a"}}, "regex"),
         (CHAT, {"structured_outputs": {"json_object": True, "whitespace_pattern": ""}}, "whitespace_pattern"),
         (CHAT, {"grammar": 'root ::= "a"', "json_schema": {}}, "one kind"),
-        (CHAT, {"messages": [{"role": "user", "content": "a", "images": ["AAAA"]}]}, "only text"),
+        (CHAT, {"messages": [{"role": "user", "content": "a", "images": ["AAAA"]}]}, "image_url parts"),
         (CHAT, {"messages": [{"role": "assistant", "content": "a", "prefix": True}]}, "continue_final_message"),
         (CHAT, {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "use tool_calls"),
         (CHAT, {"tools": [{"function": FUNCTION, "strict": True}]}, "inside function"),
@@ -282,4 +283,4 @@ def test_enable_thinking_reaches_the_template(llm):
 
 
 def test_an_unknown_route_names_those_that_generate(client):
-    assert "/v1/chat/completions" in error_of(client.post("/v1/responses", json={}), 404)["message"]
+    assert "/v1/chat/completions" in error_of(client.post("/v1/assistants", json={}), 404)["message"]

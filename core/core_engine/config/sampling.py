@@ -13,23 +13,12 @@ from core_engine.contracts.errors import RequestError
 
 MAX_SAMPLES = 1024
 MAX_LOGPROBS = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARACTERS = 256
 NO_SEED = -1
 _FLAGS = ("ignore_eos", "use_beam_search", "skip_special_tokens", "include_stop_str_in_output", "detokenize")
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, kw_only=True)
-class StructuredOutputs:
-    """The form that the output must take. Give exactly one."""
-
-    json: Mapping[str, Any] | str | None = None
-    """A JSON schema."""
-    json_object: bool = False
-    regex: str | None = None
-    choice: Sequence[str] | None = None
-    grammar: str | None = None
-    """In Lark's syntax or GBNF."""
 
 
 def _with_aliases(cls: type[T]) -> type[T]:
@@ -42,6 +31,20 @@ def _with_aliases(cls: type[T]) -> type[T]:
 
     cls.__init__ = init  # type: ignore[method-assign, assignment]
     return cls
+
+
+@_with_aliases
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputs:
+    """The form that the output must take. Give exactly one."""
+
+    json: Mapping[str, Any] | str | None = None
+    """A JSON schema."""
+    json_object: bool = False
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    """In Lark's syntax or GBNF."""
 
 
 @_with_aliases
@@ -65,6 +68,8 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] | None = None
+    bad_words: Sequence[str] | None = None
+    allowed_token_ids: Sequence[int] | None = None
     logits_processors: Sequence[Callable[..., Any]] | None = None
     """Each takes the output's token ids and a row of logits, or the prompt's ids before those, and returns logits."""
     extra_args: Mapping[str, Any] | None = None
@@ -79,6 +84,8 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None
     detokenize: bool = True
     structured_outputs: StructuredOutputs | Mapping[str, Any] | None = None
+    thinking_token_budget: int | None = None
+    """In a chat, reasoning is closed after this many tokens."""
 
 
 def checked(params: SamplingParams, vocab_size: int) -> SamplingParams:
@@ -93,6 +100,7 @@ def checked(params: SamplingParams, vocab_size: int) -> SamplingParams:
             setattr(result, name, default)
     _check_numbers(result, vocab_size)
     _check_collections(result, vocab_size)
+    _check_bans(result, vocab_size)
     _check_combinations(result)
     return result
 
@@ -116,6 +124,7 @@ def _check_numbers(params: SamplingParams, vocab_size: int) -> None:
         "logprobs": (0, min(MAX_LOGPROBS, vocab_size)),
         "prompt_logprobs": (0, min(MAX_LOGPROBS, vocab_size)),
         "truncate_prompt_tokens": (-1, math.inf),
+        "thinking_token_budget": (-1, math.inf),
     }
     real = {
         "temperature": (0, math.inf),
@@ -134,6 +143,7 @@ def _check_numbers(params: SamplingParams, vocab_size: int) -> None:
     if params.top_p == 0:  # the likeliest token is always kept
         params.temperature, params.top_p = 0.0, 1.0
     params.seed = None if params.seed == NO_SEED else params.seed
+    params.thinking_token_budget = None if params.thinking_token_budget == -1 else params.thinking_token_budget
     params.top_k = params.top_k if 0 < params.top_k < vocab_size else 0
     for name in _FLAGS:
         if getattr(params, name) not in (True, False):
@@ -180,10 +190,25 @@ def _check_collections(params: SamplingParams, vocab_size: int) -> None:
     params.logit_bias = dict(zip(token_ids("logit_bias", keys, vocab_size), values, strict=True))
 
     if params.structured_outputs is not None:
-        params.structured_outputs = _structured(params.structured_outputs)
+        params.structured_outputs = one_structure(params.structured_outputs)
 
 
-def _structured(value: Any) -> StructuredOutputs:
+def _check_bans(params: SamplingParams, vocab_size: int) -> None:
+    words = [] if params.bad_words is None else params.bad_words
+    if isinstance(words, str) or not isinstance(words, Collection) or len(words) > MAX_BAD_WORDS:
+        raise RequestError(f"bad_words must be a list of up to {MAX_BAD_WORDS} strings")
+    if not all(isinstance(word, str) and word.strip() and len(word) <= MAX_BAD_WORD_CHARACTERS for word in words):
+        raise RequestError(f"each of bad_words must be up to {MAX_BAD_WORD_CHARACTERS} characters, not blank")
+    params.bad_words = list(words) or None
+    if params.allowed_token_ids is not None:
+        params.allowed_token_ids = token_ids("allowed_token_ids", params.allowed_token_ids, vocab_size)
+        if not params.allowed_token_ids:
+            raise RequestError("allowed_token_ids is empty, which allows nothing; give None to allow every token")
+        if params.structured_outputs is not None:
+            raise RequestError("allowed_token_ids cannot be combined with a structured output; give one")
+
+
+def one_structure(value: Any) -> StructuredOutputs:
     forms = [field.name for field in fields(StructuredOutputs)]
     given = vars(value) if isinstance(value, StructuredOutputs) else value
     if isinstance(given, Mapping):

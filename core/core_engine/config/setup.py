@@ -16,10 +16,15 @@ class ModelSetup:
     max_sequences: int
     max_tokens: int
     max_model_len: int
+    token_budget: int | None = None
+    """Fewer than `max_tokens`, where a step has more only to hold one long span."""
     world_size: int = 1
     quantize_head: int | None = None
     byte_cache: str | None = None
     enforce_eager: bool = False
+    can_sleep: bool = False
+    adapter_slots: int = 0
+    max_adapter_rank: int = 0
 
     def attention_specs(self, device: str) -> list[AttentionSpec]:
         """One for each cache group."""

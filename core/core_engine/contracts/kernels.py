@@ -81,6 +81,20 @@ class Routing:
     """Experts are chosen only from this many of the equal `groups`: those with the best two scores in sum."""
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LowRankUpdates:
+    """The LoRA adapters of one product. These contiguous tensors are on the device, and change between steps."""
+
+    down: Tensor
+    """[slots, parts, highest rank, inputs], in the weights' dtype."""
+    up: Tensor
+    """[slots, highest rank, outputs], likewise. Each part has its own columns."""
+    ranks: Tensor
+    """int32 [slots, parts]. Rows past a part's rank, which may be 0, hold anything."""
+    widths: tuple[int, ...]
+    """How many of the outputs each part has."""
+
+
 class Kernels(Configurable, ABC):
     """`prepare_*` methods take host tensors once, at load, and return whatever their operation wants to be given.
 
@@ -142,6 +156,17 @@ class Kernels(Configurable, ABC):
         residual += x
         self.rms_norm(x=residual, weight=weight, eps=eps, out=out)
 
+    def layer_norm(
+        self, *, x: Tensor, addend: Tensor | None, weight: Tensor, bias: Tensor, eps: float, out: Tensor
+    ) -> None:
+        """out = LayerNorm(x + addend), for matrices. `out` may be either."""
+        plain.layer_norm(x, addend, weight, bias, eps, out)
+
+    def activated_linear(self, *, x: Tensor, weight: Any, activation: Activation, out: Tensor) -> None:
+        """out = activation(x @ weight.T + bias)."""
+        self.linear(x=x, weight=weight, out=out)
+        self.gated_activation(gate=out, up=out.new_ones(out.shape), activation=activation, out=out)
+
     def prepare_gated(self, *, gate: Tensor | PackedWeight, up: Tensor | PackedWeight) -> Any:
         """Two projections of one shape, without biases. Their formats may differ."""
         return self.prepare_linear(weight=gate, bias=None), self.prepare_linear(weight=up, bias=None)
@@ -180,6 +205,14 @@ class Kernels(Configurable, ABC):
     def soft_cap(self, *, x: Tensor, cap: float) -> None:
         """x = cap * tanh(x / cap), for a matrix."""
         x.copy_((x.float() / cap).tanh() * cap)
+
+    def add_low_rank(self, *, x: Tensor, slots: Tensor, updates: LowRankUpdates, out: Tensor) -> None:
+        """out += x @ down.T @ up, part by part, each token with its own adapter.
+
+        `slots` is int32 [tokens]: 0 leaves a token's row as it is, and n takes slot n - 1. For an embedding `x` is
+        int32 [tokens], and stands for those rows of the identity.
+        """
+        plain.add_low_rank(x, slots, updates, out)
 
     # Experts
 
@@ -313,7 +346,8 @@ class Kernels(Configurable, ABC):
 
 _UNRECORDED_BODIES = (
     *(Kernels.scale_add, Kernels.gate, Kernels.soft_cap, Kernels.route, Kernels.mixture, Kernels.experts),
-    *(Kernels.convolve, Kernels.gated_delta_rule, Kernels.selective_scan),
+    *(Kernels.activated_linear, Kernels.add_low_rank),
+    *(Kernels.convolve, Kernels.gated_delta_rule, Kernels.selective_scan, Kernels.layer_norm),
 )
 
 

@@ -56,6 +56,8 @@ class LoaderSpec:
     load_format: str = "auto"
     method: Descriptor | None = None
     """The quantization method that the checkpoint is stored in. It is known only by the time of `tensors`."""
+    adapter: Files | None = None
+    """A LoRA adapter that was given as the model. `files` are then its base's, and the core applies it."""
 
     @property
     def source(self) -> str:
@@ -130,6 +132,10 @@ class Loader(Configurable, ABC):
 
     def generation_config(self) -> GenerationConfig:
         return GenerationConfig()
+
+    def processor(self) -> Mapping[str, Any] | None:
+        """For a model that takes images: what processor_config.json holds, with "image_processor" in it."""
+        return None
 
     @classmethod
     def samples(cls, *, folder: Path) -> Iterable[LoaderSample]:

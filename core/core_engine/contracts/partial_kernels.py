@@ -25,6 +25,7 @@ PREPARED_BY: Mapping[str, str] = {
 _FUSES: Mapping[str, tuple[str, ...]] = {
     "add_rms_norm": ("rms_norm",),
     "gated_linear": ("linear", "gated_activation"),
+    "activated_linear": ("linear", "gated_activation"),
     "experts": ("route", "mixture"),
     "prepare_tied": ("linear", "embed"),
     "prepare_packed_embedding": ("linear", "embed"),

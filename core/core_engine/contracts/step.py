@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     import numpy as np
@@ -32,6 +32,8 @@ class DrawSettings:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     num_logprobs: int | None = None
     """Report the chosen token's logprob and this many of the highest."""
+    processed_logprobs: bool = False
+    """They are those of the distribution that is drawn from. Beams report the model's own."""
     num_candidates: int = 0
     """For beams: draw nothing, adjust the logprobs instead of the logits, and report this many of the best."""
 
@@ -65,6 +67,34 @@ class Scoring:
     num_logprobs: int
 
 
+class Factors(NamedTuple):
+    """A LoRA adapter adds up @ down to a module's weight. Its scale is in `up`."""
+
+    down: NDArray[np.float32]
+    up: NDArray[np.float32]
+
+
+AdapterWeights: TypeAlias = Mapping[str, Factors]
+"""By module, relative to the decoder's root."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageRows:
+    """The part of an image that lies in a step."""
+
+    key: bytes
+    inputs: Mapping[str, NDArray[Any]] | None
+    """Given unless the workers hold the image's embeddings. They then encode it, and hold it until it is dropped."""
+    length: int
+    """The rows of the whole image."""
+    first: int
+    """Which of them is the first here."""
+    rows: IntArray
+    """Where they go in the step."""
+    positions: IntArray | None = None
+    """[axes, rows], for multimodal rope."""
+
+
 class BlockCopy(NamedTuple):
     """In every cache of one pool."""
 
@@ -90,12 +120,25 @@ class Step:
     """(row, slot) pairs: the state after that row is also written to that slot."""
     long_rope: IntArray | None = None
     """[sequences], for a model whose rope has a switch: 1 for those that are past it."""
+    adapter_slots: IntArray | None = None
+    """[sequences], with LoRA adapters: the slot of each one's, or 0."""
+    adapter_loads: Sequence[tuple[int, AdapterWeights]] = ()
+    """(slot, adapter) pairs, loaded before the step runs."""
     spans: tuple[tuple[int, int], ...] = ()
     """(first row, row after the last) pairs. In `bidirectional` layers, the rows of a span all see each other."""
+    token_types: IntArray | None = None
+    """[tokens], for an encoder: which text of a pair each belongs to. None is all zeros."""
     draws: Sequence[Draw] = ()
     scorings: Sequence[Scoring] = ()
     returned_rows: Sequence[int] = ()
     """The rows of draws whose logits go back to the driver, for its logits processors."""
+    poolings: Sequence[range] = ()
+    """Runs of rows, each to be pooled into one vector."""
+    images: Sequence[ImageRows] = ()
+    dropped_images: Sequence[bytes] = ()
+    """Keys, let go of before any image is encoded."""
+    rope_positions: IntArray | None = None
+    """[tokens], where they differ from `positions`: with multimodal rope an image takes fewer than it has rows."""
 
 
 class TokenScore(NamedTuple):
@@ -130,7 +173,11 @@ class StepResult:
     """By draw number, best first."""
     scored: Sequence[Sequence[Scores]] = ()
     """For each scoring, one for each target."""
+    pooled: Sequence[NDArray[np.float32]] = ()
+    """For each pooling, what the model's head gives, before it is normalized or activated."""
     not_finite: Sequence[int] = ()
     """Rows that came to NaN or infinity. All that the step gave or stored for their sequences is void."""
     logits: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)
     """By row, for `returned_rows`."""
+    image_errors: Mapping[bytes, str] = field(default_factory=dict)
+    """By key, why an image could not be encoded. Its rows are not finite."""

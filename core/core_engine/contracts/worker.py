@@ -133,5 +133,8 @@ class Worker(Configurable, ABC):
         """
         raise NotImplementedError
 
+    def release_memory(self) -> None:
+        """The model and its recordings were dropped: give what an allocator still holds of them to other users."""
+
     def close(self) -> None:
         """Release what the constructor took."""

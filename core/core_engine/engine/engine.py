@@ -6,14 +6,22 @@ import os
 import random
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from types import SimpleNamespace
+from typing import Any
 
+from core_engine.chat.plan import ReplyParams
+from core_engine.chat.turn import Chat
 from core_engine.config.args import EngineArgs
+from core_engine.config.lora import LoRARequest
 from core_engine.config.sampling import NO_SEED, SamplingParams, checked
 from core_engine.contracts.errors import EngineError, RequestError
 from core_engine.contracts.logits import LogitsProcessor
+from core_engine.engine.adapters import Adapter
+from core_engine.engine.bad_words import BadWords
 from core_engine.engine.cache.manager import CacheManager
 from core_engine.engine.output.text import Detokenizer
 from core_engine.engine.outputs import EngineStats, is_last
@@ -23,10 +31,12 @@ from core_engine.engine.request import Request
 from core_engine.engine.router import Router
 from core_engine.engine.scheduling.batcher import Batcher, Delivery
 from core_engine.engine.scheduling.beam_search import worst_case_blocks
+from core_engine.engine.scheduling.images import HeldImages
 from core_engine.engine.scheduling.scheduler import Scheduler
 from core_engine.engine.startup import Started, start
 from core_engine.engine.structured.grammar import GrammarCompiler
 from core_engine.engine.structured.stops import StopCheck
+from core_engine.engine.weights import Weights
 from core_engine.runner.sampling.processors import Processors, load_classes, validate
 
 logger = logging.getLogger(__name__)
@@ -65,19 +75,26 @@ class Engine:
         self.model = started.setup.model
         self.tokenizer = started.tokenizer
         self.sampling_defaults = started.sampling_defaults
+        self.adapters = started.adapters
         self.max_model_len = started.max_model_len
-        self.prompts = Prompts(self.tokenizer, self.model.vocab_size, self.max_model_len)
+        self.prompts = Prompts(self.tokenizer, self.model, self.max_model_len, args)
+        self.chat = Chat(self.tokenizer, why_no_images=self.model.why_no_images)
         self.failure: EngineError | None = None
         self._layout, self._num_blocks = started.layout, started.num_blocks
         self._max_sequences = started.setup.max_sequences
         eos_token_ids = {*self.model.eos_token_ids, self.tokenizer.eos_token_id}
         self._eos_token_ids = frozenset(id for id in eos_token_ids if id is not None and id < self.model.vocab_size)
+        self._special_ids = {one.content: id for id, one in self.tokenizer.added_tokens_decoder.items() if one.special}
         self._pid = os.getpid()
         self._seeds = random.Random(None if args.seed == NO_SEED else args.seed)
         self._numbers = itertools.count()
 
         # Reentrant, because the garbage collector may close an engine on a thread that holds it.
         self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._is_paused = False
+        self._weights = Weights(started.setup, started.num_blocks, self._on_workers)
+        self._reports_processed_logprobs = args.logprobs_mode == "processed_logprobs"
         self._tickets: dict[Request, _Ticket] = {}
         self._by_id: dict[str, Request] = {}
         self._router = Router(len(started.executors))
@@ -85,17 +102,21 @@ class Engine:
         grammars = GrammarCompiler(self.tokenizer, self.model.vocab_size, self._eos_token_ids)
         self._stop_check = StopCheck(grammars, self._deliver)
         self._replicas: list[Replica] = []
+        prefix_caching = args.enable_prefix_caching and not self.model.takes_inputs_whole
+        spec = self.model.spec
         for executor, its_processors in zip(started.executors, processors, strict=True):
             scheduler = Scheduler(
-                CacheManager(started.layout, started.num_blocks, prefix_caching=args.enable_prefix_caching),
+                CacheManager(started.layout, started.num_blocks, prefix_caching=prefix_caching),
                 max_sequences=started.setup.max_sequences,
-                max_tokens=started.setup.max_tokens,
+                max_tokens=started.setup.token_budget or started.setup.max_tokens,
                 max_drafts=args.prompt_lookup_tokens,
+                adapter_slots=started.setup.adapter_slots,
             )
+            images = HeldImages(spec, spec.vision) if spec.vision else None
             self._replicas.append(
                 Replica(
                     executor,
-                    Batcher(scheduler, detokenizer, self.model.dtype, its_processors),
+                    Batcher(scheduler, detokenizer, self.model.dtype, its_processors, images),
                     grammars,
                     run_ahead=started.asynchronous,
                     deliver=self._stop_check,
@@ -104,13 +125,29 @@ class Engine:
             )
 
     def prepare(
-        self, prompt: PromptInput, params: SamplingParams, request_id: str | None = None, *, stream: bool = False
+        self,
+        prompt: PromptInput,
+        params: SamplingParams,
+        request_id: str | None = None,
+        *,
+        stream: bool = False,
+        adapter: LoRARequest | Adapter | None = None,
     ) -> Request:
         """Check and tokenize a request. One that passes fits the cache."""
+        self.require_generator()
         params = checked(params, self.model.vocab_size)
         if params.extra_args and not self._processor_classes:
             raise RequestError("nothing would read extra_args; start the engine with logits_processors")
         validate(self._processor_classes, params)
+        plan = params.plan if isinstance(params, ReplyParams) else None
+        if plan is None and params.thinking_token_budget is not None:
+            raise RequestError("thinking_token_budget needs a conversation, whose template shows where reasoning ends")
+        if plan and plan.grammar and not plan.lazy and (params.ignore_eos or params.min_tokens):
+            raise RequestError("a structured output ends when it is complete; leave out ignore_eos and min_tokens")
+        if plan and plan.grammar and not params.detokenize:
+            raise RequestError("tools and structured output in a chat need the text; set detokenize=True")
+        if plan and plan.grammar and params.allowed_token_ids:
+            raise RequestError("allowed_token_ids cannot be combined with tools or a structured output; give one")
         keep = params.truncate_prompt_tokens
         read = self.prompts.read(prompt, truncating=keep is not None)
         ids = read.token_ids
@@ -127,28 +164,50 @@ class Engine:
                 f"{f' of at least {least}' if least > 1 else ''}; shorten it, set truncate_prompt_tokens, or start "
                 "the engine with a larger max_model_len and a cache that holds it"
             )
+        encode = partial(self.prompts.encode, add_special_tokens=False)
+        endings = self._eos_token_ids.union(plan.end_ids if plan else ())
+        images = self.prompts.place(ids, read.images)
         request = Request(
-            id=f"auto-{next(self._numbers)}" if request_id is None else request_id,
+            id=self.new_request_id() if request_id is None else request_id,
             prompt=read.text,
             prompt_token_ids=ids,
             params=params,
             max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
-            eos_token_ids=frozenset() if params.ignore_eos else self._eos_token_ids,
+            vocab_size=self.model.vocab_size,
+            eos_token_ids=frozenset() if params.ignore_eos else endings,
+            ignored_eos_ids=endings if params.ignore_eos else frozenset(),
+            stop_tokens={self._special_ids[stop]: stop for stop in params.stop or () if stop in self._special_ids},
+            bad_words=BadWords(params.bad_words, encode, self.model.vocab_size) if params.bad_words else None,
             cache_salt=read.cache_salt,
+            adapter=self.adapters.find(adapter),
+            processed_logprobs=self._reports_processed_logprobs,
             stream=stream,
+            images=images,
+            spans=tuple(image.span for image in images if self.model.spec.longest_span),
         )
+        if params.allowed_token_ids:
+            _check_some_token_is_left(request)
         if params.use_beam_search:
             self._check_beams_fit(request)
         return request
+
+    def require_generator(self) -> None:
+        if pooler := self.model.pooler:
+            raise RequestError(f"'{self.model.source}' does not generate text; use {pooler.task} or score")
+
+    def new_request_id(self) -> str:
+        return f"auto-{next(self._numbers)}"
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> None:
         """Queue all of them, or none."""
         if os.getpid() != self._pid:
             raise EngineError("an engine does not survive a fork; build it in the process that uses it")
         with self._lock:
-            if self.failure:
-                raise EngineError(f"the engine has stopped: {self.failure}")
+            self._changed.wait_for(lambda: not self._is_paused)
+            self._check_running()
+            if self.is_sleeping:
+                raise RequestError("the engine is asleep; call wake_up() first")
             for request in requests:
                 if request.id in self._by_id:
                     raise RequestError(f"request id {request.id!r} is in use; give each request its own")
@@ -169,6 +228,30 @@ class Engine:
             if self._by_id.get(request.id) is request:
                 self.abort(request.id)
 
+    @contextmanager
+    def paused(self) -> Iterator[Weights]:
+        """Waits for the requests that it has, and makes new ones wait, so that none sees two sets of weights."""
+        with self._lock:
+            self._changed.wait_for(lambda: not self._is_paused)
+            self._is_paused = True
+        try:
+            with self._lock:
+                self._changed.wait_for(lambda: not self._tickets)
+                self._check_running()
+            yield self._weights
+        finally:
+            with self._lock:
+                self._is_paused = False
+                self._changed.notify_all()
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._weights.are_asleep
+
+    def reset_prefix_cache(self) -> None:
+        for replica in self._replicas:
+            replica.reset_prefix_cache()
+
     def stats(self) -> EngineStats:
         each = [replica.stats() for replica in self._replicas]
         total = EngineStats(**{f.name: sum(getattr(stats, f.name) for stats in each) for f in fields(EngineStats)})
@@ -184,6 +267,15 @@ class Engine:
             replica.close()
         self._stop_check.close()
         self._deliver([(request, EngineError(f"the engine has stopped: {failure}")) for request in list(self._tickets)])
+
+    def _check_running(self) -> None:
+        if self.failure:
+            raise EngineError(f"the engine has stopped: {self.failure}")
+
+    def _on_workers(self, call: Callable[[Any], object]) -> None:
+        for wait in [replica.on_workers(call) for replica in self._replicas]:
+            wait()
+        self._check_running()
 
     def _check_beams_fit(self, request: Request) -> None:
         if request.width > self._max_sequences:
@@ -225,6 +317,8 @@ class Engine:
                     self._router.finished(request)
                     if self._by_id.get(request.id) is request:
                         del self._by_id[request.id]
+            if self._is_paused:
+                self._changed.notify_all()
         for sink, share in by_sink.items():
             sink(share)
 
@@ -242,3 +336,10 @@ class Engine:
             else:
                 self.failure = self.failure or error
         self._deliver([(request, error) for request in orphans])
+
+
+def _check_some_token_is_left(request: Request) -> None:
+    banned = {*(request.bad_words.last_tokens if request.bad_words else ())}
+    banned.update(request.stop_ids if request.params.min_tokens else ())
+    if banned.issuperset(request.params.allowed_token_ids or ()):
+        raise RequestError("bad_words and min_tokens may ban every one of allowed_token_ids; allow more")

@@ -1,8 +1,12 @@
 """What callers get back. All of it can be pickled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
+from core_engine.chat.events import ReplyNotes
 from core_engine.contracts.errors import EngineError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +29,10 @@ class CompletionOutput:
     """One of "stop", "length" or "abort"; None while it goes on."""
     stop_reason: int | str | None
     """The stop string or the id from `stop_token_ids` that ended it."""
+    message: dict[str, Any] | None = None
+    """From `LLM.chat`: the reply as the assistant's message, with its `content`, `reasoning` and `tool_calls`."""
+    notes: ReplyNotes | None = field(default=None, repr=False)
+    """For the parser of a chat reply."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +54,50 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     metrics: RequestMetrics
+    pooled: list[float] | None = None
+    """A pooling request's numbers. `embed`, `classify` and `score` hand them on in a `PoolingRequestOutput`."""
+
+
+@dataclass(frozen=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(frozen=True)
+class ClassificationOutput:
+    probs: list[float]
+    """One for each label."""
+
+
+@dataclass(frozen=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(kw_only=True)
+class PoolingRequestOutput(Generic[T]):
+    request_id: str
+    outputs: T
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool = True
+
+
+@dataclass(kw_only=True)
+class BeamSearchSequence:
+    tokens: list[int]
+    """The prompt and then the beam, as in vLLM. So is `text`."""
+    text: str
+    logprobs: list[dict[int, Logprob]]
+    cum_logprob: float
+    finish_reason: str | None
+    stop_reason: int | str | None
+
+
+@dataclass(kw_only=True)
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]
+    """Best first."""
 
 
 @dataclass(kw_only=True)
@@ -61,6 +113,7 @@ class EngineStats:
     prefix_cache_queries: int = 0
     prefix_cache_hits: int = 0
     preemptions: int = 0
+    images_encoded: int = 0
 
 
 def is_last(outcome: RequestOutput | EngineError) -> bool:

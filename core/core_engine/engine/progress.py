@@ -1,4 +1,4 @@
-"""A progress bar for a batch, with its speed."""
+"""A progress bar for a batch, with its speed. It is drawn only on a terminal."""
 
 import time
 from typing import TextIO
@@ -8,10 +8,12 @@ from core_engine.engine.outputs import RequestOutput
 
 
 class Progress:
-    def __init__(self, total: int, *, show: bool) -> None:
+    def __init__(self, total: int, *, show: bool, pooling: bool = False) -> None:
         from tqdm.auto import tqdm
 
-        self._bar = tqdm(total=total, desc="Generating", unit="prompt", disable=not show)
+        title = "Pooling" if pooling else "Generating"
+        self._bar = tqdm(total=total, desc=title, unit="prompt", disable=None if show else True)
+        self._pooling = pooling
         self._started = time.perf_counter()
         self._prompt_tokens = self._generated_tokens = 0
 
@@ -28,8 +30,9 @@ class Progress:
             print(line, file=file, flush=True)
 
     def summary(self) -> str:
+        new = "" if self._pooling else f" and {self._generated_tokens:,} new tokens"
         return (
-            f"{self._prompt_tokens:,} prompt tokens and {self._generated_tokens:,} new tokens in "
+            f"{self._prompt_tokens:,} prompt tokens{new} in "
             f"{time.perf_counter() - self._started:.2f} s: {self._rate():.1f} tokens/s"
         )
 
@@ -37,4 +40,5 @@ class Progress:
         self._bar.close()
 
     def _rate(self) -> float:
-        return self._generated_tokens / (time.perf_counter() - self._started)
+        tokens = self._prompt_tokens if self._pooling else self._generated_tokens
+        return tokens / (time.perf_counter() - self._started)

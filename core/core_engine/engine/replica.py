@@ -4,13 +4,14 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from queue import Empty, SimpleQueue
+from typing import Any
 
-from core_engine.config.sampling import StructuredOutputs
 from core_engine.contracts.errors import EngineError
 from core_engine.contracts.executor import Executor
 from core_engine.engine.outputs import EngineStats
@@ -60,6 +61,21 @@ class Replica:
 
     def abort(self, request: Request) -> None:
         self._inbox.put(partial(self._abort, request))
+
+    def reset_prefix_cache(self) -> None:
+        self._inbox.put(self._batcher.reset_prefix_cache)
+
+    def on_workers(self, call: Callable[[Any], object]) -> Callable[[], None]:
+        """Queue the call, while there is no request, and return what waits for it or for the replica's end."""
+        done: Future[None] = Future()
+        self._inbox.put(partial(self._on_workers, call, done))
+
+        def wait_for_it() -> None:
+            while not self._stopped.is_set():
+                with suppress(TimeoutError):
+                    return done.result(_HEALTH_CHECK_SECONDS)
+
+        return wait_for_it
 
     def close(self) -> None:
         self._stopping = True
@@ -124,15 +140,24 @@ class Replica:
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
 
+    def _on_workers(self, call: Callable[[Any], object], done: Future[None]) -> None:
+        while self._in_flight:  # one that ran ahead of its requests' end
+            self._deliver(self._batcher.apply(self._in_flight.popleft(), self._executor.collect()))
+        self._batcher.forget_what_workers_hold()
+        try:
+            self._executor.broadcast(call=call)
+        except EngineError as error:
+            done.set_exception(error)
+        else:
+            done.set_result(None)
+
     def _add(self, requests: Sequence[Request]) -> None:
         # A batch compiles its grammar once, instead of taking every compiling thread. Key order counts in a schema.
-        for _, alike in groupby(
-            requests, key=lambda request: (request.cache_salt, repr(request.params.structured_outputs))
-        ):
+        for _, alike in groupby(requests, key=lambda request: (request.cache_salt, repr(request.grammar))):
             first = None
             for request in alike:
-                if isinstance(structured := request.params.structured_outputs, StructuredOutputs):
-                    first = first or self._masks.start(structured, request.cache_salt)
+                if any(request.grammar):
+                    first = first or self._masks.start(*request.grammar, request.cache_salt)
                     self._compiling[request] = first.fork()
                     first.state.add_done_callback(partial(self._on_compiled, request))
                 else:

@@ -12,12 +12,14 @@ from typing import Any, TypeVar
 
 from core_engine.collector import importing_libraries
 from core_engine.config.args import EngineArgs
-from core_engine.config.generation_config import SamplingDefaults, read_sampling_defaults
+from core_engine.config.generation_config import SamplingDefaults, read_sampling_defaults, with_overrides
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.errors import ConfigError, PluginError, SelfTestError
 from core_engine.contracts.executor import Executor, WorkerSpec
+from core_engine.engine.adapters import Adapters, check_ranks
 from core_engine.engine.cache import sizing
 from core_engine.engine.cache.layout import CacheLayout, Group
+from core_engine.loaders.peft import read_adapter
 from core_engine.registry import discover
 from core_engine.registry.blame import naming_broken_libraries
 from core_engine.registry.core_checks import checking_core
@@ -40,6 +42,7 @@ class Started:
     setup: ModelSetup
     tokenizer: Any
     sampling_defaults: SamplingDefaults
+    adapters: Adapters
     executors: list[Executor]
     layout: CacheLayout
     num_blocks: Blocks
@@ -61,8 +64,12 @@ def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | 
     # Collections would take a seventh of the time that importing torch and transformers does.
     with checking_core(registry.checker.ranges), importing_libraries():
         model = describe_model(args, registry)
-        stated = open_loader(registry, model.loader, model.loader_spec).generation_config()
-        defaults = read_sampling_defaults(model, stated) if args.generation_config == "auto" else SamplingDefaults()
+        loader = open_loader(registry, model.loader, model.loader_spec)
+        stated = loader.generation_config()
+        stated = with_overrides(stated if args.generation_config == "auto" else None, args.override_generation_config)
+        defaults = SamplingDefaults() if model.pooler else read_sampling_defaults(model, stated)
+        if own_adapter := model.adapter and read_adapter(model.adapter):
+            check_ranks(own_adapter, args.max_lora_rank)
         placed = choose_for_workers(registry, args, model, failed)
         tokenizer = load_tokenizer(model, args.tokenizer, registry)
     choices = placed.choices
@@ -102,6 +109,8 @@ def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | 
         load = partial(WorkerHost.load, show_progress=logger.isEnabledFor(logging.INFO))
         for kind, cost in _on_every_worker(executors, load)[0].items():
             logger.warning("the %s '%s' %s", kind, choices.names[kind], cost)
+        targets = _on_every_worker(executors, WorkerHost.adapter_targets)[0] if setup.adapter_slots else {}
+        adapters = Adapters(setup, targets, loader, own=own_adapter, enabled=args.enable_lora, kept=args.max_cpu_loras)
         budget = min(_on_every_worker(executors, WorkerHost.cache_budget))
         num_blocks = _pool_sizes(requested, budget, demand, layout, device.bytes_per_block)
         max_model_len = _fit_length(args, setup, layout, num_blocks, device.bytes_per_block)
@@ -121,7 +130,7 @@ def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | 
     logger.log(
         logging.WARNING if choices.advice else logging.INFO,
         "%s in %s | %s | cache: %s tokens (%s, %.2f GiB) | max_model_len: %d%s",
-        model.model_type,
+        f"{model.model_type} to {model.pooler}" if model.pooler else model.model_type,
         setup.model.dtype,
         ", ".join(f"{kind}: {name}" for kind, name in {**choices.names, "kernels": "+".join(choices.kernels)}.items()),
         f"{_tokens_held(layout, num_blocks, max_model_len):,}",
@@ -136,6 +145,7 @@ def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | 
         setup=setup,
         tokenizer=tokenizer,
         sampling_defaults=defaults,
+        adapters=adapters,
         executors=executors,
         layout=layout,
         num_blocks=num_blocks,

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from core_engine.contracts.errors import MERGE_THE_ADAPTER, ConfigError
+from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.loader import Files, GenerationConfig, Loader, LoaderSample, StoredTensors
 from core_engine.loaders.rope import with_settled_rope
 from core_engine.loaders.tokenizer import read_tokenizer
@@ -19,7 +19,6 @@ _MODEL_FILES = (
 
 class FolderLoader(Loader):
     def config(self) -> Any:
-        _refuse_other_uses(self.spec.files)
         return _read_config(self.spec.files, trust_remote_code=self.spec.trust_remote_code)
 
     def generation_config(self) -> GenerationConfig:
@@ -28,6 +27,11 @@ class FolderLoader(Loader):
             return GenerationConfig(values=stored)
         # Older checkpoints keep them there, and transformers looks.
         return GenerationConfig(place="config.json", values=files.json("config.json") or {})
+
+    def processor(self) -> Mapping[str, Any] | None:
+        settings = self.spec.files.json("processor_config.json") or {}
+        images = settings.get("image_processor") or self.spec.files.json("preprocessor_config.json")
+        return settings | {"image_processor": images} if images else None
 
     def tokenizer(self, *, options: Mapping[str, Any]) -> Any:
         return read_tokenizer(self.spec.files, trust_remote_code=self.spec.trust_remote_code, **options)
@@ -46,19 +50,6 @@ class FolderLoader(Loader):
         from core_engine.loaders.sample import write_sample  # it imports transformers' modules
 
         return write_sample(folder)
-
-
-def _refuse_other_uses(files: Files) -> None:
-    if files.names("adapter_config.json"):
-        raise ConfigError(
-            f"'{files.source}' holds an adapter (adapter_config.json), and adapters are not applied\n"
-            f"  fix: {MERGE_THE_ADAPTER}; if the weights beside it are merged already, remove adapter_config.json"
-        )
-    if b"Pooling" in (files.read("modules.json") or b""):
-        raise ConfigError(
-            f"'{files.source}' is an embedding model (modules.json), which does not generate text\n"
-            "  fix: give a causal language model"
-        )
 
 
 def _read_config(files: Files, *, trust_remote_code: bool) -> Any:

@@ -74,8 +74,7 @@ class WeightFiles:
             self._latest = file
         if lora := next(filter(_LORA.search, sorted(self._homes)), None):
             raise ConfigError(
-                f"'{spec.source}' holds an adapter's tensors, such as {lora}, and adapters are not applied\n"
-                f"  fix: {MERGE_THE_ADAPTER}"
+                f"'{spec.source}' holds an adapter's tensors, such as {lora}, among its own\n  fix: {MERGE_THE_ADAPTER}"
             )
 
     def tensors(self) -> StoredTensors:
@@ -92,6 +91,21 @@ class WeightFiles:
             self._latest = file
         with _reading(file.path):
             return file.read(stored_name)
+
+
+def read_all(path: Path) -> dict[str, Tensor]:
+    """For a small file."""
+    with _reading(path):
+        file = _SafetensorsFile(path) if path.suffix == ".safetensors" else _PickleFile(path)
+        return {name.replace(COMPILED, ""): file.read(name) for name in file.names}
+
+
+def read_module(files: Files, folder: str) -> dict[str, Tensor]:
+    """The few tensors that sentence-transformers keeps in a folder beside the model's."""
+    path = next(filter(None, (files.path(f"{folder}/{name}") for name in USUAL_FILES.values())), None)
+    if path is None:
+        raise ConfigError(f"found no weights in {folder} of '{files.source}'; copy or download the model again")
+    return read_all(path)
 
 
 @contextmanager

@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from core_engine.config.setup import ModelSetup
+from core_engine.contracts.kernels import Activation
+from core_engine.contracts.model.mixers import Rope
 from core_engine.contracts.model.spec import ModelSpec
-from core_engine.contracts.model.tensors import Linear, Norm
+from core_engine.contracts.model.tensors import LayerNorm, Linear, Norm
+from core_engine.model.adapters import AdapterSites
 from core_engine.model.caches import Caches
 from core_engine.model.inputs import Inputs
-from core_engine.model.matrix import Matrix
+from core_engine.model.matrix import Matrix, Origin
 from core_engine.model.operations import Operations
 from core_engine.model.program import Buffer, Call
 
@@ -22,8 +25,10 @@ class Builder:
     ) -> None:
         self.spec, self.setup, self.operations, self.caches, self.inputs = spec, setup, operations, caches, inputs
         self.kernels, self.ranks, self.weights = operations.kernels, operations.ranks, operations.weights
-        stored = (root for root in spec.roots if f"{root}{spec.final_norm.tensor}" in self.weights.checkpoint)
+        landmark = spec.final_norm.tensor if spec.final_norm else f"{spec.embedding}.weight"
+        stored = (root for root in spec.roots if f"{root}{landmark}" in self.weights.checkpoint)
         self.root = next(stored, spec.roots[0])
+        self.adapters = AdapterSites(setup, self.kernels.spec.device) if setup.adapter_slots else None
         self.calls: list[Call] = []
         self.layer = 0
         self.place = -1
@@ -32,6 +37,7 @@ class Builder:
         """By layer, the arguments of `Caches.attend` that say what its attention stores, and where."""
         self.mixed: tuple[int, Buffer] | None = None
         """After so many calls no token reads another any more, and this is what the last mixer gave."""
+        self.rope_tables: dict[Rope, Tensor] = {}
         self._kept: dict[Hashable, Any] = {}
 
     def add(self, function: Callable[..., None], /, *positional: Buffer, **keywords: Any) -> None:
@@ -68,15 +74,35 @@ class Builder:
         share = self.ranks.share(heads)
         return self.on_device(self.floats(name, heads)[share.start : share.stop])
 
+    def linear(self, x: Buffer, out: Buffer, *parts: Matrix) -> None:
+        """The parts' outputs side by side."""
+        self.add(self.operations.linear(*parts), x, out)
+        self.adapt(x, out, *(part.origin for part in parts if part.origin))
+
+    def gated(self, x: Buffer, out: Buffer, gate: Matrix, up: Matrix, activation: Activation) -> None:
+        if self.adapters is None:
+            self.add(self.operations.gated(gate, up, activation), x, out)
+        else:  # they come between the products and the activation
+            gates, ups = self.project("gate and up", x, gate, up)
+            self.add(self.kernels.gated_activation, gate=gates, up=ups, activation=activation, out=out)
+
+    def adapt(self, x: Buffer, out: Buffer, *parts: Origin) -> None:
+        """Add what each token's LoRA adapter makes of `x`."""
+        if self.adapters is not None:
+            slots = self.inputs.adapter_slots
+            self.add(self.kernels.add_low_rank, x=x, slots=slots, updates=self.adapters.add(parts), out=out)
+
     def project(self, role: Hashable, x: Buffer, *parts: Matrix) -> list[Buffer]:
         """Each part's outputs, from as few products as their formats allow."""
         out = self.buffer(role, sum(part.shape[0] for part in parts))
-        self.add(self.operations.linear(*parts), x, out)
+        self.linear(x, out, *parts)
         return out.split(*(part.shape[0] for part in parts))
 
     def project_back(self, linear: Linear, inputs: int, share: range, x: Buffer, out: Buffer) -> None:
         """From this rank's `share` of the inputs to all of `out`."""
-        self.add(self.operations.summed_linear(self.matrix(linear, out.width, inputs), share), x, out)
+        self.linear(x, out, self.matrix(linear, out.width, inputs).inputs(share))
+        if self.ranks.size > 1:
+            self.add(self.ranks.sum, out)
 
     def mark_mixed(self, mixed: Buffer) -> None:
         self.mixed = len(self.calls), mixed
@@ -89,6 +115,16 @@ class Builder:
     def norm(self, norm: Norm, x: Buffer, out: Buffer, order: list[int] | None = None) -> None:
         """Over the last dimension, whose stored elements are in that `order` here."""
         self.add(self.kernels.rms_norm, x=x, weight=self.norm_weight(norm, x.width, order), eps=norm.eps, out=out)
+
+    def layer_norm(self, norm: LayerNorm, x: Buffer, total: Buffer) -> None:
+        """total = norm(total + x)."""
+        module, weights = self.root + norm.name, self.weights
+        names = (  # the first BERT checkpoints have the other names
+            weights.checkpoint.find(f"{module}.{new}", f"{module}.{old}")
+            for new, old in (("weight", "gamma"), ("bias", "beta"))
+        )
+        weight, bias = (self.on_device(weights.tensor(name, [x.width], weights.activation_dtype)) for name in names)
+        self.add(self.kernels.layer_norm, x=x, addend=total, weight=weight, bias=bias, eps=norm.eps, out=total)
 
     def wide_norm(self, norm: Norm, x: Buffer, *, heads: int, head_dim: int, groups: int = 1) -> None:
         """In place, over each of `groups` of heads, of which `x` holds this rank's share."""

@@ -4,22 +4,22 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 
 from torch import Tensor
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from core_engine.contracts.errors import ConfigError
-from core_engine.contracts.loader import Loader
+from core_engine.contracts.loader import StoredTensors
 
 
 class Checkpoint:
-    def __init__(self, loader: Loader, *, show_progress: bool) -> None:
-        stored = loader.tensors()
-        self.source, self.cost = loader.spec.source, stored.cost
+    def __init__(self, stored: StoredTensors, source: str, *, show_progress: bool) -> None:
+        self.source, self.cost = source, stored.cost
         self._homes = dict(stored.readers)
         self._names = sorted(self._homes)
         self.accounted: set[str] = set()
         """The tensors that were read, or that a quantization method chose not to read."""
         self._size = size = stored.nbytes
-        self._progress = tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, disable=not show_progress)
+        hidden = None if show_progress else True  # None draws only on a terminal
+        self._progress = tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, disable=hidden)
 
     def __enter__(self) -> "Checkpoint":
         return self

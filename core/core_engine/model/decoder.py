@@ -8,15 +8,17 @@ from torch import Tensor
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.model import feed_forward, mixers
 from core_engine.contracts.model.spec import Layer, ModelSpec, Sublayer
-from core_engine.contracts.model.tensors import Norm
+from core_engine.contracts.model.tensors import HEAD, Norm
 from core_engine.model import program
 from core_engine.model.builder import Builder
 from core_engine.model.caches import Caches
 from core_engine.model.inputs import Inputs
+from core_engine.model.matrix import Origin
 from core_engine.model.operations import Operations
-from core_engine.model.parts import attention, experts, layer_embeddings, mlp, recurrent
+from core_engine.model.parts import added_embeddings, attention, experts, images, layer_embeddings, mlp, recurrent
+from core_engine.model.pooling_head import PoolingHead
 from core_engine.model.program import Buffer
-from core_engine.model.unread import refuse_unread
+from core_engine.model.unread import HEADS, refuse_unread
 
 _PARTS: Mapping[type, Callable[[Builder, Any, Buffer, Buffer], None]] = {
     mixers.Attention: attention.attention,
@@ -38,29 +40,52 @@ class Decoder:
     ) -> None:
         build = Builder(spec, setup, operations, caches, inputs)
         stream = _ResidualStream(build)
-        head = build.weights.checkpoint.find("lm_head", f"{build.root.partition('.')[0]}.lm_head")
-        embed, self._project = operations.vocabulary(
-            build.root + spec.embedding, head, (spec.vocab_size, spec.width), tied=spec.tied
-        )
+        head = build.weights.checkpoint.find(HEAD, f"{build.root.partition('.')[0]}.{HEAD}")
+        embedding, shape = build.root + spec.embedding, (spec.vocab_size, spec.width)
+        unused = tuple(f"{build.root}{module}." for module in spec.unused)
+        if pooler := setup.model.pooler:
+            embed, self.pooling_head = operations.embedding(embedding, shape), PoolingHead(build, pooler, head)
+            unused += () if pooler.reads_classifier else HEADS
+        else:
+            embed, self._project = operations.vocabulary(embedding, head, shape, tied=spec.tied)
         build.add(embed, inputs.token_ids, stream.residual)
+        build.adapt(inputs.token_ids, stream.residual, Origin.whole(spec.embedding, (spec.width, spec.vocab_size)))
         build.scale(stream.residual, spec.embedding_multiplier)
+        if spec.added_embeddings:
+            added_embeddings.add(build, spec.added_embeddings, stream.residual)
+        self._image_calls: list[tuple[int, images.ImageCall]] = []
+        """Each with the number of calls that come before it."""
+        if spec.vision:
+            self._image_calls.append((len(build.calls), images.embed(build, spec.vision, stream.residual)))
         if spec.layer_embeddings:
             layer_embeddings.embed(build, spec.layer_embeddings, stream.residual)
         for build.layer, layer in enumerate(spec.layers):
             stream.add_layer(layer)
+            if spec.vision and build.layer < spec.vision.added_layers:
+                self._image_calls.append((len(build.calls), images.add(1 + build.layer, stream.residual)))
         self.hidden = stream.read(spec.final_norm).whole
-        refuse_unread(build.weights.checkpoint, tuple(f"{build.root}{module}." for module in spec.unused))
+        refuse_unread(build.weights.checkpoint, unused)
 
         split, mixed = build.mixed or (len(build.calls), stream.residual)
         self._mixing, self._rest = build.calls[:split], build.calls[split:]
         self._carried = [buffer.whole for buffer in program.roots(self._mixing) & program.roots(self._rest)]
         self._spec, self._kernels = spec, operations.kernels
+        self.adapters = build.adapters
+        self._head_updates = self.adapters and self.adapters.add([Origin.whole(HEAD, (spec.vocab_size, spec.width))])
         self.attended = mixed.whole
         self.recordable = operations.recordable
 
     def forward(self, count: int) -> None:
         self.begin(count)
         program.run(self._rest, count)
+
+    def forward_with_images(self, count: int, step_images: images.StepImages) -> None:
+        calls, done = self._mixing + self._rest, 0
+        for place, call in self._image_calls:
+            program.run(calls[done:place], count)
+            call(step_images)
+            done = place
+        program.run(calls[done:], count)
 
     def begin(self, count: int) -> None:
         program.run(self._mixing, count)
@@ -72,8 +97,10 @@ class Decoder:
         program.run(self._rest, count)
         self.hidden[rows] = self.hidden[:count].clone()
 
-    def logits(self, hidden: Tensor, out: Tensor) -> None:
+    def logits(self, hidden: Tensor, out: Tensor, adapter_slots: Tensor | None = None) -> None:
         self._project(hidden, out)
+        if self._head_updates and adapter_slots is not None:
+            self._kernels.add_low_rank(x=hidden, slots=adapter_slots, updates=self._head_updates, out=out)
         if self._spec.logit_multiplier != 1:
             self._kernels.scale_add(x=out, factor=self._spec.logit_multiplier, addend=None, out=out)
         if self._spec.logit_cap:
@@ -113,7 +140,10 @@ class _ResidualStream:
     def add_layer(self, layer: Layer) -> None:
         for sublayer in layer.sublayers:
             _add_sublayer(self._build, sublayer, self.read(sublayer.norm), self._update)
-            self._behind = True
+            if sublayer.sum_norm:
+                self._build.layer_norm(sublayer.sum_norm, self._update, self.residual)
+            else:
+                self._behind = True
         if layer.scale and (factor := self._build.floats(layer.scale, 1).item()) != 1:
             self._build.scale(self.read(None), factor)
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from core_engine.config.args import EngineArgs
-from core_engine.contracts.errors import ConfigError
+from core_engine.contracts.errors import MERGE_THE_ADAPTER, ConfigError
 from core_engine.contracts.loader import Files, LoaderSpec
 from core_engine.loaders.files import ModelFiles
 from core_engine.loaders.rope import with_settled_rope
@@ -21,10 +21,14 @@ _SMALL_FILES = ("config.json", "generation_config.json", "*processor_config.json
 @contextmanager
 def dense_folder(order: Order, revision: str | None) -> Iterator[Path]:
     model = describe_model(EngineArgs(model=order.model, revision=revision, trust_remote_code=order.trust_remote_code))
+    if model.pooler:
+        raise ConfigError(f"'{order.model}' does not generate text\n  fix: give a causal language model")
     if model.quantization is not None:
         raise ConfigError(
             f"'{order.model}' is already quantized with {model.quantization}\n  fix: give the dense model"
         )
+    if model.adapter is not None:
+        raise ConfigError(f"'{order.model}' is a LoRA adapter, which would be left out\n  fix: {MERGE_THE_ADAPTER}")
     with model.files.clean_copy(*_SMALL_FILES, *(["*.py", "*.txt"] if order.trust_remote_code else [])) as folder:
         _write_config(model.files, folder)
         _link_weights(model.loader_spec, folder)

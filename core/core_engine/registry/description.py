@@ -7,15 +7,17 @@ from typing import Any
 from core_engine.config.args import EngineArgs
 from core_engine.config.caches import check_heads
 from core_engine.config.model import ModelDescription
-from core_engine.config.model_task import require_generator
+from core_engine.config.model_task import read_pooler
 from core_engine.contracts.architecture import ArchitectureSpec
 from core_engine.contracts.descriptor import Descriptor, SeparatePlugin
-from core_engine.contracts.errors import ConfigError
+from core_engine.contracts.errors import MERGE_THE_ADAPTER, ConfigError
 from core_engine.contracts.loader import Files, Loader
+from core_engine.contracts.model.spec import ModelSpec
 from core_engine.registry.architectures import choose_architecture
 from core_engine.registry.catalogue import separate_plugins
-from core_engine.registry.loaders import choose_loader, open_loader
+from core_engine.registry.loaders import choose_model_loader, open_loader
 from core_engine.registry.registry import Registry, discover
+from core_engine.registry.vision import processor_settings
 
 _FILE_FORMATS = ("auto", "safetensors", "pt")
 
@@ -25,15 +27,19 @@ Methods = list[Descriptor | SeparatePlugin]
 def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelDescription:
     """Read the model's configuration files, and refuse a model that cannot be run with `args`."""
     registry = registry or discover(args.plugin_options)
-    loader_name, loader_spec = choose_loader(
-        registry, args.model, args.revision, trust_remote_code=args.trust_remote_code, load_format=args.load_format
-    )
+    loader_name, loader_spec = choose_model_loader(registry, args)
     loader = open_loader(registry, loader_name, loader_spec)
     files, config = loader_spec.files, loader.config()
     remote_code = args.trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    asked = ArchitectureSpec(config=config, remote_code=remote_code)
+    processor, why_no_images = processor_settings(args, loader, config)
+    asked = ArchitectureSpec(
+        config=config, remote_code=remote_code, processor=processor, processor_kwargs=args.mm_processor_kwargs
+    )
     chosen = choose_architecture(registry, asked, args.model_impl)
-    require_generator(loader_spec.source, config)
+    pooler = read_pooler(args, loader, config, chosen.spec)
+    if (args.enable_lora or loader_spec.adapter) and (pooler or not isinstance(chosen.spec, ModelSpec)):
+        kind = "is a pooling model" if pooler else "runs through transformers' modules"
+        raise ConfigError(f"'{loader_spec.source}' {kind}, which can take no LoRA adapter\n  fix: {MERGE_THE_ADAPTER}")
     check_heads(chosen.spec.caches, args.tensor_parallel_size)
     if (args.max_model_len or 0) > (limit := chosen.spec.max_positions):
         raise ConfigError(
@@ -46,7 +52,7 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
     stored_method, settings = _stored_quantization(files, asked, methods)
     method = _agreed_quantization(args, stored_method, methods, loader_name)
     stored_with = installed.get(stored_method or "")
-    return ModelDescription(
+    model = ModelDescription(
         loader=loader_name,
         loader_spec=replace(loader_spec, method=stored_with),
         model_type=config.model_type,
@@ -58,8 +64,18 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
         quantization=method,
         quantization_settings=settings,
         quantize_on_load=method != stored_method,
+        pooler=pooler,
         remote_code=remote_code,
+        download_dir=args.download_dir,
+        why_no_images="" if chosen.spec.vision else f"an image was given, but {why_no_images}",
     )
+    if model.takes_inputs_whole:
+        if not model.is_encoder and any(group.cache.bidirectional for group in model.cache_groups):
+            raise ConfigError(
+                f"'{model.source}' can pool only its last token; set pooling_type to LAST in pooler_config"
+            )
+        return replace(model, spec=replace(model.spec, longest_span=args.max_model_len or model.default_length))
+    return model
 
 
 def _stored_dtype(model: ArchitectureSpec) -> str:

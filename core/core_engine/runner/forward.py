@@ -13,8 +13,11 @@ from core_engine.config.setup import ModelSetup
 from core_engine.contracts.attention import NULL_BLOCK
 from core_engine.contracts.step import Step
 from core_engine.contracts.worker import Worker
+from core_engine.model.adapters import AdapterSites
 from core_engine.model.caches import Caches
+from core_engine.model.decoder import Decoder
 from core_engine.model.inputs import Inputs
+from core_engine.model.parts.images import StepImages
 from core_engine.runner.dummy_steps import null_step
 from core_engine.runner.finite import FiniteCheck
 from core_engine.runner.transfers import Transfers
@@ -27,6 +30,7 @@ class Model(Protocol):
     attended: Tensor
     """After `begin`, a row is finite only if its token's state and all that it read from the cache are."""
     recordable: bool
+    adapters: AdapterSites | None
 
     def forward(self, count: int) -> None:
         """Leave the last state of each of the inputs' first `count` tokens in the first rows of `hidden`."""
@@ -37,7 +41,7 @@ class Model(Protocol):
     def conclude(self, rows: Tensor) -> None:
         """The rest of it, for these rows alone."""
 
-    def logits(self, hidden: Tensor, out: Tensor) -> None:
+    def logits(self, hidden: Tensor, out: Tensor, adapter_slots: Tensor | None = None) -> None:
         """From rows of `hidden` into [rows, vocabulary]."""
 
 
@@ -74,6 +78,16 @@ class Forward:
             check.states(self._model.attended[:count])
         if rows:
             self._model.conclude(self._transfers.upload(np.array(rows)))
+
+    def run_with_images(
+        self, step: Step, drawn: Sequence[Sequence[int] | Tensor], check: FiniteCheck, images: StepImages
+    ) -> None:
+        """Never recorded, as the images' rows differ from step to step."""
+        assert isinstance(self._model, Decoder)  # no other model has vision
+        self._stage(step, drawn)
+        self._caches.plan(step, captured=False)
+        self._model.forward_with_images(len(step.token_ids), images)
+        check.states(self._model.attended[: len(step.token_ids)])
 
     def record_start_up_sizes(self) -> None:
         """Largest first, so that the others fit in the memory that it took."""
@@ -115,6 +129,7 @@ def _padded(step: Step, size: int) -> Step:
     return Step(
         token_ids=np.concatenate([step.token_ids, zeros]),
         positions=np.concatenate([step.positions, zeros]),
+        rope_positions=None if step.rope_positions is None else np.concatenate([step.rope_positions, zeros]),
         query_starts=np.concatenate([step.query_starts, np.arange(count + 1, size + 1, dtype=np.int32)]),
         sequence_lengths=np.concatenate([step.sequence_lengths, zeros + 1]),
         block_tables=tuple(
@@ -123,7 +138,9 @@ def _padded(step: Step, size: int) -> Step:
         ),
         state_slots=None if step.state_slots is None else np.concatenate([step.state_slots, zeros]),
         snapshots=step.snapshots,
+        adapter_slots=None if step.adapter_slots is None else np.concatenate([step.adapter_slots, zeros]),
         spans=step.spans,
+        token_types=None if step.token_types is None else np.concatenate([step.token_types, zeros]),
         long_rope=None if step.long_rope is None else np.concatenate([step.long_rope, zeros]),
     )
 
@@ -132,4 +149,6 @@ def _few_rows_read(step: Step) -> list[int] | None:
     """The rows whose last state is read, where many are not: most of a prompt needs only its keys and values."""
     if step.scorings or len(step.token_ids) - len(step.draws) < _ROWS_WORTH_SKIPPING:
         return None
-    return sorted({draw.row for draw in step.draws})
+    if any(len(rows) > 1 for rows in step.poolings):
+        return None
+    return sorted({draw.row for draw in step.draws}.union(*step.poolings))

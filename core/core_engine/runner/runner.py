@@ -1,10 +1,12 @@
 """The core's object on a worker: it loads the model, owns the cache and runs steps."""
 
+import gc
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from copy import deepcopy
 from functools import cached_property, wraps
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -23,7 +25,7 @@ from core_engine.loaders.folder import FolderLoader
 from core_engine.model.caches import Caches
 from core_engine.model.checkpoint import Checkpoint
 from core_engine.model.decoder import Decoder
-from core_engine.model.inputs import Inputs
+from core_engine.model.inputs import Inputs, adapter_slots
 from core_engine.model.lowering import Lowering
 from core_engine.model.memory import refusing_what_does_not_fit
 from core_engine.model.operations import Operations
@@ -32,10 +34,15 @@ from core_engine.model.weights import Weights
 from core_engine.runner.dummy_steps import largest_steps, warm_up_steps
 from core_engine.runner.finite import FiniteCheck
 from core_engine.runner.forward import Forward, Model
+from core_engine.runner.pooling import Pooling
 from core_engine.runner.sampling import Drawn, Sampler, result_of
 from core_engine.runner.sampling.device import DeviceSampler
 from core_engine.runner.sampling.host import HostSampler
 from core_engine.runner.transfers import Transfers
+from core_engine.runner.weight_store import WeightStore
+
+if TYPE_CHECKING:
+    from core_engine.runner.images import ImageEmbeddings
 
 LOGIT_ROWS = 256
 """Logits exist for this many rows at a time, however long the prompt or large the batch."""
@@ -60,8 +67,10 @@ class _InFlight(NamedTuple):
     wait: Callable[[], None]
     drawn: Sequence[Drawn]
     scored: Sequence[Sequence[Callable[[], list[Scores]]]]
+    pooled: Tensor | None
     not_finite: Callable[[], list[int]]
     logits: dict[int, Tensor]
+    image_errors: dict[bytes, str]
 
 
 class ModelRunner:
@@ -79,7 +88,7 @@ class ModelRunner:
         kernel_features: frozenset[str] = frozenset(),
     ) -> None:
         self._setup, self._worker, self._device = setup, worker, worker.device()
-        self._loader = loader
+        self._loader = loader(spec=setup.model.loader_spec)
         self._backend, self._kernels, self._quantization = attention, kernels, quantization
         self._kernel_features = kernel_features
         self._transfers = Transfers(self._device)
@@ -87,17 +96,28 @@ class ModelRunner:
         self._is_warm = self._transfers.on_host
         self._in_flight: deque[_InFlight] = deque()
         self._latest_tokens: Sequence[Sequence[int] | Tensor] = ()
+        self._images: ImageEmbeddings | None = None
 
     @cached_property
     def _caches(self) -> Caches:
         return Caches(self._setup, self._backend, self._device)
 
+    @cached_property
+    def _config(self) -> Any:
+        """Read once, since the checkpoint may be gone when the model is built again."""
+        return self._loader.config()
+
+    @cached_property
+    def weight_store(self) -> WeightStore:
+        spec = self._setup.model.spec
+        is_tied = spec.tied if isinstance(spec, ModelSpec) else getattr(self._config, "tie_word_embeddings", False)
+        return WeightStore(self._loader, keeps_all=self._setup.can_sleep, is_tied=is_tied)
+
     @_on_device
     def load(self, *, show_progress: bool) -> dict[Kind, str]:
         """What it costs that the loader or the kernels hold weights in a larger form, if they do."""
         setup, model = self._setup, self._setup.model
-        loader = self._loader(spec=model.loader_spec)
-        with Checkpoint(loader, show_progress=show_progress) as checkpoint:
+        with Checkpoint(self.weight_store.tensors(), model.source, show_progress=show_progress) as checkpoint:
             weights = Weights(
                 checkpoint=checkpoint,
                 method=self._quantization(spec=setup.quantization_spec()) if self._quantization else None,
@@ -122,18 +142,31 @@ class ModelRunner:
             ):
                 inputs, spec = Inputs(setup, self._device), model.spec
                 if isinstance(spec, ModelSpec):
-                    self._model: Model = Decoder(spec, setup, operations, self._caches, inputs)
+                    decoder = Decoder(spec, setup, operations, self._caches, inputs)
+                    self._model: Model = decoder
+                    if model.pooler:
+                        self._pooling = Pooling(model.pooler.modes, decoder.pooling_head, transfers, self._finite)
                 else:
                     from core_engine.model.fallback.model import (
                         FallbackModel,  # transformers' modules are slow to import
                     )
 
-                    self._model = FallbackModel(spec, loader.config(), setup, operations, self._caches, inputs)
+                    self._model = FallbackModel(spec, deepcopy(self._config), setup, operations, self._caches, inputs)
+                if isinstance(spec, ModelSpec) and spec.vision:
+                    from core_engine.runner.images import ImageEmbeddings  # and so are a tower's
+
+                    self._images = ImageEmbeddings(
+                        spec.vision, spec.width, deepcopy(self._config), operations, transfers
+                    )
                 weights.forget()
                 self._forward = Forward(self._model, self._caches, inputs, self._worker, setup)
-                self._logits = self._model.hidden.new_empty(min(LOGIT_ROWS, setup.max_tokens), model.vocab_size)
+                logits = 0 if model.pooler else model.vocab_size
+                self._logits = self._model.hidden.new_empty(min(LOGIT_ROWS, setup.max_tokens), logits)
         costs: dict[Kind, str | None] = {"loader": checkpoint.cost, "kernels": weights.lowering.cost()}
         return {kind: cost for kind, cost in costs.items() if cost}
+
+    def adapter_targets(self) -> dict[str, tuple[int, int]]:
+        return self._model.adapters.targets() if self._model.adapters else {}
 
     @_on_device
     def bytes_per_block(self) -> tuple[int, ...]:
@@ -145,6 +178,8 @@ class ModelRunner:
         def worst_case() -> None:
             self.allocate(num_blocks=[1] * len(self.bytes_per_block()))
             self._run(largest_steps(self._setup))
+            if self._images:
+                self._images.encode_the_largest()
 
         budget = self._worker.cache_budget(worst_case=worst_case)
         self._forward.forget_recordings()
@@ -170,52 +205,75 @@ class ModelRunner:
 
     @_on_device
     def launch(self, *, step: Step) -> None:
+        if self._model.adapters:
+            for slot, adapter in step.adapter_loads:
+                self._model.adapters.load(slot, adapter)
         if step.block_copies:
             self._caches.copy_blocks(step.block_copies)
-        if len(step.token_ids):
+        image_errors = self._images.update(step) if self._images else {}
+        if self._images and step.images:
+            self._forward.run_with_images(step, self._latest_tokens, self._finite, self._images.of(step))
+        elif len(step.token_ids):
             self._forward.run(step, self._latest_tokens, self._finite)
         drawn, returned, size = [], {}, self._logits.shape[0]
         for start in range(0, len(step.draws), size):
             draws = step.draws[start : start + size]
-            logits = self._logits_of(rows := [draw.row for draw in draws])
+            logits = self._logits_of(step, rows := [draw.row for draw in draws])
             for row in set(step.returned_rows).intersection(rows):
                 returned[row] = logits[rows.index(row)].to(torch.float32, copy=True)
             drawn.append(self._sampler.draw(logits, draws))
-        scored = [self._score(scoring) for scoring in step.scorings]
+        scored = [self._score(step, scoring) for scoring in step.scorings]
+        pooled = self._pooling.run(step, self._model.hidden) if step.poolings else None
         self._latest_tokens = [piece.token_ids for piece in drawn]
-        self._in_flight.append(_InFlight(self._transfers.fence(), drawn, scored, self._finite.end_step(), returned))
+        self._in_flight.append(
+            _InFlight(self._transfers.fence(), drawn, scored, pooled, self._finite.end_step(), returned, image_errors)
+        )
 
     def finish(self) -> StepResult:
-        wait, drawn, scored, not_finite, logits = self._in_flight.popleft()
+        wait, drawn, scored, pooled, not_finite, logits, image_errors = self._in_flight.popleft()
         wait()
         return result_of(
             [outcome for piece in drawn for outcome in piece.read()],
             scored=[[scores for read in pieces for scores in read()] for pieces in scored],
+            pooled=() if pooled is None else list(pooled.numpy()),
             not_finite=not_finite() + [row for piece in drawn for row in piece.not_finite],
             logits={row: values.cpu().numpy() for row, values in logits.items()},
+            image_errors=image_errors,
         )
 
+    @_on_device
+    def unload(self) -> None:
+        """Give back the memory of the weights and the cache. `load` and `allocate` may follow."""
+        self._drop_the_model()
+        gc.collect()  # transformers' modules refer to one another
+        self._worker.release_memory()
+
     def close(self) -> None:
-        """Let go of the weights and the cache, then close the worker."""
-        for name in ("_forward", "_model", "_logits", "_sampler", "_caches"):
-            vars(self).pop(name, None)
+        self._drop_the_model()
+        vars(self).pop("weight_store", None)
         self._worker.close()
 
-    def _score(self, scoring: Scoring) -> list[Callable[[], list[Scores]]]:
+    def _drop_the_model(self) -> None:
+        for name in ("_forward", "_model", "_logits", "_sampler", "_pooling", "_caches"):
+            vars(self).pop(name, None)
+        self._images = None
+
+    def _score(self, step: Step, scoring: Scoring) -> list[Callable[[], list[Scores]]]:
         pieces, size = [], self._logits.shape[0]
         for start in range(0, len(scoring.targets), size):
             targets, first = scoring.targets[start : start + size], scoring.first_row + start
-            logits = self._logits_of(rows := list(range(first, first + len(targets))))
+            logits = self._logits_of(step, rows := list(range(first, first + len(targets))))
             self._finite.logits(logits, rows)
             pieces.append(self._sampler.score(logits, targets, scoring.num_logprobs))
         return pieces
 
-    def _logits_of(self, rows: list[int]) -> Tensor:
+    def _logits_of(self, step: Step, rows: list[int]) -> Tensor:
         first, count = rows[0], len(rows)
         if rows == list(range(first, first + count)):
             hidden = self._model.hidden[first : first + count]
         else:
             hidden = self._model.hidden.index_select(0, self._transfers.upload(np.array(rows)))
         logits = self._logits[:count]
-        self._model.logits(hidden, logits)
+        slots = self._transfers.upload(adapter_slots(step)[rows]) if self._model.adapters else None
+        self._model.logits(hidden, logits, slots)
         return logits

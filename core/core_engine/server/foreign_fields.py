@@ -16,8 +16,8 @@ _SAMPLERS = ["penalties", "temperature", "min_p", "top_k", "top_p"]
 _BESIDE = Unsupported("send its fields beside the others")
 _STRUCTURE = Unsupported("use structured_outputs")
 _SYSTEM = Unsupported("put it in a system message")
-_ADAPTER = Unsupported("merge the adapter into the checkpoint")
-_BUDGET = Unsupported("use max_tokens, or turn thinking off with reasoning_effort", (-1,))
+_ADAPTER = Unsupported("name an adapter of --lora-modules as the model")
+_BUDGET = Unsupported("use thinking_token_budget", (-1,))
 _NO_TRANSFER = Unsupported("this server exchanges no cache with others")
 
 UNSUPPORTED: Mapping[str, Unsupported] = {
@@ -31,8 +31,6 @@ UNSUPPORTED: Mapping[str, Unsupported] = {
     "verbosity": Unsupported("ask for the length in a message", ("medium",)),
     "web_search_options": Unsupported("this server fetches nothing", ()),
     # vLLM
-    "allowed_token_ids": Unsupported("use logit_bias or structured_outputs"),
-    "bad_words": Unsupported("use logit_bias"),
     "chat_template": Unsupported("a request cannot supply a template; start the server with --chat-template"),
     "detokenize": Unsupported("use return_token_ids", (True,)),
     "documents": Unsupported("put them in a message"),
@@ -49,7 +47,6 @@ UNSUPPORTED: Mapping[str, Unsupported] = {
     "return_token_offsets": Unsupported("use echo and logprobs, which give text_offset", (False,)),
     "return_weight_versions": Unsupported("the weights never change", (False,)),
     "structural_tag": Unsupported("use structured_outputs or tool_choice"),
-    "thinking_token_budget": _BUDGET,
     "truncation_side": Unsupported("truncate_prompt_tokens always keeps the end of the prompt", ("left",)),
     "vllm_xargs": Unsupported("this server has no extensions to take them"),
     "watermarking": Unsupported("this server makes no watermark", (False,)),
@@ -60,7 +57,9 @@ UNSUPPORTED: Mapping[str, Unsupported] = {
     "generation_prompt": Unsupported("end the prompt with it, or use continue_final_message"),
     "grammar_lazy": Unsupported("a grammar rules from the first token", (False,)),
     "grammar_triggers": Unsupported("a grammar rules from the first token"),
-    "image_data": Unsupported("this server reads only text"),
+    **dict.fromkeys(("image_data", "images", "multi_modal_data"), Unsupported("put images into a message's content")),
+    "mm_processor_kwargs": Unsupported("start the server with --mm-processor-kwargs"),
+    "media_io_kwargs": Unsupported("what is transparent in an image is read as white; flatten it first"),
     "lora": _ADAPTER,
     "min_keep": Unsupported(_OTHER_SAMPLER, (0, 1)),
     "mirostat": Unsupported(_OTHER_SAMPLER, (0,)),
@@ -85,7 +84,7 @@ UNSUPPORTED: Mapping[str, Unsupported] = {
     **dict.fromkeys(("extra_body", "generation_config", "options", "parameters", "sampling_params"), _BESIDE),
     **dict.fromkeys(("choice", "ebnf", "format", "regex", "schema"), _STRUCTURE),
     **dict.fromkeys(("instructions", "system", "system_prompt"), _SYSTEM),
-    "bad_words_ids": Unsupported("use logit_bias"),
+    "bad_words_ids": Unsupported("use bad_words"),
     "eos_token_id": Unsupported("use stop_token_ids"),
     "lora_path": _ADAPTER,
     "max_length": Unsupported("use max_tokens"),
@@ -120,7 +119,7 @@ HARMLESS = frozenset(
         *("speculative.n_max", "speculative.n_min", "speculative.p_min", "speculative.type"),
         *("speculative.ngram_min_hits", "speculative.ngram_size_m", "speculative.ngram_size_n"),
         # Details of something that is refused, or that never happens here.
-        *("media_io_kwargs", "mm_payload", "mm_processor_kwargs", "return_mm_kwargs", "routed_experts_prompt_start"),
+        *("mm_payload", "return_mm_kwargs", "routed_experts_prompt_start"),
         *("adaptive_decay", "dry_allowed_length", "dry_base", "dry_penalty_last_n", "dry_sequence_breakers"),
         *("dynatemp_exponent", "mirostat_eta", "mirostat_tau", "xtc_threshold", "n_discard", "n_keep"),
         *("reasoning_budget_end_tag", "reasoning_budget_end_tags", "reasoning_budget_message"),

@@ -1,4 +1,4 @@
-"""The served model: what both kinds of completion need to get from a request to the engine."""
+"""The served model: what every API needs to get from a request to the engine."""
 
 import logging
 import time
@@ -7,14 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from core_engine.chat.request import ChatRequest
 from core_engine.chat.template import ChatPrompt
-from core_engine.config.sampling import SamplingParams, StructuredOutputs
+from core_engine.chat.turn import Chat
+from core_engine.config.sampling import SamplingParams
 from core_engine.contracts.errors import RequestError
+from core_engine.engine.adapters import Adapter
 from core_engine.engine.async_llm import AsyncLLM
 from core_engine.engine.prompts import MAX_CHARACTERS_PER_TOKEN, text_of
+from core_engine.server.adapters import ServedAdapters
 from core_engine.server.errors import ApiError
+from core_engine.server.fields import GenerationRequest, ModelRequest, QueuedRequest, SamplingFields
 from core_engine.server.metrics import Metrics
-from core_engine.server.protocol import GenerationRequest, ModelRequest, SamplingFields
 from core_engine.server.settings import LONG_TEXT_CHARACTERS, MAX_SEQUENCES, ServerSettings
 from core_engine.server.vocabulary import Vocabulary
 
@@ -29,17 +33,23 @@ class Service:
         self.engine = llm.engine
         self.defaults = llm.engine.sampling_defaults
         self.settings = settings
+        self.chat = Chat(llm.engine.tokenizer, settings.chat, why_no_images=llm.engine.model.why_no_images)
         self.name = settings.model_names[0]
+        self.adapters = ServedAdapters(llm.engine.adapters, settings)
         self.created = int(time.time())
         self.metrics = Metrics(self.name, self.engine.stats)
         self.vocabulary = Vocabulary(self.engine.tokenizer)
         self._pending: dict[tuple[int, str], int] = {}
         self._unknown_fields: set[str] = set()
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.settings.model_names:
-            message = f"the model {name[:200]!r} does not exist; this server has {self.name!r}"
+    def check_model(self, name: str | None) -> Adapter | None:
+        """The adapter of that name, or None for the model itself."""
+        adapters = self.adapters.by_name
+        if name and name not in self.settings.model_names and name not in adapters:
+            served = ", ".join(map(repr, [self.name, *adapters]))
+            message = f"the model {name[:200]!r} does not exist; this server has {served}"
             raise ApiError(404, message, param="model", code="model_not_found")
+        return adapters.get(name or "")
 
     def check(self, body: ModelRequest) -> None:
         self.check_model(body.model)
@@ -49,10 +59,10 @@ class Service:
                 logger.warning("requests have a field %r, which this server ignores", name[:100])
 
     @contextmanager
-    def admit(self, body: GenerationRequest, num_prompts: int, key: int) -> Iterator[str]:
+    def admit(self, body: QueuedRequest, num_prompts: int, key: int) -> Iterator[str]:
         """Holds a place in the queue, and gives the request's id. Each key has ids of its own."""
         self.check(body)
-        if (sequences := num_prompts * (body.best_of or body.n)) > MAX_SEQUENCES:
+        if (sequences := num_prompts * body.samples) > MAX_SEQUENCES:
             raise RequestError(f"the request asks for {sequences} sequences; the limit is {MAX_SEQUENCES}")
         request_id = body.request_id or uuid.uuid4().hex
         if (key, request_id) in self._pending:
@@ -78,6 +88,14 @@ class Service:
         if penalties and -1 != body.repeat_last_n < self.engine.max_model_len:
             raise RequestError("repeat_last_n is not supported while a penalty is on: penalties count the whole text")
         return params
+
+    def salt(self, body: ModelRequest, key: int) -> str:
+        """A cache hit would tell one key what another had sent."""
+        return f"{key}:{getattr(body, 'cache_salt', None) or ''}"
+
+    def counted_chat(self, request: ChatRequest, body: ModelRequest, key: int) -> ChatPrompt:
+        """For `encode`, with its images' tokens."""
+        return self.engine.prompts.with_images(self.chat.render(request), self.salt(body, key))[0]
 
     def encode(self, prompt: str | ChatPrompt, *, add_special_tokens: bool, must_fit: bool) -> list[int]:
         """Slow for long text, and takes far more memory than the text: call it off the event loop."""
@@ -110,19 +128,3 @@ class Service:
 
 def _context_of(tokens: int) -> str:
     return f"this model's maximum context length is {tokens} tokens, but the prompt has"
-
-
-def requested_structure(body: GenerationRequest) -> StructuredOutputs | None:
-    """The one constraint that a request states, in any of its spellings."""
-    forms = [(kind, getattr(body, f"guided_{kind}")) for kind in ("json", "regex", "choice", "grammar")]
-    forms += [("grammar", body.grammar or None), ("json", body.json_schema)]
-    if body.structured_outputs:
-        forms += body.structured_outputs.model_dump(by_alias=True, exclude_defaults=True).items()
-    if body.response_format:
-        forms += [("json", schema) for schema in body.response_format.schemas]
-        if body.response_format.type == "json_object" and all(kind != "json" or one is None for kind, one in forms):
-            forms.append(("json_object", True))
-    stated = [(kind, value) for kind, value in forms if value is not None]
-    if len(stated) > 1:
-        raise RequestError(f"give one kind of structured output, not {' and '.join(kind for kind, _ in stated)}")
-    return StructuredOutputs(**dict(stated)) if stated else None

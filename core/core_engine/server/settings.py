@@ -1,8 +1,15 @@
 """What the operator chooses, and the limits that no request may pass."""
 
-from dataclasses import dataclass
+import ssl
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from core_engine.chat.request import ChatSettings
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_BYTES_WITH_IMAGES = 64 * 2**20
+"""For a model that takes them. A conversation brings all its photos again in every turn."""
 MAX_PROMPTS = 2048
 MAX_SAMPLES = 128
 MAX_SEQUENCES = 4096
@@ -29,8 +36,15 @@ class ServerSettings:
     allowed_hosts: tuple[str, ...] = ()
     loopback_host: str | None = "127.0.0.1"
     """The name that it listens on, unless other machines can reach that."""
-    chat_template: str | None = None
-    tool_call_parser: str | None = None
+    chat: ChatSettings = field(default_factory=ChatSettings)
+    lora_modules: Mapping[str, str] = field(default_factory=dict)
+    """Adapters' paths, by the names that requests use."""
+    lora_folder: Path | None = None
+    """Where adapters may be loaded from while serving, with its links resolved."""
     max_pending_requests: int = 4096
+    response_store_bytes: int = 256 * 2**20
+    root_path: str = ""
+    """A prefix, such as "/llm", that a request's path may have."""
+    tls: ssl.SSLContext | None = None
     shutdown_timeout: int = 120
     log_requests: bool = True

@@ -7,17 +7,19 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from core_engine.config.args import EngineArgs
-from core_engine.contracts.loader import Loader
+from core_engine.contracts.loader import Loader, LoaderSpec
+from core_engine.loaders.folder import FolderLoader
 from core_engine.records import Record
 from core_engine.registry import discover
 from core_engine.registry.description import describe_model
-from core_engine.registry.loaders import choose_loader, open_loader
+from core_engine.registry.loaders import choose_tokenizer, open_loader
 
 _SAME_BITS = frozenset(
     [
         *("block_size", "data_parallel_size", "distributed_executor_backend", "enable_prefix_caching"),
         *("enforce_eager", "gpu_memory_utilization", "kv_cache_memory_bytes", "max_num_batched_tokens"),
-        *("max_num_seqs", "num_gpu_blocks_override", "prompt_lookup_tokens", "worker_timeout"),
+        *("max_num_seqs", "num_gpu_blocks_override", "prompt_lookup_tokens", "worker_timeout", "download_dir"),
+        *("limit_mm_per_prompt", "max_image_pixels", "mm_processor_cache_gb"),
     ]
 )
 """Engine arguments that may differ, so that a run which ran out of memory can go on with less."""
@@ -44,24 +46,27 @@ def identify(records: Sequence[Record], args: EngineArgs, sampling: Mapping[str,
         chosen.pop(name, None)
     tokenizer: Any = None
     if args.tokenizer:
-        trusted = args.trust_remote_code
-        name, spec = choose_loader(registry, args.tokenizer, trust_remote_code=trusted, with_weights=False)
+        name, spec = choose_tokenizer(registry, model, args.tokenizer)
         commit = spec.files.revision
         tokenizer = [args.tokenizer, commit] if commit else _contents(open_loader(registry, name, spec))
+    own = open_loader(registry, model.loader, model.loader_spec)
+    sources = [_contents(own, model.pooler.files if model.pooler else ()), model.revision, tokenizer]
+    if adapter := model.adapter:  # those names cover its weights and its tokenizer
+        sources.append([_contents(FolderLoader(spec=LoaderSpec(files=adapter))), adapter.revision])
     return Identity(
         input=_digest([[record.number, record.value] for record in records]),
-        model=_digest([_contents(open_loader(registry, model.loader, model.loader_spec)), model.revision, tokenizer]),
+        model=_digest(sources),
         settings=_digest(sorted({**chosen, **sampling, "dtype": model.dtype}.items())),
     )
 
 
-def _contents(loader: Loader) -> str | dict[str, str]:
+def _contents(loader: Loader, more: Sequence[str] = ()) -> str | dict[str, str]:
     """A folder may be moved, and another model may be saved in its place, so it is known by its files."""
     files = loader.spec.files
     if files.revision is not None:
         return loader.spec.source
     digests = {}
-    for path in sorted(files.folder / name for name in loader.file_names()):
+    for path in sorted(files.folder / name for name in {*loader.file_names(), *more}):
         if path.is_file():
             with path.open("rb") as file:
                 digests[path.relative_to(files.folder).as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()

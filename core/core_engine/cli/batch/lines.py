@@ -11,11 +11,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from core_engine import AsyncLLM, ConfigError, EngineError, RequestError, RequestOutput, SamplingParams
+from core_engine.chat import request as chat
 from core_engine.engine.prompts import PROMPT_KEYS
 from core_engine.engine.request import Request
 from core_engine.records import Record, decode, read_records
+from core_engine.server.apis.protocol import ChatRequest, CompletionRequest
 from core_engine.server.foreign_fields import OTHER_NAMES, UNSUPPORTED, is_thinking_switch
-from core_engine.server.protocol import ChatRequest, CompletionRequest
 from core_engine.spelling import misspelt
 
 _SOURCES = ("prompt", "prompt_token_ids", "messages")
@@ -47,17 +48,17 @@ _ROUTES = {"/chat/completions": "messages", "/completions": "prompt"}
 _WRITTEN = ("line", "run", "error", "prompt", "text", "finish_reason", "prompt_tokens", "outputs", "prompt_logprobs")
 
 
-def read_input(name: str) -> list[Record]:
+def read_input(name: str, example: str = '{"prompt": "..."}') -> list[Record]:
     try:
         records = read_records(decode(sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()))
     except (OSError, ValueError) as error:
         raise ConfigError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
     if not records:
-        raise RequestError(f'{name} is empty; write one {{"prompt": "..."}} on each line')
+        raise RequestError(f"{name} is empty; write one {example} on each line")
     if len(records) > 1 and all(record.problem for record in records):
         raise RequestError(
             f"{name} has no line of JSON: {records[0].problem}; CSV and plain text are not read, so write one "
-            '{"prompt": "..."} on each line'
+            f"{example} on each line"
         )
     return records
 
@@ -116,8 +117,14 @@ class LineReader:
         prompt = {name: given[name] for name in given.keys() & PROMPT_KEYS}
         options = {name: given[name] for name in given.keys() & _CHAT}
         if "messages" in given:
-            truncating = params.truncate_prompt_tokens is not None
-            prompt |= engine.prompts.from_chat(given["messages"], truncating=truncating, **options)
+            if "multi_modal_data" in given:
+                raise RequestError('multi_modal_data goes with "prompt"; in "messages", images are parts of content')
+            truncating, salt = params.truncate_prompt_tokens is not None, str(given.get("cache_salt", ""))
+            turn = engine.chat.prepare(chat.ChatRequest(messages=given["messages"], **options), params, or_unread=True)
+            prompt, params = (
+                prompt | engine.prompts.from_chat(turn.prompt, truncating=truncating, salt=salt),
+                turn.params,
+            )
         elif options:
             raise RequestError(f'{min(options)} needs "messages" in place of a prompt')
         return engine.prepare(prompt, params)
@@ -131,8 +138,8 @@ class LineReader:
         return self._as_the_server_would({name: value for name, value in body.items() if value is not None})
 
     def _as_the_server_would(self, body: dict[str, Any]) -> Request:
-        from core_engine.server.chat import ChatAnswer
-        from core_engine.server.completions import CompletionAnswer
+        from core_engine.server.apis.chat_completions import ChatAnswer
+        from core_engine.server.apis.completions import CompletionAnswer
         from core_engine.server.errors import ApiError, invalid_fields
 
         if body.get("echo"):

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, replace
 
+HEAD = "lm_head"
+"""The output head, which lies outside the root."""
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -55,6 +58,14 @@ class Norm:
     _: KW_ONLY
     offset: float = 0.0
     multiplier: float = 1.0
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    """A module with a weight and a bias."""
+
+    name: str
+    eps: float
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,15 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field
 
+from core_engine.engine.adapters import Adapter
+from core_engine.engine.images.placed import PlacedImage
+
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     token_ids: list[int]
     salt: str = ""
+    adapter: Adapter | None = None
     spans: tuple[range, ...] = ()
     """Runs of tokens that attend both ways. Each is computed whole, in one step."""
     is_cached: bool = False
@@ -25,12 +29,19 @@ class Sequence:
     worth_keeping: set[int] = field(default_factory=set)
     """The lengths at which a snapshot outlasts the next one."""
     latest_snapshot: bytes = b""
+    images: tuple[PlacedImage, ...] = ()
     _digests: list[bytes] = field(default_factory=list)
 
     def copy(self) -> "Sequence":
         """The same tokens, out of the cache."""
         return Sequence(
-            self.token_ids.copy(), self.salt, spans=self.spans, is_long=self.is_long, _digests=self._digests.copy()
+            self.token_ids.copy(),
+            self.salt,
+            self.adapter,
+            spans=self.spans,
+            images=self.images,
+            is_long=self.is_long,
+            _digests=self._digests.copy(),
         )
 
     def last_cut(self, limit: int) -> int:
@@ -48,11 +59,17 @@ class Sequence:
         """Names a full block together with all that precedes it. SHA-256, so that nobody can forge a collision."""
         digests = self._digests
         while len(digests) <= index:
-            before = digests[-1] if digests else hashlib.sha256(ascii((self.salt, self.is_long)).encode()).digest()
+            before = digests[-1] if digests else self._root_digest()
             tokens = array("i", self.token_ids[len(digests) * block_size : (len(digests) + 1) * block_size])
             for span in self.spans:
                 if span.start // block_size == len(digests):  # its first token already depends on its last
                     whole = array("i", [span.start, *self.token_ids[span.start : span.stop]])
                     before = hashlib.sha256(b"span" + before + whole.tobytes()).digest()
+            for image in self.images:  # all images have the same tokens
+                if image.places[0] // block_size == len(digests):
+                    before = hashlib.sha256(b"image" + before + image.key).digest()
             digests.append(hashlib.sha256(b"block" + before + tokens.tobytes()).digest())
         return digests[index]
+
+    def _root_digest(self) -> bytes:
+        return hashlib.sha256(ascii((self.salt, self.is_long, self.adapter and self.adapter.digest)).encode()).digest()

@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 from os.path import commonprefix
 
+from core_engine.chat.events import ReplyNotes
 from core_engine.contracts.step import Scores
 from core_engine.engine.output.completion import Completion, logprob_table
 from core_engine.engine.output.text import Detokenizer
@@ -23,6 +24,7 @@ class Generation:
         """Every one that may yet be returned. Beam search keeps its best first."""
         self.cached_tokens: int | None = None
         self.prompt_logprobs: list[dict[int, Logprob] | None] = [None]
+        self.pooled: list[float] | None = None
         self._detokenizer = detokenizer if request.params.detokenize else None
         self._first_token_time: float | None = None
         self._last_token_time: float | None = None
@@ -68,6 +70,7 @@ class Generation:
             outputs=self._undecided_outputs() if request.ranked and self.jobs else self._outputs(),
             finished=not self.jobs,
             num_cached_tokens=self.cached_tokens or 0,
+            pooled=self.pooled,
             metrics=RequestMetrics(
                 arrival_time=request.arrival_time,
                 first_token_time=self._first_token_time,
@@ -85,9 +88,15 @@ class Generation:
         """Whichever completions win, they begin with what all have in common."""
         token_ids = list(commonprefix([completion.token_ids for completion in self.completions]))
         first = self.completions[0].output(0)
+        text, notes = commonprefix([completion.settled_text for completion in self.completions]), first.notes
+        if notes:
+            markers = commonprefix([list(completion.markers) for completion in self.completions])
+            text = text[: min([len(text), *(m[0] for one in self.completions for m in one.markers[len(markers) :])])]
+            notes = ReplyNotes(tuple(markers))
         common = replace(
             first,
-            text=commonprefix([completion.settled_text for completion in self.completions]),
+            text=text,
+            notes=notes,
             token_ids=token_ids,
             logprobs=first.logprobs and first.logprobs[: len(token_ids)],
             cumulative_logprob=None,

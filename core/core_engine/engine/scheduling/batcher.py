@@ -14,6 +14,7 @@ from core_engine.engine.outputs import EngineStats, RequestOutput
 from core_engine.engine.request import Request
 from core_engine.engine.scheduling.beam_search import BeamJob
 from core_engine.engine.scheduling.decoding import DecodingJob
+from core_engine.engine.scheduling.images import HeldImages
 from core_engine.engine.scheduling.job import Chunk, Plan
 from core_engine.engine.scheduling.sampling import SampleJob
 from core_engine.engine.scheduling.scheduler import Scheduler
@@ -27,21 +28,40 @@ Delivery = tuple[Request, RequestOutput | EngineError]
 
 class Batcher:
     def __init__(
-        self, scheduler: Scheduler, detokenizer: Detokenizer, dtype: str, processors: "Processors | None" = None
+        self,
+        scheduler: Scheduler,
+        detokenizer: Detokenizer,
+        dtype: str,
+        processors: "Processors | None" = None,
+        images: HeldImages | None = None,
     ) -> None:
         self.scheduler = scheduler
-        self._processors = processors
+        self._processors, self._images = processors, images
         self._dtype = dtype
         self._detokenizer = detokenizer
         self._generations: dict[Request, Generation] = {}
         self._counters = EngineStats()
+        self._epoch = 0
+
+    def reset_prefix_cache(self) -> None:
+        """Later requests name their blocks anew, so they match none of these, which give way as space is needed."""
+        self._epoch += 1
+
+    def forget_what_workers_hold(self) -> None:
+        self.reset_prefix_cache()
+        self.scheduler.adapters.clear()
+        if self._images:
+            self._images.clear()
 
     def add(self, request: Request, masks: MaskStream | None = None) -> None:
         generation = self._generations[request] = Generation(request, self._detokenizer, masks)
         generation.is_processed = bool(
             self._processors and self._processors.want(request.params, request.prompt_token_ids)
         )
-        sequence = Sequence(request.prompt_token_ids.copy(), request.cache_salt, spans=request.spans)
+        salt = f"{self._epoch}:{request.cache_salt}"
+        sequence = Sequence(
+            request.prompt_token_ids.copy(), salt, request.adapter, spans=request.spans, images=request.images
+        )
         if request.params.use_beam_search:
             self.scheduler.add(BeamJob(generation, self.scheduler, sequence))
         else:
@@ -56,7 +76,7 @@ class Batcher:
         errors = {
             job.request: error
             for job in cast(list[DecodingJob], self.scheduler.running)
-            if job.request.params.structured_outputs
+            if any(job.request.grammar)
             for sequence in job.sequences
             if (masks := job.completion(sequence).masks) and (error := masks.error())
         }
@@ -70,12 +90,20 @@ class Batcher:
         starts = [0]
         draws: list[Draw] = []
         scorings: list[Scoring] = []
+        poolings: list[range] = []
+        token_types: list[int] = []
         for chunk in plan.chunks:
             job, chunk.first_row = cast(DecodingJob, chunk.job), len(token_ids)
             token_ids += chunk.token_ids
             positions += range(chunk.start, chunk.stop)
             starts.append(len(token_ids))
-            if chunk.stop >= len(chunk.sequence.token_ids):
+            is_at_end = chunk.stop >= len(chunk.sequence.token_ids)
+            if task := job.request.pooling:
+                token_types += task.token_types or [0] * len(chunk.token_ids)
+                if is_at_end:
+                    chunk.pooling, shift = len(poolings), chunk.first_row - chunk.start
+                    poolings.append(range(task.positions.start + shift, task.positions.stop + shift))
+            elif is_at_end:
                 first_draw = len(draws)
                 draws += job.draws(chunk)
                 chunk.draws = range(first_draw, len(draws))
@@ -85,7 +113,9 @@ class Batcher:
                 chunk.scoring = len(scorings)
                 scorings.append(scoring)
         layout, sequences = self.scheduler.cache.layout, [chunk.sequence for chunk in plan.chunks]
-        return Step(
+        adapters = self.scheduler.adapters
+        slots, loads = adapters.place([one.adapter for one in sequences]) if adapters.count else (None, [])
+        step = Step(
             token_ids=np.array(token_ids, np.int32),
             positions=np.array(positions, np.int32),
             query_starts=np.array(starts, np.int32),
@@ -95,14 +125,19 @@ class Batcher:
             state_slots=np.array([one.state for one in sequences], np.int32) if layout.has_state else None,
             snapshots=_snapshots(plan) if layout.has_state else (),
             long_rope=np.array([one.is_long for one in sequences], np.int32) if layout.rope_switch else None,
+            adapter_slots=None if slots is None else np.array(slots, np.int32),
+            adapter_loads=loads,
             spans=_spans(plan),
+            token_types=np.array(token_types, np.int32) if any(token_types) else None,
             draws=draws,
             scorings=scorings,
             returned_rows=[chunk.to_process[0].row for chunk in plan.chunks if chunk.to_process],
+            poolings=poolings,
         )
+        return self._images.add_to(step, plan) if self._images else step
 
     def apply(self, plan: Plan, result: StepResult) -> list[Delivery]:
-        chunks, deliveries = self._drop_not_finite(plan.chunks, set(result.not_finite))
+        chunks, deliveries = self._drop_not_finite(plan.chunks, result)
         advanced: dict[Generation, None] = {}
         for chunk in chunks:
             job = cast(DecodingJob, chunk.job)
@@ -111,7 +146,9 @@ class Batcher:
                 continue
             if chunk.scoring is not None:
                 generation.add_prompt_scores(list(result.scored[chunk.scoring]))
-            if not chunk.draws:
+            if job.request.pooling and chunk.pooling is not None:
+                generation.pooled = job.request.pooling.result(result.pooled[chunk.pooling])
+            elif not chunk.draws:
                 self.scheduler.cache.commit(chunk.sequence, chunk.stop)
                 continue
             if not generation.completions[0].token_ids:
@@ -148,6 +185,7 @@ class Batcher:
             blocks_used=sum(pool.size - pool.free for pool in pools),
             blocks_total=sum(pool.size for pool in pools),
             preemptions=scheduler.preemptions,
+            images_encoded=self._images.encoded if self._images else 0,
         )
 
     def _advance_processed(self, job: DecodingJob, chunk: Chunk, result: StepResult) -> int:
@@ -161,9 +199,9 @@ class Batcher:
             processors.release(completion)
         return generated
 
-    def _drop_not_finite(self, chunks: list[Chunk], rows: set[int]) -> tuple[list[Chunk], list[Delivery]]:
+    def _drop_not_finite(self, chunks: list[Chunk], result: StepResult) -> tuple[list[Chunk], list[Delivery]]:
         """The sound chunks, and errors for the others. Those are never committed, so no prompt finds their blocks."""
-        if not rows:
+        if not (rows := set(result.not_finite)):
             return chunks, []
         sound: list[Chunk] = []
         errors: list[Delivery] = []
@@ -171,13 +209,16 @@ class Batcher:
             job = cast(DecodingJob, chunk.job)
             if rows.isdisjoint(range(chunk.first_row, chunk.first_row + len(chunk.token_ids))):
                 sound.append(chunk)
-            elif chunk.stop > len(chunk.sequence.token_ids):  # a guess may be to blame, so it runs again without
+                continue
+            if self._images:
+                self._images.forget(chunk.sequence)
+            if chunk.stop > len(chunk.sequence.token_ids):  # a guess may be to blame, so it runs again without
                 job.may_guess = False
                 if self.scheduler.cache.layout.has_state and chunk.sequence.is_cached:
                     self.scheduler.recompute(job)
             elif job in job.generation.jobs:
                 self.abort(job.request)
-                errors.append((job.request, _not_finite_error(self._dtype)))
+                errors.append((job.request, _image_error(job.request, result) or _not_finite_error(self._dtype)))
         return sound, errors
 
     def _count_prompt(self, generation: Generation) -> None:
@@ -217,6 +258,13 @@ def _spans(plan: Plan) -> tuple[tuple[int, int], ...]:
         for span in chunk.sequence.spans
         if chunk.start <= span.start < chunk.stop
     )
+
+
+def _image_error(request: Request, result: StepResult) -> RequestError | None:
+    for number, image in enumerate(request.images, 1):
+        if cause := result.image_errors.get(image.key):
+            return RequestError(f"image {number}: the vision tower failed on it: {cause}")
+    return None
 
 
 def _not_finite_error(dtype: str) -> NotFiniteError:

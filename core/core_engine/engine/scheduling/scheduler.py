@@ -10,12 +10,16 @@ from os.path import commonprefix
 
 from core_engine.engine.cache.manager import CacheManager
 from core_engine.engine.cache.sequence import Sequence
+from core_engine.engine.scheduling.adapter_slots import AdapterSlots
 from core_engine.engine.scheduling.job import Chunk, Job, Plan
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, *, max_sequences: int, max_tokens: int, max_drafts: int = 0) -> None:
+    def __init__(
+        self, cache: CacheManager, *, max_sequences: int, max_tokens: int, max_drafts: int = 0, adapter_slots: int = 0
+    ) -> None:
         self.cache = cache
+        self.adapters = AdapterSlots(adapter_slots)
         self.max_sequences = max_sequences
         self.running: list[Job] = []
         self.waiting: OrderedDict[Job, None] = OrderedDict()
@@ -72,7 +76,7 @@ class Scheduler:
     def _fill(self, plan: Plan) -> None:
         preemptions = self.preemptions
         for job in self.running:  # preemption shortens the list from its end
-            if plan.tokens == self._max_tokens or not self._advance(job, plan):
+            if plan.tokens >= self._max_tokens or not self._advance(job, plan):
                 return
         room = self._free_sequences()
         while self.waiting and plan.tokens < self._max_tokens and self.preemptions == preemptions:
@@ -98,6 +102,8 @@ class Scheduler:
 
     def _admit(self, job: Job) -> bool:
         first = job.sequences[0]
+        if first.adapter and not self.adapters.can_hold(one.sequences[0].adapter for one in (*self.running, job)):
+            return False
         limit = min(job.reusable_tokens(), len(first.token_ids) - 1, _common_length(job))
         if not self.cache.admit(first, limit, job.blocks_to_admit()):
             return False
@@ -110,7 +116,10 @@ class Scheduler:
         """Add the job's rows to the plan. False if the step should take no more jobs."""
         planned = len(plan.chunks)
         for sequence, wanted in self._pending(job):
-            wanted = wanted[: self._max_tokens - plan.tokens]
+            room = self._max_tokens - plan.tokens
+            if sequence.spans and not plan.chunks:  # the step grows to hold a span that it starts with
+                room = max([room, *(len(span) for span in sequence.spans if span.start == sequence.computed)])
+            wanted = wanted[: max(0, room)]
             if not wanted or not job.ready(sequence):
                 continue
             if sequence.spans and sequence.last_cut(sequence.computed + len(wanted)) == sequence.computed:

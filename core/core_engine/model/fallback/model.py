@@ -14,7 +14,7 @@ from core_engine.contracts.model.spec import TransformersSpec
 from core_engine.loaders.files import first_line
 from core_engine.model.caches import Caches
 from core_engine.model.fallback import attention as interface
-from core_engine.model.fallback.modules import load_modules
+from core_engine.model.fallback.modules import initialize_buffers, load_modules
 from core_engine.model.fallback.names import decoder_of
 from core_engine.model.inputs import Inputs
 from core_engine.model.operations import Operations
@@ -35,6 +35,7 @@ class FallbackModel:
     """
 
     recordable = False
+    adapters = None
 
     def __init__(
         self,
@@ -81,7 +82,7 @@ class FallbackModel:
     def conclude(self, rows: Tensor) -> None:
         """transformers' modules cannot stop part of the way, so `begin` has done it all."""
 
-    def logits(self, hidden: Tensor, out: Tensor) -> None:
+    def logits(self, hidden: Tensor, out: Tensor, adapter_slots: Tensor | None = None) -> None:
         self._head_input = hidden[None]
         self._decoded.last_hidden_state = self._decoded_row.expand(1, len(hidden), -1)
         token_ids = hidden.new_zeros(1, len(hidden), dtype=torch.long)
@@ -146,9 +147,5 @@ def _weightless(config: Any, setup: ModelSetup, dtype: torch.dtype) -> Any:
         model = (AutoModelForImageTextToText if has_towers else AutoModelForCausalLM).from_config(
             config, dtype=dtype, attn_implementation=interface.INSPECTING, trust_remote_code=remote_code
         )
-    for module in model.modules():
-        module._is_hf_initialized = False
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
-    model.initialize_weights()
-    return model.eval()
+    initialize_buffers(model)
+    return model

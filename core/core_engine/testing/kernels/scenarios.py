@@ -37,6 +37,9 @@ def dense_scenarios() -> Iterator[Scenario]:
     yield scenario(op.rms_norm, "of values whose squares overflow float16", shape=(32,), size=500.0)
     yield scenario(op.add_rms_norm, width=32)
     yield scenario(op.add_rms_norm, "in place, of values as small as eps", width=77, size=0.002, in_place=True)
+    yield scenario(op.layer_norm, width=32)
+    yield scenario(op.layer_norm, "into the addend, of odd width", width=77, out="addend")
+    yield scenario(op.layer_norm, "in place, of values as small as eps", width=32, size=0.002, out="x")
     for heads, kv_heads, head_dim in (2, 2, 16), (9, 3, 64), (3, 1, 20), (4, 1, 128):
         detail = f"of {heads} and {kv_heads} heads of {head_dim}"
         yield scenario(op.rotary, detail, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
@@ -51,6 +54,8 @@ def dense_scenarios() -> Iterator[Scenario]:
     yield scenario(op.tied, "embedding and head", vocabulary=131, width=45)
     for activation in get_args(Activation):
         yield scenario(op.gated_linear, activation, outputs=75, inputs=40, activation=activation)
+        yield scenario(op.activated_linear, activation, outputs=75, activation=activation)
+    yield scenario(op.activated_linear, "without a bias", outputs=64, activation="gelu", bias=False)
     yield scenario(op.experts, "top 2 of 4", forms=[DENSE] * 4, routing=TOP_2)
     top_3 = Routing(top_k=3, renormalize=False)
     detail = "top 3 of 5, not renormalized"
@@ -59,6 +64,9 @@ def dense_scenarios() -> Iterator[Scenario]:
     yield from _pointwise_scenarios()
     yield scenario(op.linear_by_head, heads=3, outputs=16, inputs=32)
     yield scenario(op.linear_by_head, "of odd sizes, with a rest", heads=2, outputs=21, inputs=13, rest=6)
+    yield scenario(op.add_low_rank, inputs=32, widths=(16,), rank=4)
+    yield scenario(op.add_low_rank, "of three parts of odd sizes", inputs=141, widths=(131, 7, 20), rank=19)
+    yield scenario(op.add_low_rank, "of an embedding", inputs=50, widths=(45,), rank=5, of_ids=True)
     yield from _routing_scenarios()
     yield from _mixture_scenarios()
     yield from _state_scenarios()

@@ -115,6 +115,9 @@ class Operands:
     def norm_weight(self, width: int) -> Tensor:
         return self._round(1 + self._normal(width) / 2).to(self._device)
 
+    def on_device(self, values: Tensor) -> Tensor:
+        return values.contiguous().to(self._device)
+
     def dense(self, outputs: int, inputs: int) -> Tensor:
         return self._round(self._normal(outputs, inputs) * inputs**-0.5, self._spec.dtype)
 

@@ -15,6 +15,7 @@ from core_engine.contracts.kernels import (
     ExpertWeights,
     GateFunction,
     Kernels,
+    LowRankUpdates,
     Projection,
     Routing,
 )
@@ -48,6 +49,24 @@ def add_rms_norm(kernels: Kernels, make: Operands, *, width: int, size: float = 
     x, residual = make.input("x", width, size=size), make.input("residual", width, size=size)
     out = x if in_place else make.out(width)
     return partial(kernels.add_rms_norm, x=x, residual=residual, weight=make.norm_weight(width), eps=1e-5, out=out)
+
+
+def layer_norm(
+    kernels: Kernels, make: Operands, *, width: int, size: float = 1.0, out: Literal["out", "x", "addend"] = "out"
+) -> Call:
+    """It has an addend unless it writes into x."""
+    x, addend = make.input("x", width, size=size), None if out == "x" else make.input("addend", width, size=size)
+    weight, bias = make.norm_weight(width), make.norm_weight(width).flip(0)
+    target = make.out(width) if out == "out" else make.tensors[out]
+    return partial(kernels.layer_norm, x=x, addend=addend, weight=weight, bias=bias, eps=1e-5, out=target)
+
+
+def activated_linear(
+    kernels: Kernels, make: Operands, *, activation: Activation, outputs: int, form: Form = DENSE, bias: bool = True
+) -> Call:
+    weight = kernels.prepare_linear(weight=make.weight(outputs, 64, form), bias=make.bias(outputs) if bias else None)
+    x, out = make.input("x", 64), make.out(outputs)
+    return partial(kernels.activated_linear, x=x, weight=weight, activation=activation, out=out)
 
 
 def rotary(
@@ -104,6 +123,26 @@ def gate(
 
 def soft_cap(kernels: Kernels, make: Operands, *, width: int, size: float = 5.0) -> Call:
     return partial(kernels.soft_cap, x=make.input("x", width, size=size), cap=3.0)
+
+
+def add_low_rank(
+    kernels: Kernels, make: Operands, *, inputs: int, widths: tuple[int, ...], rank: int, of_ids: bool = False
+) -> Call:
+    """Three adapters, whose parts have all of the rank, none of it or some. What lies past a rank is NaN."""
+    ranks = torch.tensor(
+        [[(rank, 1, 0, -(-rank // 2))[(slot + part) % 4] for part in range(len(widths))] for slot in range(3)]
+    )
+    unused = torch.arange(rank)[:, None] >= ranks[:, :, None, None]
+    down = make.dense(ranks.numel() * rank, inputs).view(*ranks.shape, rank, inputs)
+    ups = make.dense(3 * sum(widths), rank).view(3, -1, rank).mT.split(widths, 2)
+    updates = LowRankUpdates(
+        down=make.on_device(down.masked_fill(unused, torch.nan)),
+        up=make.on_device(torch.cat([up.masked_fill(unused[:, part], torch.nan) for part, up in enumerate(ups)], 2)),
+        ranks=make.on_device(ranks.int()),
+        widths=widths,
+    )
+    x, slots = make.indices("x", inputs) if of_ids else make.input("x", inputs), make.indices("slots", 4)
+    return partial(kernels.add_low_rank, x=x, slots=slots, updates=updates, out=make.input("out", sum(widths)))
 
 
 def embed(kernels: Kernels, make: Operands, *, vocabulary: int, width: int) -> Call:

@@ -10,6 +10,7 @@ from core_engine.plugin import (
     GateFunction,
     Kernels,
     KernelSpec,
+    LowRankUpdates,
     PackedWeight,
     Projection,
     Routing,
@@ -37,7 +38,10 @@ class CpuKernels(Kernels):
         return _native.Layer(self._packer.pack(weight, bias))
 
     def linear(self, *, x: Tensor, weight: _native.Layer, out: Tensor) -> None:
-        submit(_native.linear(weight, _native.Activation.silu, lend(x), lend(out)))
+        submit(_native.linear(weight, _native.Activation.identity, lend(x), lend(out)))
+
+    def activated_linear(self, *, x: Tensor, weight: _native.Layer, activation: Activation, out: Tensor) -> None:
+        submit(_native.linear(weight, _native.Activation[activation], lend(x), lend(out)))
 
     def prepare_gated(self, *, gate: Tensor | PackedWeight, up: Tensor | PackedWeight) -> _native.Layer:
         return _native.Layer(self._packer.pack(up), gate=self._packer.pack(gate))
@@ -68,6 +72,11 @@ class CpuKernels(Kernels):
     def add_rms_norm(self, *, x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         submit(_native.add_rms_norm(self._isa, lend(x), lend(residual), lend(weight), eps, lend(out)))
 
+    def layer_norm(
+        self, *, x: Tensor, addend: Tensor | None, weight: Tensor, bias: Tensor, eps: float, out: Tensor
+    ) -> None:
+        submit(_native.layer_norm(self._isa, lend(x), _optional(addend), lend(weight), lend(bias), eps, lend(out)))
+
     def rotary(self, *, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
         submit(_native.rotary(self._isa, lend(query), lend(key), lend(positions), lend(cos_sin)))
 
@@ -79,6 +88,11 @@ class CpuKernels(Kernels):
 
     def soft_cap(self, *, x: Tensor, cap: float) -> None:
         submit(_native.soft_cap(self._isa, lend(x), cap))
+
+    def add_low_rank(self, *, x: Tensor, slots: Tensor, updates: LowRankUpdates, out: Tensor) -> None:
+        add = _native.add_low_rank if x.dim() == 2 else _native.add_low_rank_rows
+        down, up = (factor.view(-1, factor.shape[-1]) for factor in (updates.down, updates.up))
+        submit(add(self._isa, *map(lend, (x, slots, down, up, updates.ranks)), updates.widths, lend(out)))
 
     def route(
         self,
