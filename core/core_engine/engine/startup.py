@@ -62,8 +62,10 @@ def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | 
     """None if a backend failed its self-test. Its error goes into `failed`, for selection to act on."""
     registry = discover(args.plugin_options)
     # Collections would take a seventh of the time that importing torch and transformers does.
-    with checking_core(registry.checker.ranges), importing_libraries():
+    with checking_core(registry.checker.ranges) as optional_libraries, importing_libraries():
         model = describe_model(args, registry)
+        if model.spec.vision:
+            optional_libraries.add("PIL")
         loader = open_loader(registry, model.loader, model.loader_spec)
         stated = loader.generation_config()
         stated = with_overrides(stated if args.generation_config == "auto" else None, args.override_generation_config)

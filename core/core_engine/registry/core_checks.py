@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 PACKAGE = "core_engine"
 SERVING = (PACKAGE, f"{PACKAGE}.cli.serve")
 """All that can run once the weights are loaded is imported from these."""
+OPTIONAL = frozenset({"PIL"})
+"""The libraries of the core's extras. pip holds them to no range unless the extra was asked for."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,26 +80,33 @@ def import_libraries(uses: Sequence[Use]) -> list[Finding]:
 
 
 @contextmanager
-def checking_core(ranges: Ranges) -> Iterator[None]:
+def checking_core(ranges: Ranges) -> Iterator[set[str]]:
     """Refuses a library that the core's calls do not fit, once the body has ended.
 
+    Of the optional ones, only those count that the body adds to the set which it is given.
     The first survey takes about as long as importing torch and transformers, so another process makes it meanwhile.
     """
+    wanted: set[str] = set()
+
+    def needed(uses: Sequence[Use]) -> list[Use]:
+        return [use for use in uses if use.library not in OPTIONAL or use.library in wanted]
+
     if (uses := InstalledPackage(PACKAGE).recall(SERVING)) is not None:
-        _refuse(uses, ranges)
-        yield
+        _refuse(needed(uses), ranges)
+        yield wanted
+        _refuse([use for use in uses if use.library in wanted], ranges)
         return
     command = [sys.executable, "-P", "-c", f"from {__name__} import print_faults; print_faults()"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     with Popen(command, env=environment, text=True, stdin=DEVNULL, stdout=PIPE, stderr=PIPE) as survey:
         try:
-            yield
+            yield wanted
         except Exception as error:
             if not isinstance(error, EngineError) or error.__cause__:  # drift would be its cause
-                _refuse(_faults_from(survey), ranges)
+                _refuse(needed(_faults_from(survey)), ranges)
             raise
         else:
-            _refuse(_faults_from(survey), ranges)
+            _refuse(needed(_faults_from(survey)), ranges)
         finally:
             survey.kill()
 
