@@ -2,8 +2,10 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
+import tarfile
 
 import pytest
 from core_engine.cli.main import main
@@ -149,3 +151,18 @@ def test_bad_input_names_its_cause(site, drift, capsys, tmp_path):
     ]:
         assert main(["drift", *map(str, words)]) == 1
         assert cause in capsys.readouterr().err
+
+
+def test_an_archive_that_is_damaged_in_the_middle_is_called_so(tmp_path, capsys):
+    (tmp_path / "a.py").write_text(random.Random(0).randbytes(100_000).hex())
+    with tarfile.open(path := tmp_path / "a-1.tar.xz", "w:xz") as archive:
+        archive.add(tmp_path / "a.py", "a-1/a.py")
+    path.write_bytes(path.read_bytes()[:60_000] + bytes(60_000))
+    assert main(["drift", str(path)]) == 1
+    assert "damaged" in capsys.readouterr().err
+
+
+def test_a_requirement_whose_marker_cannot_be_evaluated_is_left_aside(site, drift):
+    site.acme(PLAN)
+    site.distribution("demo-user", USER, requires=['acme-kernels>=9; os_name ~= "posix"'])
+    assert drift("demo-user") == (0, [], [])

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
@@ -35,7 +35,7 @@ class Demand:
 def requirements_in(lines: Iterable[str]) -> Iterator[Requirement]:
     """Those that hold on this machine without any extra."""
     for line in lines:
-        with suppress(InvalidRequirement):
+        with suppress(ValueError):  # also of a marker that cannot be evaluated, as on a kernel "6.8.0-45-generic"
             requirement = Requirement(line)
             if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
                 yield requirement

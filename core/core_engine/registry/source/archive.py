@@ -4,6 +4,7 @@ import tarfile
 import zipfile
 from collections.abc import Iterator
 from email.parser import BytesHeaderParser
+from lzma import LZMAError
 from pathlib import Path, PurePosixPath
 from typing import IO
 from zlib import error as ZlibError
@@ -14,6 +15,7 @@ from core_engine.registry.source.files import ModuleFile, is_within
 MAX_FILE_BYTES = 16 * 2**20
 MAX_ARCHIVE_SOURCE_BYTES = 512 * 2**20
 
+_DAMAGE = (EOFError, RuntimeError, ValueError, tarfile.TarError, zipfile.BadZipFile, ZlibError, LZMAError)
 _SOURCE_FOLDERS = ("src", "python", "lib")
 _NOT_INSTALLED = ("benchmarks", "conftest", "doc", "docs", "examples", "scripts", "setup", "test", "tests", "tools")
 
@@ -25,7 +27,7 @@ class Archive:
         self._files: dict[PurePosixPath, bytes | None] = {}
         try:
             self._read(path)
-        except (OSError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile, ZlibError) as error:
+        except (OSError, *_DAMAGE) as error:
             reason = error.strerror if isinstance(error, OSError) and error.strerror else "it is damaged or neither"
             raise ConfigError(f"cannot read {path} as a wheel or a source archive: {reason}") from error
         described = [name for name in self._files if name.name in ("METADATA", "PKG-INFO")]
