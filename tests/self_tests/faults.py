@@ -69,6 +69,18 @@ KERNELS = {
     "a scan past a chunk of 64": ("qwen3_next", after("gated_delta_rule", "a.out[64:] = 0")),
     "a state that is lost": ("qwen3_next", after("convolve", "a.state.zero_()")),
 }
+ADAPTERS = {
+    "rows past a tile of 256": before("add_low_rank", "a.slots = a.slots.clone(); a.slots[256:] = 0"),
+    "outputs past a tile of 1,024": after("add_low_rank", "a.out[:, 1024:] = 0"),
+    "inputs past a split of 1,024": before("add_low_rank", "if a.x.dim() == 2: a.x = a.x.clone(); a.x[:, 1024:] = 0"),
+    "an index of 10 bits": before("add_low_rank", "if a.x.dim() == 1: a.x = a.x % 1024"),
+}
+ENCODERS = {
+    "a norm past 512 columns": after("layer_norm", "a.out[:, 512:] = 0"),
+    "outputs past a tile of 1,024": after("activated_linear", "a.out[:, 1024:] = 0"),
+    "inputs past a split of 512": before("activated_linear", "a.x = a.x.clone(); a.x[:, 512:] = 0"),
+    "no tanh in the head": before("soft_cap", "return"),
+}
 ATTENTION = {
     "NaN": ("llama", after("run", "a.out.fill_(torch.nan)")),
     "an exception": ("llama", after("run", "raise RuntimeError('no kernel image')")),

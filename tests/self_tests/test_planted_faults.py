@@ -19,6 +19,7 @@ SETTINGS = {
     "llama": {},
     "mistral": {"sliding_window": 40},
     "gemma2": {},
+    "bert": {"architectures": ["BertForSequenceClassification"]},
     "gpt_oss": {"num_local_experts": 4},
     "qwen3_moe": {"num_experts": 48, "moe_intermediate_size": 64},
     "qwen3_next": {"num_experts": 4, "num_experts_per_tok": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
@@ -54,6 +55,28 @@ def test_kernels(site, models, model_type, source):
     with refused("kernels") as caught:
         LLM(models[model_type], **REFERENCE | {"kernel_backend": "mine"})
     caught.match("values are wrong|no kernel image|wrote outside")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_without_a_fault_adapters_pass(models, dtype):
+    with pytest.raises(ConfigError, match=r"model\.safetensors"):
+        LLM(models["llama"], dtype=dtype, enable_lora=True, attention_backend="reference", kernel_backend="cpu")
+
+
+@pytest.mark.parametrize("source", faults.ADAPTERS.values(), ids=faults.ADAPTERS)
+def test_kernels_for_adapters(site, models, source):
+    site.plugin(source=source, kind="kernels")
+    with refused("kernels") as caught:
+        LLM(models["llama"], enable_lora=True, **REFERENCE | {"kernel_backend": "mine"})
+    caught.match("add_low_rank.*values are wrong")
+
+
+@pytest.mark.parametrize("source", faults.ENCODERS.values(), ids=faults.ENCODERS)
+def test_kernels_for_encoders(site, models, source):
+    site.plugin(source=source, kind="kernels")
+    with refused("kernels") as caught:
+        LLM(models["bert"], **REFERENCE | {"kernel_backend": "mine"})
+    caught.match("values are wrong")
 
 
 @pytest.mark.parametrize(("model_type", "source"), faults.ATTENTION.values(), ids=faults.ATTENTION)

@@ -27,6 +27,7 @@ Planned = Iterator[tuple[Scenario, bool]]
 
 _MOST_ROWS = 1030
 _MOST_POSITIONS = 5000
+_MOST_WIDE_RANK = 16
 _SMALL_MATRIX = 2**16
 _LEAST_OUTPUTS = 16
 """Fewer would not show how large a row's values usually are."""
@@ -66,13 +67,15 @@ class KernelScenarios:
         yield from self._rowwise(op.scale_add, "width", width, out="addend")
         if spec.added_embeddings or any(one.sum_norm for layer in spec.layers for one in layer.sublayers):
             yield from self._rowwise(op.layer_norm, "width", width, out="addend")
+        parts = [part for layer in spec.layers for one in layer.sublayers for part in one.parts()]
         if self._setup.adapter_slots:
-            sizes: dict[str, Any] = {"widths": (_fewer(width, 256), 40), "rank": self._setup.max_adapter_rank}
-            for of_ids in False, True:
-                yield scenario(op.add_low_rank, tokens=self._within(1, 67), inputs=width, of_ids=of_ids, **sizes), True
+            inner = (self._share(part.width) for part in parts if isinstance(part, MLP))
+            yield from self._adapters(width, max([width, *inner]), spec.vocab_size)
         if spec.logit_cap:
             yield scenario(op.soft_cap, tokens=self._within(2), width=spec.vocab_size), False
-        for part in (part for layer in spec.layers for one in layer.sublayers for part in one.parts()):
+        if self._setup.model.pooler:  # the tanh of its head
+            yield scenario(op.soft_cap, tokens=self._few, width=width), False
+        for part in parts:
             match part:
                 case Attention():
                     yield from self._attention(part, width)
@@ -102,6 +105,14 @@ class KernelScenarios:
         else:
             yield scenario(op.embed, tokens=self._within(67), vocabulary=size, width=_fewer(width, 16)), False
             yield scenario(op.linear, tokens=rows, outputs=size, inputs=few, form=self._forms.head), False
+
+    def _adapters(self, width: int, widest: int, vocabulary: int) -> Planned:
+        highest, few = self._setup.max_adapter_rank, _fewer(width, 32)
+        yield scenario(op.add_low_rank, tokens=self._many, inputs=160, widths=(136, 40), rank=highest), True
+        low: dict[str, Any] = {"tokens": self._few, "rank": min(highest, _MOST_WIDE_RANK)}
+        for inputs, outputs in (widest, few), (few, widest):
+            yield scenario(op.add_low_rank, inputs=inputs, widths=(outputs, 40), **low), False
+        yield scenario(op.add_low_rank, inputs=_fewer(vocabulary, 8192), widths=(width,), of_ids=True, **low), True
 
     def _attention(self, part: Attention, width: int) -> Planned:
         heads, kv_heads, size = self._share(part.heads), self._share(part.kv_heads), part.head_dim
@@ -143,7 +154,8 @@ class KernelScenarios:
             yield from self._matrix(inner, width, bias=part.up.bias)
         if part.activation != "relu2" and not part.gate:
             activated = {"activation": part.activation, "form": form, "bias": part.up.bias}
-            yield scenario(op.activated_linear, tokens=self._many, outputs=_fewer(inner, 256), **activated), True
+            yield from self._product(op.activated_linear, inner, width, **activated)
+            yield scenario(op.activated_linear, tokens=self._many, outputs=136, inputs=160, **activated), True
         if part.activation == "relu2":
             yield from self._rowwise(op.gate, "width", inner, function="relu", out="both")
         else:  # also where a quantized checkpoint has added biases

@@ -62,10 +62,19 @@ def layer_norm(
 
 
 def activated_linear(
-    kernels: Kernels, make: Operands, *, activation: Activation, outputs: int, form: Form = DENSE, bias: bool = True
+    kernels: Kernels,
+    make: Operands,
+    *,
+    activation: Activation,
+    outputs: int,
+    inputs: int = 64,
+    form: Form = DENSE,
+    bias: bool = True,
 ) -> Call:
-    weight = kernels.prepare_linear(weight=make.weight(outputs, 64, form), bias=make.bias(outputs) if bias else None)
-    x, out = make.input("x", 64), make.out(outputs)
+    weight = kernels.prepare_linear(
+        weight=make.weight(outputs, inputs, form), bias=make.bias(outputs) if bias else None
+    )
+    x, out = make.input("x", inputs), make.out(outputs)
     return partial(kernels.activated_linear, x=x, weight=weight, activation=activation, out=out)
 
 
