@@ -12,7 +12,7 @@ from core_engine.config.pooling import PoolingParams
 from core_engine.engine.llm import LLM
 from core_engine.testing.architecture.checkpoints import tiny_config, write_checkpoint
 from core_engine.testing.architecture.comparison import TOLERANCE, prompts, write_tokenizer
-from core_engine.testing.cases import require
+from core_engine.trials.failures import require
 
 _LABELS = 64  # enough to show all of the first token's state
 
