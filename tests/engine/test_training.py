@@ -69,6 +69,17 @@ def test_a_tied_head_follows_the_embedding(tmp_path, stored_twice, listing):
         assert answered(llm, None) == answer_of(new)
 
 
+def test_a_tied_head_that_differs_from_the_embedding_is_refused(tmp_path):
+    embedding = tensors_of(tiny_checkpoint(tmp_path, tie_word_embeddings=True))["model.embed_tokens.weight"]
+    with LLM(tmp_path, **SMALL) as llm:
+        before = answered(llm, None)
+        for others in {}, {"model.embed_tokens.weight": embedding * 3}:
+            with pytest.raises(ConfigError, match="tied to the embedding"):
+                llm.load_weights({"lm_head.weight": embedding * 2} | others)
+        llm.load_weights({"lm_head.weight": embedding})
+        assert answered(llm, None) == before
+
+
 def test_a_refused_update_changes_nothing(tmp_path):
     with LLM(tiny_checkpoint(tmp_path), **SMALL) as llm:
         before, good = answered(llm, None), (NORM, torch.zeros(64))
@@ -76,6 +87,11 @@ def test_a_refused_update_changes_nothing(tmp_path):
             llm.load_weights([good, ("model.nrom.weight", torch.ones(64))])
         with pytest.raises(ConfigError, match=r"shape \[3, 64\], and the model needs \[320, 64\]"):
             llm.load_weights([good, ("lm_head.weight", torch.ones(3, 64))])
+        with pytest.raises(ConfigError, match=r"shape \[0\]"):  # as ZeRO leaves a parameter that it has not gathered
+            llm.load_weights([good, ("lm_head.weight", torch.empty(0))])
+        for dtype in torch.int8, torch.float8_e4m3fn:
+            with pytest.raises(ConfigError, match=f"the type {dtype}"):
+                llm.load_weights([good, ("lm_head.weight", torch.ones(320, 64).to(dtype))])
         llm.load_weights([])
         assert answered(llm, None) == before
         tiny_checkpoint(tmp_path, seed=1)

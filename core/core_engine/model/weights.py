@@ -25,7 +25,7 @@ from core_engine.model.packed_checks import first_fault
 from core_engine.model.stacks import ExpertTensors, Stack
 
 _KEPT_TENSORS = 4
-_DENSE_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+DENSE_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ class Weights:
         return tensor
 
     def _converted(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        if dtype.is_floating_point and tensor.dtype not in _DENSE_TYPES:
+        if dtype.is_floating_point and tensor.dtype not in DENSE_TYPES:
             raise self._unexplained(f"{name} of type {tensor.dtype}")
         return tensor.to(dtype)
 

@@ -70,7 +70,9 @@ class SentTensor:
     def received(self) -> torch.Tensor:
         import torch
 
-        return torch.tensor(self.data).view(self.dtype).view(self.shape)
+        tensor = torch.empty(self.shape, dtype=self.dtype)
+        tensor.view(-1).view(torch.uint8).numpy()[:] = self.data  # torch cannot view an empty array as another type
+        return tensor
 
 
 class WorkerHost:

@@ -15,6 +15,7 @@ from torch import Tensor
 from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.loader import Loader, StoredTensors
 from core_engine.contracts.model.tensors import HEAD
+from core_engine.model.weights import DENSE_TYPES
 
 _HEAD_WEIGHT = f"{HEAD}.weight"
 
@@ -78,6 +79,8 @@ class WeightStore:
         self._staged: dict[str, _Extent] = {}
         self._shapes: dict[str, torch.Size] = {}
         """Of the tensors that the model has read."""
+        self._dense: set[str] = set()
+        """Those of them that are not codes or indices."""
         self._listed: StoredTensors | None = None
         """Its readers are dropped, since they hold the files open."""
         self._versions: list[object] = []
@@ -96,20 +99,21 @@ class WeightStore:
 
     def stage(self, name: str, tensor: Tensor) -> None:
         assert self._listed is not None
-        if name not in self._listed.readers:
-            if name.endswith(_HEAD_WEIGHT) and self._is_tied:
-                return
+        if name not in self._listed.readers and not (name.endswith(_HEAD_WEIGHT) and self._is_tied):
             raise ConfigError(
                 f"the checkpoint has no tensor {name}; give tensors as it names and splits them, which "
                 "transformers' revert_weight_conversion does for a model's own"
             )
         if (shape := self._shapes.get(name, tensor.shape)) != tensor.shape:
             raise ConfigError(f"{name} has the shape {list(tensor.shape)}, and the model needs {list(shape)}")
+        if name in self._dense and tensor.dtype not in DENSE_TYPES:
+            raise ConfigError(f"{name} has the type {tensor.dtype}; give it in bfloat16, float16 or float32")
         self._spill.free(self._staged.pop(name, None))
         self._staged[name] = self._spill.write(tensor)
 
     def check_staged(self) -> None:
         """Raise unless the model can be built with them."""
+        self._drop_the_tied_head()
         self._stage_the_tied_twin()
         self._needs_the_files()
 
@@ -127,6 +131,8 @@ class WeightStore:
             if self._keeps_all:
                 self._kept[name] = self._spill.write(tensor)
         self._shapes[name] = tensor.shape
+        if tensor.dtype in DENSE_TYPES:
+            self._dense.add(name)
         return tensor
 
     def _needs_the_files(self) -> bool:
@@ -154,6 +160,19 @@ class WeightStore:
             ]
         except ConfigError:
             return []
+
+    def _drop_the_tied_head(self) -> None:
+        """Most checkpoints store a tied embedding once, and a trainer may list it twice."""
+        assert self._listed is not None
+        for head in self._staged.keys() - self._listed.readers.keys():
+            given = self._spill.read(self._staged[head])
+            self._spill.free(self._staged.pop(head))
+            alike = (self._newest(name) for name, shape in self._shapes.items() if shape == given.shape)
+            if not any(tensor.to(given.dtype).equal(given) for tensor in alike):
+                raise ConfigError(f"{head} is tied to the embedding, and differs from it; give both the same tensor")
+
+    def _newest(self, name: str) -> Tensor:
+        return self._spill.read(self._staged[name]) if name in self._staged else self._read(name, None)
 
     def _stage_the_tied_twin(self) -> None:
         """Some checkpoints store a tied embedding twice, and a trainer lists it once."""
