@@ -129,6 +129,8 @@ def test_an_adapters_folder_is_a_model(base, tmp_path, beside_its_base):
     if beside_its_base:
         shutil.copytree(base, request.lora_path, dirs_exist_ok=True)
         edit_json(request.lora_path / "adapter_config.json", base_model_name_or_path="nowhere/at/all")
+    else:
+        torch.save({}, request.lora_path / "pytorch_model_fsdp.bin")  # a trainer's own state
     with LLM(request.lora_path, **SMALL) as llm:
         assert scored(llm, None)[0] == pytest.approx(expected, abs=1e-3)
 
@@ -155,6 +157,14 @@ def test_a_retrained_module_and_another_models_adapter_are_refused(llm, base, tm
         scored(llm, request)
     with pytest.raises(RequestError, match="made for another model"):
         scored(llm, adapter(tiny_checkpoint(tmp_path / "wide", hidden_size=128), tmp_path / "other")[0])
+
+
+def test_a_file_does_not_stand_for_the_adapter_beside_it(llm, kinds):
+    folder = kinds[0][0].lora_path
+    (folder / "another.safetensors").touch()
+    for path in folder / "another.safetensors", f"{folder}:another":
+        with pytest.raises(RequestError, match="a whole folder"):
+            scored(llm, LoRARequest("file", 1, path))
 
 
 def test_an_adapter_is_never_passed_over(base, kinds):

@@ -64,7 +64,9 @@ class Adapters:
         if not self._enabled:
             raise RequestError("adapters are off; start the engine with enable_lora=True (--enable-lora)")
         try:
-            files, _ = locate(path, None, with_weights=False, download_dir=self._setup.model.download_dir)
+            files, selector = locate(path, None, with_weights=False, download_dir=self._setup.model.download_dir)
+            if selector:
+                raise RequestError(f"an adapter is a whole folder or repository, and '{path}' names a part of one")
             return self._fit(peft.read_adapter(files))
         except ConfigError as error:
             raise RequestError(str(error)) from error
