@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 import random
+import shutil
 
 import pytest
 import torch
@@ -88,6 +89,7 @@ def test_token_ids_empty_texts_and_empty_batches_are_taken(llm):
         (lambda llm: llm.embed({"prompt_token_ids": [5], "token_type_ids": [2]}), "token_type_ids"),
         (lambda llm: llm.embed("a", pooling_params=PoolingParams(dimensions=129)), "from 1 to 128"),
         (lambda llm: llm.embed("a", pooling_params=PoolingParams(prompt_name="x")), "it has query"),
+        (lambda llm: llm.embed({"prompt_token_ids": [5]}, pooling_params=PoolingParams(prompt_name="query")), "get no"),
         (lambda llm: llm.embed("a", pooling_params=[None, None]), "1 inputs and 2"),
         (lambda llm: llm.embed("abc", truncate_prompt_tokens=2), "leave room"),
         (lambda llm: llm.embed("abc", truncate_prompt_tokens=65), "max_model_len of 64"),
@@ -115,6 +117,18 @@ def test_numbers_that_are_not_finite_fail_their_text_alone(tmp_path):
         damaged.embed(["abc", "z", "de"])
     first, failed, last = failure.value.results
     assert failed is None and vectors([first, last]) == expected
+
+
+def test_a_dense_module_wakes_to_the_same_bits_without_the_checkpoint(tmp_path):
+    tiny_model(folder := tmp_path / "model")
+    write_modules(folder, ("Pooling", {"pooling_mode": "mean"}), ("Dense", {"out_features": 8, "bias": False}))
+    save_file({"linear.weight": torch.eye(8, 64)}, folder / "2_Dense/model.safetensors")
+    with LLM(folder, enable_sleep_mode=True) as llm:
+        before = vectors(llm.embed("abc"))
+        llm.sleep()
+        shutil.rmtree(folder)
+        llm.wake_up()
+        assert vectors(llm.embed("abc")) == before
 
 
 def test_coroutines_get_the_same_bits(llm, folder):

@@ -124,6 +124,15 @@ def test_a_cross_encoder_scores_pairs_and_cuts_them_as_transformers_does(tmp_pat
     close([one.outputs.score for one in results], expected)
 
 
+def test_a_pair_with_nothing_between_its_texts_loses_the_longer_ones_end(tmp_path):
+    tiny_model(tmp_path, "qwen3", labels=1)
+    queries, documents = ["x" * 60, "xxx", "x" * 30], ["zzz", "z" * 60, "z" * 40]
+    with LLM(tmp_path) as llm:
+        results, tokenizer = llm.score(queries, documents, truncate_prompt_tokens=20), llm.get_tokenizer()
+    expected = tokenizer(queries, documents, truncation=True, max_length=20).input_ids
+    assert [one.prompt_token_ids for one in results] == expected
+
+
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("told_by", ["modules", "overrides"])
 def test_qwen3s_reranker_scores_by_yes_against_no(tmp_path, tied, told_by):

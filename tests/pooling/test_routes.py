@@ -105,3 +105,11 @@ def test_a_bad_request_is_refused_with_its_cause(reranker, path, body, cause):
 @pytest.mark.parametrize("path", ["/v1/embeddings", "/classify", "/score", "/rerank"])
 def test_every_route_needs_the_key(embedder, path):
     error_of(embedder[1].post(path, json={"input": "a"}, headers={"Authorization": "Bearer other"}), 401)
+
+
+def test_dimensions_shorten_the_vectors_of_a_cosine_and_are_refused_by_a_cross_encoder(embedder, reranker):
+    (llm, client), body = embedder, {"queries": "why", "documents": TEXTS, "dimensions": 3}
+    expected = asyncio.run(llm.score("why", TEXTS, pooling_params=PoolingParams(dimensions=3)))
+    assert [one["score"] for one in post(client, "/score", **body)["data"]] == [one.outputs.score for one in expected]
+    refusal = reranker[1].post("/score", json=body)
+    assert refusal.status_code == 400 and "are for embeddings" in refusal.text

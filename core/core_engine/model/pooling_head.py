@@ -9,7 +9,6 @@ from torch import Tensor
 from core_engine.config.pooler import DenseModule, Pooler
 from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.model.tensors import Linear
-from core_engine.loaders.weight_files import read_module
 from core_engine.model.builder import Builder
 from core_engine.model.matrix import Matrix
 
@@ -61,7 +60,7 @@ class PoolingHead:
 
     def _read(self, build: Builder, module: DenseModule) -> Matrix:
         model, shape = build.setup.model, (module.outputs, module.inputs)
-        tensors = read_module(model.files, module.folder)
+        tensors = build.weights.modules[module.folder]
         expected = {"linear.weight": shape} | ({"linear.bias": shape[:1]} if module.bias else {})
         if (found := {name: tuple(tensor.shape) for name, tensor in tensors.items()}) != expected:
             raise ConfigError(

@@ -1,6 +1,6 @@
 """Reads the weights that a model expects from a checkpoint, dense or quantized, and checks them."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -36,6 +36,8 @@ class Weights:
     dtype: torch.dtype
     activation_dtype: torch.dtype
     lowering: Lowering
+    modules: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict)
+    """By folder, the tensors of a pooling model's dense modules."""
     _recent: dict[Hashable, Any] = field(default_factory=dict)
 
     @property

@@ -22,6 +22,7 @@ from core_engine.contracts.quantization import QuantizationMethod
 from core_engine.contracts.step import Scores, Scoring, Step, StepResult
 from core_engine.contracts.worker import Worker
 from core_engine.loaders.folder import FolderLoader
+from core_engine.loaders.weight_files import read_module
 from core_engine.model.caches import Caches
 from core_engine.model.checkpoint import Checkpoint
 from core_engine.model.decoder import Decoder
@@ -108,6 +109,12 @@ class ModelRunner:
         return self._loader.config()
 
     @cached_property
+    def _modules(self) -> dict[str, dict[str, Tensor]]:
+        """Read once too."""
+        model = self._setup.model
+        return {one.folder: read_module(model.files, one.folder) for one in model.pooler.dense} if model.pooler else {}
+
+    @cached_property
     def weight_store(self) -> WeightStore:
         spec = self._setup.model.spec
         is_tied = spec.tied if isinstance(spec, ModelSpec) else getattr(self._config, "tie_word_embeddings", False)
@@ -125,6 +132,7 @@ class ModelRunner:
                 dtype=getattr(torch, model.dtype),
                 activation_dtype=getattr(torch, setup.activation_dtype),
                 lowering=Lowering(self._kernel_features),
+                modules=self._modules,
             )
             kernels = self._kernels(spec=setup.kernel_spec(self._device))
             transfers = self._transfers

@@ -65,6 +65,8 @@ class PoolingInputs:
             if text is None:
                 raise RequestError("the input has neither a prompt nor prompt_token_ids; give one")
             read = replace(self._from_texts([text], prefix, keep), text=text, cache_salt=salt)
+        elif prefix and params.prompt_name != self._format.default_prompt:
+            raise RequestError(f"token ids get no prompt, and {params.prompt_name!r} is called for; give text")
         else:
             read = self._from_ids(given, keep)
 
@@ -108,7 +110,7 @@ class PoolingInputs:
         )  # fmt: skip
         ids, types = encoded["input_ids"][0], encoded["token_type_ids"][0]
         if keep is not None and len(ids) > keep:
-            kept = _kept(encoded["special_tokens_mask"][0], keep, from_end=self._keeps_end)
+            kept = _kept(encoded["special_tokens_mask"][0], types, keep, from_end=self._keeps_end)
             ids, types = [ids[index] for index in kept], [types[index] for index in kept]
         return PoolingInput(None, ids, "", types, 0 if self._format.pools_prompt else self._prefix_length(prefix))
 
@@ -142,12 +144,13 @@ class PoolingInputs:
         return len(ids) - bool(ids and ids[-1] in self._tokenizer.all_special_ids)
 
 
-def _kept(is_special: list[int], keep: int, *, from_end: bool) -> list[int]:
+def _kept(is_special: list[int], types: list[int], keep: int, *, from_end: bool) -> list[int]:
     """The places of the special tokens, and of what is left of each text. Of two texts the longer is cut first."""
     specials = [place for place, special in enumerate(is_special) if special]
     _require_room(keep, len(specials))
-    runs = groupby(range(len(is_special)), key=is_special.__getitem__)
-    *shorter, longest = sorted((sorted(places, reverse=from_end) for special, places in runs if not special), key=len)
+    # A decoder's tokenizer may put nothing between the texts.
+    runs = groupby(range(len(types)), key=lambda place: None if is_special[place] else types[place])
+    *shorter, longest = sorted((sorted(run, reverse=from_end) for kind, run in runs if kind is not None), key=len)
     room = keep - len(specials)
     kept = [place for text in shorter for place in text[: room // 2]]
     return sorted(specials + kept + longest[: room - len(kept)])

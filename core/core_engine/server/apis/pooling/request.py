@@ -46,6 +46,7 @@ class PoolingRequest(QueuedRequest):
     harmless: ClassVar[frozenset[str]] = frozenset(("priority", "mm_processor_kwargs", "media_io_kwargs"))
 
     truncate_prompt_tokens: int | None = None
+    dimensions: StrictInt | None = None
     use_activation: bool | None = Field(None, validation_alias=AliasChoices("use_activation", "activation"))
     prompt_name: str | None = None
 
@@ -58,7 +59,6 @@ class InputRequest(PoolingRequest):
 
 class EmbeddingRequest(InputRequest):
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: StrictInt | None = None
     normalize: bool | None = None
 
 
