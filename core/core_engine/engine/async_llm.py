@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -90,8 +90,9 @@ class AsyncLLM(Frontend):
     ) -> AsyncGenerator[RequestOutput]:
         """Cumulative outputs, the last with `finished` set. Leaving the loop early aborts the request."""
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        adapter = lora_request and await asyncio.to_thread(self.engine.adapters.find, lora_request)
-        [stream] = self.submit([self.engine.prepare(prompt, params, request_id, stream=True, adapter=adapter)])
+        prepare = partial(self.engine.prepare, prompt, params, request_id, stream=True, adapter=lora_request)
+        is_slow = lora_request is not None or (isinstance(prompt, Mapping) and "multi_modal_data" in prompt)
+        [stream] = self.submit([await asyncio.to_thread(prepare) if is_slow else prepare()])
         try:
             async for output in stream:
                 yield output

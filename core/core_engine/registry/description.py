@@ -37,6 +37,9 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
     )
     chosen = choose_architecture(registry, asked, args.model_impl)
     pooler = read_pooler(args, loader, config, chosen.spec)
+    if pooler and chosen.spec.vision:  # it takes no images, so it needs neither a tower nor their masks
+        chosen = choose_architecture(registry, replace(asked, processor=None), args.model_impl)
+        why_no_images = "images are read only for generation; send text alone"
     if (args.enable_lora or loader_spec.adapter) and (pooler or not isinstance(chosen.spec, ModelSpec)):
         kind = "is a pooling model" if pooler else "runs through transformers' modules"
         raise ConfigError(f"'{loader_spec.source}' {kind}, which can take no LoRA adapter\n  fix: {MERGE_THE_ADAPTER}")

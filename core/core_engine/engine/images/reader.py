@@ -19,6 +19,8 @@ from core_engine.engine.images.placed import PlacedImage
 from core_engine.loaders.files import first_line
 
 _LARGEST_IMAGES_IN_A_REQUEST = 4
+DECODED_AT_ONCE = 4
+"""A small file may take hundreds of MB while it is decoded, and a server has many threads."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class ImageReader:
         self.marker: str = tokenizer.convert_ids_to_tokens(vision.marker_id)
         self._vision, self._tokenizer, self._args, self._max_model_len = vision, tokenizer, args, max_model_len
         self._longest_span = longest_span
-        self._lock = threading.Lock()
+        self._lock, self._decoding = threading.Lock(), threading.Semaphore(DECODED_AT_ONCE)
         self._recent: OrderedDict[bytes, ProcessedImage] = OrderedDict()
         self._recent_bytes = 0
 
@@ -47,7 +49,7 @@ class ImageReader:
             return list(given)
         images, tokens = [], 0
         for number, picture in enumerate(self._within_limits(given), 1):
-            with _naming(number):
+            with _naming(number), self._decoding:
                 key = hashlib.sha256(picture.digest + ascii(salt).encode()).digest()
                 processed = self._processed(picture, key)
             length = list(processed.text).count(self._vision.token_id)
