@@ -41,7 +41,7 @@ def main() -> None:
         ]
         start = time.perf_counter()
         llm.generate(prompts, params, use_tqdm=False, lora_request=adapters)
-        return len(adapters) * args.new_tokens / (time.perf_counter() - start)
+        return len(adapters) * int(args.new_tokens) / (time.perf_counter() - start)
 
     length = args.prompt + args.new_tokens
     with (

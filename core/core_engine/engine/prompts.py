@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from core_engine.chat.template import ChatPrompt
@@ -28,7 +28,7 @@ class Prompt:
     text: str | None
     token_ids: list[int]
     cache_salt: str
-    images: Sequence[ReadImage] = ()
+    images: Sequence[ReadImage] = field(default=(), kw_only=True)
 
 
 class Prompts:
@@ -86,7 +86,7 @@ class Prompts:
         ids = token_ids("the prompt", [] if ids is None else ids, self._vocab_size)
         if not ids:
             raise RequestError("the prompt is empty; give at least one token")
-        return Prompt(text, ids, salt, images)
+        return Prompt(text, ids, salt, images=images)
 
     def place(self, ids: list[int], images: Sequence[ReadImage]) -> tuple[PlacedImage, ...]:
         """In the ids that are to run, after any truncation."""

@@ -68,7 +68,7 @@ def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | 
         stated = loader.generation_config()
         stated = with_overrides(stated if args.generation_config == "auto" else None, args.override_generation_config)
         defaults = SamplingDefaults() if model.pooler else read_sampling_defaults(model, stated)
-        if own_adapter := model.adapter and read_adapter(model.adapter):
+        if own_adapter := read_adapter(model.adapter) if model.adapter else None:
             check_ranks(own_adapter, args.max_lora_rank)
         placed = choose_for_workers(registry, args, model, failed)
         tokenizer = load_tokenizer(model, args.tokenizer, registry)

@@ -12,6 +12,7 @@ from core_engine.config.setup import ModelSetup
 from core_engine.contracts.errors import ConfigError, EngineError, Unsupported, lacking
 from core_engine.contracts.model.spec import TransformersSpec
 from core_engine.loaders.files import first_line
+from core_engine.model.adapters import AdapterSites
 from core_engine.model.caches import Caches
 from core_engine.model.fallback import attention as interface
 from core_engine.model.fallback.modules import initialize_buffers, load_modules
@@ -35,7 +36,7 @@ class FallbackModel:
     """
 
     recordable = False
-    adapters = None
+    adapters: AdapterSites | None = None
 
     def __init__(
         self,

@@ -79,7 +79,7 @@ class DeviceSampler:
             return logits
         temperature, min_p, top_k, top_p, _ = settings.T[:, :, None]
         greedy = temperature == 0
-        scaled = (logits.float() - logits.amax(1, keepdim=True)) / temperature.masked_fill(greedy, 1)
+        scaled: Tensor = (logits.float() - logits.amax(1, keepdim=True)) / temperature.masked_fill(greedy, 1)
         if not any(its.min_p or its.top_k > 0 or its.top_p < 1 for its in (draw.settings for draw in draws)):
             return scaled
         weights, order = scaled.exp().sort(dim=1, descending=True, stable=True)
