@@ -39,7 +39,7 @@ def test_a_hub_model_is_pinned_to_one_commit_and_can_be_sent_to_a_worker():
 
 def test_what_is_not_a_model_is_refused_in_one_line(tmp_path):
     (tmp_path / "weights.onnx").touch()
-    cases = {tmp_path: "no config.json", tmp_path / "weights.onnx": "is a file", tmp_path / "absent": "is no folder"}
+    cases = {tmp_path: "no config.json", tmp_path / "weights.onnx": "is a file", tmp_path / "absent": "no file or"}
     for model, cause in cases.items():
         with pytest.raises(ConfigError, match=cause) as refusal:
             describe(model)

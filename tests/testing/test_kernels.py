@@ -245,6 +245,7 @@ def test_every_operation_is_judged_on_a_replay_unless_it_is_an_inherited_body_th
     _, kernels = template("kernels")
     optional = {"scale_add", "gate", "soft_cap", "route", "mixture", "experts"}
     optional |= {"convolve", "gated_delta_rule", "selective_scan", "linear_by_head"}
+    optional |= {"add_low_rank", "layer_norm", "activated_linear"}
     never_recorded = {"sample", "best_tokens", "rank_tokens"}
     assert on_a_worker_that_records_nothing(kernels) == optional | never_recorded
     for name in optional:
