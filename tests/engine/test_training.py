@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 from core_engine import LLM, ConfigError, RequestError, SamplingParams
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
@@ -92,7 +93,7 @@ def test_a_refused_update_changes_nothing(tmp_path):
         for dtype in torch.int8, torch.float8_e4m3fn:
             with pytest.raises(ConfigError, match=f"the type {dtype}"):
                 llm.load_weights([good, ("lm_head.weight", torch.ones(320, 64).to(dtype))])
-        llm.load_weights([])
+        llm.load_weights({"lm_head.weight": tensors_of(tmp_path)["lm_head.weight"]})
         assert answered(llm, None) == before
         tiny_checkpoint(tmp_path, seed=1)
         with pytest.raises(ConfigError, match="changed since they were loaded"):
@@ -100,6 +101,33 @@ def test_a_refused_update_changes_nothing(tmp_path):
         assert answered(llm, None) == before
         llm.load_weights(tensors_of(tmp_path))
         assert answered(llm, None) == answer_of(tmp_path)
+
+
+def test_what_a_trainer_gives_by_mistake_is_refused_with_the_remedy(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(tiny_checkpoint(tmp_path))
+    with LLM(tmp_path, **SMALL) as llm:
+        llm.load_weights(used := model.named_parameters())
+        before = answered(llm, None)[0][:2]
+        for given, remedy in (
+            (used, "read only once"),
+            (model, r"named_parameters\(\).*got a LlamaForCausalLM"),
+            (str(tmp_path), "got a str"),
+            (model.parameters(), "a Parameter in place of a pair"),
+            ({NORM: torch.ones(64).numpy()}, f"a ndarray for '{NORM}'"),
+            ({NORM: torch.ones(64, device="meta")}, "gather it"),
+            (torch.nn.DataParallel(model).state_dict(), r"its \.module"),
+            (get_peft_model(model, LoraConfig()).named_parameters(), "lora_request"),
+        ):
+            with pytest.raises((RequestError, ConfigError), match=remedy):
+                llm.load_weights(given)
+        assert answered(llm, None)[0][:2] == before
+
+
+def test_a_compiled_models_names_are_read_as_in_a_checkpoint(tmp_path):
+    old, new = (tiny_checkpoint(tmp_path / str(seed), seed=seed) for seed in range(2))
+    with LLM(old, **SMALL) as llm:
+        llm.load_weights({f"_orig_mod.{name}": tensor for name, tensor in tensors_of(new).items()})
+        assert answered(llm, None) == answer_of(new)
 
 
 def test_no_request_sees_two_sets_of_weights(tmp_path):

@@ -1,6 +1,6 @@
 """Changes a running engine's weights, and takes them out of memory and back. Call it while no request runs."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -46,9 +46,7 @@ class Weights:
                 "start from the dense checkpoint"
             )
         try:
-            for name, tensor in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
-                if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
-                    raise RequestError(f"load_weights takes (name, tensor) pairs, and got {type(tensor)} for {name!r}")
+            for name, tensor in _checked_pairs(named_tensors):
                 self._on_workers(partial(WorkerHost.stage_weight, name=name, tensor=SentTensor.of(tensor)))
             self._on_workers(WorkerHost.check_staged_weights)
         except BaseException:
@@ -63,6 +61,26 @@ class Weights:
     def _unload(self) -> None:
         self._asleep = _TAGS
         self._on_workers(WorkerHost.unload)
+
+
+def _checked_pairs(given: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    wanted = "load_weights takes (name, tensor) pairs, such as a model's named_parameters() or state_dict()"
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise RequestError(f"{wanted}, and got a {type(given).__name__}")
+    is_empty = True
+    for pair in given.items() if isinstance(given, Mapping) else given:
+        match pair:
+            case str(name), torch.Tensor(is_meta=True):
+                raise RequestError(f"{name} is on the meta device, so it has no values; load or gather it first")
+            case str(name), torch.Tensor() as tensor:
+                is_empty = False
+                yield name, tensor
+            case str(name), other:
+                raise RequestError(f"{wanted}, and got a {type(other).__name__} for {name!r}")
+            case _:
+                raise RequestError(f"{wanted}, and got a {type(pair).__name__} in place of a pair")
+    if is_empty:  # or a trainer would go on with stale weights and never know
+        raise RequestError("load_weights got no tensors; an iterator can be read only once, so make one for each call")
 
 
 def _rebuild(host: WorkerHost, *, num_blocks: tuple[int, ...]) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.loader import Loader, StoredTensors
 from core_engine.contracts.model.tensors import HEAD
+from core_engine.loaders.weight_files import COMPILED
 from core_engine.model.weights import DENSE_TYPES
 
 _HEAD_WEIGHT = f"{HEAD}.weight"
@@ -69,6 +70,16 @@ def _bytes(tensor: Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data
 
 
+def _how_to_name(unknown: str) -> str:
+    if unknown.startswith("base_model.model.") or ".base_layer." in unknown or ".lora_" in unknown:
+        return "that is a PEFT model's name, so save the adapter and give it as lora_request, or merge it first"
+    if unknown.startswith("module."):
+        return "that is a wrapper's name, so give the tensors of its .module"
+    return (
+        "give tensors as it names and splits them, which transformers' revert_weight_conversion does for a model's own"
+    )
+
+
 class WeightStore:
     """New tensors are staged one by one and then committed together, so an update that is refused changes nothing."""
 
@@ -99,11 +110,9 @@ class WeightStore:
 
     def stage(self, name: str, tensor: Tensor) -> None:
         assert self._listed is not None
+        name = name.replace(COMPILED, "")
         if name not in self._listed.readers and not (name.endswith(_HEAD_WEIGHT) and self._is_tied):
-            raise ConfigError(
-                f"the checkpoint has no tensor {name}; give tensors as it names and splits them, which "
-                "transformers' revert_weight_conversion does for a model's own"
-            )
+            raise ConfigError(f"the checkpoint has no tensor {name}; {_how_to_name(name)}")
         if (shape := self._shapes.get(name, tensor.shape)) != tensor.shape:
             raise ConfigError(f"{name} has the shape {list(tensor.shape)}, and the model needs {list(shape)}")
         if name in self._dense and tensor.dtype not in DENSE_TYPES:
