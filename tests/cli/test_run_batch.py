@@ -9,7 +9,9 @@ from core_engine.cli.main import main
 from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
 
+from tests.adapters.made import PROMPT, adapter
 from tests.pooling.checkpoints import tiny_model, write_modules
+from tests.tiny import tiny_checkpoint
 
 CHAT, TEXT, EMBED = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -64,6 +66,21 @@ def test_embeddings_are_not_resumed_under_another_pooling(batch, tmp_path):
     assert [one.embedding for one in CreateEmbeddingResponse.model_validate(bodies(results)[0]).data] == expected
     write_modules(model, ("Pooling", {"pooling_mode": "cls"}))
     status, kept, messages = batch(lines, model=model)
+    assert status == 1 and kept == results and "differs from this one in its model" in messages
+
+
+def test_a_line_names_an_adapter_and_is_not_resumed_under_a_retrained_one(batch, tmp_path):
+    model = tiny_checkpoint(tmp_path / "model")
+    _, expected = adapter(model, tmp_path / "lora")
+    echo = {"prompt": PROMPT, "max_tokens": 0, "echo": True, "logprobs": 0}
+    lines = [line("a", TEXT, model="sql", **echo), line("b", TEXT, **echo)]
+    flags = "--lora-modules", f"sql={tmp_path / 'lora'}", "--dtype", "float32"
+    status, results, _ = batch(lines, *flags, model=model)
+    adapted, plain = (body["choices"][0]["logprobs"]["token_logprobs"][1:] for body in bodies(results))
+    assert status == 0 and adapted == pytest.approx(expected, abs=1e-3) != plain
+    assert "has 2 of 2 results already" in batch(lines, *flags, model=model)[2]
+    adapter(model, tmp_path / "lora", seed=1)
+    status, kept, messages = batch(lines, *flags, model=model)
     assert status == 1 and kept == results and "differs from this one in its model" in messages
 
 

@@ -1,4 +1,4 @@
-"""The flags that name the LoRA adapters of a server."""
+"""The flags that name the LoRA adapters of a server or of a batch file."""
 
 import json
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -11,7 +11,7 @@ from core_engine.loaders import peft
 from core_engine.loaders.files import locate
 
 
-def add_lora_arguments(parser: ArgumentParser) -> None:
+def add_lora_arguments(parser: ArgumentParser, *, serving: bool = True) -> None:
     group = parser.add_argument_group("adapters")
     group.add_argument(
         *spellings("lora_modules"),
@@ -22,12 +22,13 @@ def add_lora_arguments(parser: ArgumentParser) -> None:
         metavar="NAME=PATH",
         help="LoRA adapters that requests may name as their model. It implies --enable-lora.",
     )
-    group.add_argument(
-        *spellings("lora_folder"),
-        type=_folder,
-        metavar="FOLDER",
-        help="Let clients load adapters from inside this folder, and unload any. It implies --enable-lora.",
-    )
+    if serving:
+        group.add_argument(
+            *spellings("lora_folder"),
+            type=_folder,
+            metavar="FOLDER",
+            help="Let clients load adapters from inside this folder, and unload any. It implies --enable-lora.",
+        )
 
 
 def lora_modules(args: Namespace, model_names: Collection[str]) -> dict[str, str]:

@@ -14,6 +14,7 @@ from core_engine.cli.batch.result_file import ResultFile
 from core_engine.cli.batch.running import Outcome, run_all
 from core_engine.cli.chat_flags import add_chat_arguments, chat_settings
 from core_engine.cli.engine_flags import add_engine_arguments, engine_options, spellings
+from core_engine.cli.lora_flags import add_lora_arguments, lora_modules
 from core_engine.config.aliases import engine_args
 from core_engine.engine.progress import Progress
 from core_engine.records import Record
@@ -27,6 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         *spellings("served_model_name"), nargs="+", metavar="NAME", help="The names that lines may use. Default: MODEL."
     )
+    add_lora_arguments(parser, serving=False)
     add_chat_arguments(parser)
     add_engine_arguments(parser)
 
@@ -38,14 +40,17 @@ def run(args: Namespace) -> int:
     options, name, output = engine_options(args), args.input, args.output
     if output in ("", "-"):
         args.usage_error("-o takes the name of a file")
-    settings = ServerSettings(model_names=tuple(args.served_model_name or [options["model"]]), chat=chat_settings(args))
+    if args.lora_modules:
+        options.setdefault("enable_lora", True)
+    names = tuple(args.served_model_name or [options["model"]])
+    settings = ServerSettings(model_names=names, lora_modules=lora_modules(args, names), chat=chat_settings(args))
     records = read_input(name, EXAMPLE)
     if name != "-" and os.path.exists(output) and os.path.samefile(name, output):
         raise ConfigError(f"-i and -o are the same file, {output}; name another output")
 
     usual = asdict(ChatSettings())
     chosen = {name: value for name, value in asdict(settings.chat).items() if value != usual[name]}
-    identity = identify(records, engine_args(**options), {"command": "run-batch", **chosen})
+    identity = identify(records, engine_args(**options), {"command": "run-batch", **chosen}, settings.lora_modules)
     failed = 0
     with closing(ResultFile(output, identity)) as file:
         if file.finished:

@@ -7,7 +7,8 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from core_engine.config.args import EngineArgs
-from core_engine.contracts.loader import Loader, LoaderSpec
+from core_engine.contracts.loader import Files, Loader, LoaderSpec
+from core_engine.loaders.files import locate
 from core_engine.loaders.folder import FolderLoader
 from core_engine.records import Record
 from core_engine.registry import discover
@@ -36,7 +37,9 @@ class Identity(NamedTuple):
         return "-".join(self)
 
 
-def identify(records: Sequence[Record], args: EngineArgs, sampling: Mapping[str, Any]) -> Identity:
+def identify(
+    records: Sequence[Record], args: EngineArgs, sampling: Mapping[str, Any], adapters: Mapping[str, str] | None = None
+) -> Identity:
     registry = discover(args.plugin_options)
     model = describe_model(args, registry)
     usual = asdict(EngineArgs(model=args.model))
@@ -51,13 +54,20 @@ def identify(records: Sequence[Record], args: EngineArgs, sampling: Mapping[str,
         tokenizer = [args.tokenizer, commit] if commit else _contents(open_loader(registry, name, spec))
     own = open_loader(registry, model.loader, model.loader_spec)
     sources = [_contents(own, model.pooler.files if model.pooler else ()), model.revision, tokenizer]
-    if adapter := model.adapter:  # those names cover its weights and its tokenizer
-        sources.append([_contents(FolderLoader(spec=LoaderSpec(files=adapter))), adapter.revision])
+    if model.adapter:
+        sources.append(_adapter(model.adapter))
+    for name, path in sorted((adapters or {}).items()):
+        sources.append([name, *_adapter(locate(path, None, with_weights=False, download_dir=args.download_dir)[0])])
     return Identity(
         input=_digest([[record.number, record.value] for record in records]),
         model=_digest(sources),
         settings=_digest(sorted({**chosen, **sampling, "dtype": model.dtype}.items())),
     )
+
+
+def _adapter(files: Files) -> list[Any]:
+    """A model's file names cover an adapter's weights and its tokenizer."""
+    return [_contents(FolderLoader(spec=LoaderSpec(files=files))), files.revision]
 
 
 def _contents(loader: Loader, more: Sequence[str] = ()) -> str | dict[str, str]:

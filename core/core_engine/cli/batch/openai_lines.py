@@ -75,8 +75,10 @@ class BatchLine:
             raise RequestError('its method must be "POST"')
         if (url := str(entry.get("url"))) not in _ROUTES:
             raise RequestError(f"its url must be one of {', '.join(_ROUTES)}")
-        if (model := entry["body"].get("model")) and model not in service.settings.model_names:
-            message = f"it asks for the model {model!r:.200}; give that name to --served-model-name, or leave it out"
+        names = (*service.settings.model_names, *service.adapters.by_name)
+        if (model := entry["body"].get("model")) and model not in names:
+            remedy = "give that name to --served-model-name or --lora-modules, or leave it out"
+            message = f"it asks for the model {model!r:.200}; {remedy}"
             raise ApiError(404, message, param="model", code="model_not_found")
         body_type, answer_type = _ROUTES[url]
         body = {name: value for name, value in entry["body"].items() if name not in ("stream", "stream_options")}
