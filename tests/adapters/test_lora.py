@@ -167,6 +167,23 @@ def test_a_file_does_not_stand_for_the_adapter_beside_it(llm, kinds):
             scored(llm, LoRARequest("file", 1, path))
 
 
+def test_a_trainers_output_folder_is_refused_with_its_last_checkpoint(llm, kinds, tmp_path):
+    for step in 500, 1000:
+        shutil.copytree(kinds[0][0].lora_path, tmp_path / f"checkpoint-{step}")
+    with pytest.raises(RequestError, match=r"such as '.*/checkpoint-1000'"):
+        scored(llm, LoRARequest("out", 1, tmp_path))
+    with pytest.raises(ConfigError, match=r"such as '.*/checkpoint-1000'"):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["adapter_model.safetensors", "adapter_model.bin"])
+def test_a_clone_without_git_lfs_is_told_to_pull(llm, kinds, tmp_path, name):
+    shutil.copy(kinds[0][0].lora_path / "adapter_config.json", tmp_path)
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    with pytest.raises(RequestError, match="git lfs pull"):
+        scored(llm, LoRARequest("clone", 1, tmp_path))
+
+
 def test_an_adapter_is_never_passed_over(base, kinds):
     with LLM(base, **SMALL) as llm, pytest.raises(RequestError, match="enable_lora"):
         scored(llm, kinds[0][0])

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from core_engine.contracts.errors import ConfigError
+from core_engine.contracts.loader import Files
 from core_engine.loaders import hub
 from core_engine.loaders.overrides import overridden
 
@@ -109,3 +110,10 @@ def locate(
     root = str(Path(download_dir).expanduser().resolve()) if download_dir else None
     commit, listing = hub.list_files(name, revision, with_weights=with_weights, selector=selector, root=root)
     return ModelFiles(name, commit, listing, root), selector
+
+
+def saved_inside(files: Files, *configs: str) -> str | None:
+    """The remedy for a trainer's output folder, whose checkpoints lie one level down."""
+    found = [] if files.revision else files.names(*(f"*/{config}" for config in configs))
+    last = max((Path(name).parent.name for name in found), key=lambda name: (len(name), name), default=None)
+    return last and f"give one of the folders in it, such as '{files.folder / last}'"

@@ -7,6 +7,8 @@ from typing import Any
 
 from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.loader import Files, GenerationConfig, Loader, LoaderSample, StoredTensors
+from core_engine.loaders import peft
+from core_engine.loaders.files import saved_inside
 from core_engine.loaders.rope import with_settled_rope
 from core_engine.loaders.tokenizer import read_tokenizer
 
@@ -58,7 +60,8 @@ def _read_config(files: Files, *, trust_remote_code: bool) -> Any:
 
     stored = files.json("config.json")
     if stored is None:
-        raise ConfigError(f"'{files.source}' has no config.json; give a model in transformers' format")
+        remedy = saved_inside(files, "config.json", peft.CONFIG) or "give a model in transformers' format"
+        raise ConfigError(f"'{files.source}' has no config.json; {remedy}")
     model_type = str(stored.get("model_type"))
     if model_type not in CONFIG_MAPPING and "auto_map" not in stored:
         raise ConfigError(

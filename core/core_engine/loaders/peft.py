@@ -13,6 +13,7 @@ import regex
 from core_engine.contracts.errors import MERGE_THE_ADAPTER, ConfigError
 from core_engine.contracts.loader import Files
 from core_engine.contracts.step import Factors
+from core_engine.loaders.files import saved_inside
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -93,7 +94,8 @@ def cannot_apply(source: str, reason: str) -> ConfigError:
 def read_config(files: Files) -> Mapping[str, Any]:
     config = files.json(CONFIG)
     if config is None:
-        raise ConfigError(f"'{files.source}' has no {CONFIG}; give a folder that PEFT's save_pretrained wrote")
+        remedy = saved_inside(files, CONFIG) or "give a folder that PEFT's save_pretrained wrote"
+        raise ConfigError(f"'{files.source}' has no {CONFIG}; {remedy}")
     allowed: Mapping[str, tuple[Any, ...]] = {
         "peft_type": ("LORA",),
         "task_type": (None, "CAUSAL_LM", "FEATURE_EXTRACTION"),

@@ -3,7 +3,7 @@
 import re
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -115,11 +115,19 @@ def _reading(path: Path) -> Iterator[None]:
     except Exception as error:  # a damaged pickle can raise nearly anything
         if is_out_of_memory(error):
             raise
+        if _is_lfs_pointer(path):
+            raise ConfigError(f"{path} is a Git LFS pointer and not the weights; run `git lfs pull`") from error
         if "weights_only" in str(error):
             raise ConfigError(f"{path} is damaged or holds more than tensors, and is not safe to load") from error
         raise ConfigError(
             f"cannot read {path}, which may be cut off or damaged; copy or download it again ({first_line(error)})"
         ) from error
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(64).startswith(b"version https://git-lfs")
+    return False
 
 
 def _weight_files(files: Files, load_format: str, method: Descriptor | None) -> tuple[list[Path], dict[str, Path]]:

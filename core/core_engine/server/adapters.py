@@ -62,7 +62,9 @@ class ServedAdapters:
         path = Path(os.path.realpath(folder / asked))
         files = [Path(os.path.realpath(path / name)) for name in (peft.CONFIG, *peft.WEIGHTS)]
         if not all(one.is_relative_to(folder) for one in (path, *files)) or not os.path.isfile(files[0]):
-            raise ApiError(400, f"{asked!r:.200} is no adapter inside the server's --lora-folder", param="lora_path")
+            remedy = f"give the folder that has its {peft.CONFIG}, relative to that one"
+            message = f"{asked!r:.200} is no adapter inside the server's --lora-folder; {remedy}"
+            raise ApiError(400, message, param="lora_path")
         return path
 
 
