@@ -62,6 +62,7 @@ def test_scores_come_in_order_and_reranked_documents_best_first(request, kind):
         client, "/v2/rerank", query="why", documents=[{"text": t} for t in TEXTS], top_n=2, return_documents=False
     )
     assert few["results"] == [{"index": i, "relevance_score": scores[i]} for i in best[:2]]
+    assert post(client, "/rerank", query="why", documents=TEXTS, top_k=2)["results"] == expected[:2]
 
 
 def test_classes_have_the_checkpoints_labels(classifier):
@@ -93,6 +94,7 @@ def test_long_text_is_cut_only_when_asked(embedder):
         ("/score", {"text_1": ["a", "b"], "text_2": ["a"]}, "2 queries and 1 documents"),
         ("/rerank", {"query": "a", "documents": [{"title": "b"}]}, "text"),
         ("/rerank", {"query": "a" * 2**19, "documents": ["b"] * 99, "truncate_prompt_tokens": -1}, "shorten the query"),
+        ("/rerank", {"query": "a", "documents": ["b", "ab " * 100]}, "documents[1]: "),
         ("/v1/completions", {"prompt": "a"}, "does not generate"),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "does not generate"),
     ],

@@ -49,7 +49,7 @@ def as_api_error(error: Exception) -> ApiError:
         case HTTPException(status_code=404):
             routes = "/v1/chat/completions, /v1/completions, /v1/responses and /v1/messages"
             pooling = "/v1/embeddings, /v1/rerank, /score and /classify"
-            return ApiError(404, f"there is no such route; this server generates at {routes}, and pools at {pooling}")
+            return ApiError(404, f"there is no such route; a model generates at {routes}, or pools at {pooling}")
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers)
     logger.error("a request failed unexpectedly", exc_info=error)

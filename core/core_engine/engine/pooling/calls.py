@@ -74,14 +74,14 @@ class PoolingCalls:
     def embed(self, inputs: Inputs, params: Params) -> Call[EmbeddingOutput]:
         if self.pooler.task != "embed":
             raise RequestError(
-                'this model is a classifier; use classify or score, or start it with convert="embed" to leave its '
-                "head out"
+                "this model is a classifier or a reranker; use classify or score (/classify or /v1/rerank), or start "
+                'it with convert="embed" (--convert embed) to leave its head out'
             )
         return Call(self._requests(_listed(inputs), params), EmbeddingOutput)
 
     def classify(self, inputs: Inputs, params: Params) -> Call[ClassificationOutput]:
         if self.pooler.task != "classify":
-            raise RequestError("this is an embedding model, which has no classes; use embed or score")
+            raise RequestError("this is an embedding model, which has no classes; use embed or score (/v1/embeddings)")
         return Call(self._requests(_listed(inputs), params), ClassificationOutput)
 
     def score(
@@ -99,7 +99,7 @@ class PoolingCalls:
         if self.pooler.width != 1:
             raise RequestError(f"this model has {self.pooler.width} labels, and a score takes one; use classify")
         pairs = [self._pair(first[query], second[document], chat_template) for query, document in places]
-        return Call(self._requests(pairs, params), lambda scores: ScoringOutput(scores[0]))
+        return Call(self._requests(pairs, params, "documents"), lambda scores: ScoringOutput(scores[0]))
 
     def _cosines(
         self, queries: list[Any], documents: list[Any], places: list[tuple[int, int]], params: PoolingParams | None

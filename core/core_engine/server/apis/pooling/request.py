@@ -79,7 +79,7 @@ class Document(Body):
 class RerankRequest(PoolingRequest):
     query: str
     documents: Annotated[Items[str | Document], _SOME]
-    top_n: Annotated[int, Field(ge=0)] = 0
+    top_n: int = Field(0, ge=0, validation_alias=AliasChoices("top_n", "top_k"))
     """0 is all."""
     return_documents: bool = True
 
