@@ -99,6 +99,19 @@ def test_the_callers_image_may_change_afterwards():
     assert Picture(image).digest != picture.digest
 
 
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "GIF", "BMP"])
+def test_an_image_that_outlives_its_with_block_is_read_or_told_to_load(tmp_path, format):
+    (path := tmp_path / "image").write_bytes(saved(scene(), format))
+    with Image.open(path) as unread, Image.open(path) as read:
+        read.load()
+    assert Picture(read).pixels().size == scene().size
+    if format == "WEBP":  # its decoder takes the whole file on opening
+        assert Picture(unread).digest == Picture(read).digest
+    else:
+        with pytest.raises(RequestError, match=r"closed.*load\(\)"):
+            Picture(unread).pixels()
+
+
 def test_base64_is_read_as_clients_write_it():
     file = saved(noise(20, 20))
     usual = base64.b64encode(file).decode()

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageCms, ImageFile, ImageOps, UnidentifiedImageError
 
 from core_engine.chat.images import LowDetail
 from core_engine.contracts.errors import RequestError
@@ -57,6 +57,8 @@ class Picture:
             image = self._opened()
             if isinstance(self._source, bytes) and image.format != "MPO" and getattr(image, "is_animated", False):
                 raise RequestError("it is animated; send the frames that matter as separate images")
+            if isinstance(image, ImageFile.ImageFile) and image.tile and image.fp is None:
+                raise RequestError("its file was closed before it was read; call its load() inside the with block")
             image.load()
             result = _in_rgb(ImageOps.exif_transpose(image))
             result.info = {}
@@ -73,7 +75,7 @@ def _from_url(url: str) -> bytes:
     if not (header := _DATA_URL.match(url)):
         raise RequestError(
             f"{url[:60]!r} is not a data: URL in base64. No URL is fetched and no path is opened; "
-            "send the file as data:image/jpeg;base64,…"
+            "send the file as data:image/jpeg;base64,…, or in Python give Image.open(path)"
         )
     digits = "".join(unquote(url[header.end() :]).split()).rstrip("=")
     try:
