@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 from core_engine import LLM, ConfigError, RequestError, SamplingParams
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
@@ -69,6 +70,17 @@ def test_a_tied_head_follows_the_embedding(tmp_path, stored_twice, listing):
         assert answered(llm, None) == answer_of(new)
 
 
+def test_a_tied_head_that_differs_from_the_embedding_is_refused(tmp_path):
+    embedding = tensors_of(tiny_checkpoint(tmp_path, tie_word_embeddings=True))["model.embed_tokens.weight"]
+    with LLM(tmp_path, **SMALL) as llm:
+        before = answered(llm, None)
+        for others in {}, {"model.embed_tokens.weight": embedding * 3}:
+            with pytest.raises(ConfigError, match="tied to the embedding"):
+                llm.load_weights({"lm_head.weight": embedding * 2} | others)
+        llm.load_weights({"lm_head.weight": embedding})
+        assert answered(llm, None) == before
+
+
 def test_a_refused_update_changes_nothing(tmp_path):
     with LLM(tiny_checkpoint(tmp_path), **SMALL) as llm:
         before, good = answered(llm, None), (NORM, torch.zeros(64))
@@ -76,7 +88,12 @@ def test_a_refused_update_changes_nothing(tmp_path):
             llm.load_weights([good, ("model.nrom.weight", torch.ones(64))])
         with pytest.raises(ConfigError, match=r"shape \[3, 64\], and the model needs \[320, 64\]"):
             llm.load_weights([good, ("lm_head.weight", torch.ones(3, 64))])
-        llm.load_weights([])
+        with pytest.raises(ConfigError, match=r"shape \[0\]"):  # as ZeRO leaves a parameter that it has not gathered
+            llm.load_weights([good, ("lm_head.weight", torch.empty(0))])
+        for dtype in torch.int8, torch.float8_e4m3fn:
+            with pytest.raises(ConfigError, match=f"the type {dtype}"):
+                llm.load_weights([good, ("lm_head.weight", torch.ones(320, 64).to(dtype))])
+        llm.load_weights({"lm_head.weight": tensors_of(tmp_path)["lm_head.weight"]})
         assert answered(llm, None) == before
         tiny_checkpoint(tmp_path, seed=1)
         with pytest.raises(ConfigError, match="changed since they were loaded"):
@@ -84,6 +101,33 @@ def test_a_refused_update_changes_nothing(tmp_path):
         assert answered(llm, None) == before
         llm.load_weights(tensors_of(tmp_path))
         assert answered(llm, None) == answer_of(tmp_path)
+
+
+def test_what_a_trainer_gives_by_mistake_is_refused_with_the_remedy(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(tiny_checkpoint(tmp_path))
+    with LLM(tmp_path, **SMALL) as llm:
+        llm.load_weights(used := model.named_parameters())
+        before = answered(llm, None)[0][:2]
+        for given, remedy in (
+            (used, "read only once"),
+            (model, r"named_parameters\(\).*got a LlamaForCausalLM"),
+            (str(tmp_path), "got a str"),
+            (model.parameters(), "a Parameter in place of a pair"),
+            ({NORM: torch.ones(64).numpy()}, f"a ndarray for '{NORM}'"),
+            ({NORM: torch.ones(64, device="meta")}, "gather it"),
+            (torch.nn.DataParallel(model).state_dict(), r"its \.module"),
+            (get_peft_model(model, LoraConfig()).named_parameters(), "lora_request"),
+        ):
+            with pytest.raises((RequestError, ConfigError), match=remedy):
+                llm.load_weights(given)
+        assert answered(llm, None)[0][:2] == before
+
+
+def test_a_compiled_models_names_are_read_as_in_a_checkpoint(tmp_path):
+    old, new = (tiny_checkpoint(tmp_path / str(seed), seed=seed) for seed in range(2))
+    with LLM(old, **SMALL) as llm:
+        llm.load_weights({f"_orig_mod.{name}": tensor for name, tensor in tensors_of(new).items()})
+        assert answered(llm, None) == answer_of(new)
 
 
 def test_no_request_sees_two_sets_of_weights(tmp_path):
