@@ -150,7 +150,8 @@ def test_the_prompt_follows_prefills_deferred_tools_and_the_thinking_switch(llm,
             "content": [{"type": "tool_reference", "tool_name": "weather"}],
         }
         assert "Forecasts" not in prompt(tools=tools)
-        assert "Forecasts" in prompt(tools=tools, messages=[{"role": "user", "content": [found]}])
+        search = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "time", "input": {}}]}
+        assert "Forecasts" in prompt(tools=tools, messages=[*HELLO, search, {"role": "user", "content": [found]}])
 
 
 def test_the_sdks_tool_runner_goes_on_without_the_thread_that_it_asks_for(client, model_says, prompts):
@@ -198,6 +199,8 @@ def test_errors_have_this_apis_shape(client, model_says):
     [
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "'web_search_20250305' is not supported"),
         ({"tools": [{"name": "f"}]}, "input_schema"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "OpenAI's form"),
+        ({"messages": [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a"}]}]}, "tool_use first"),
         ({"mcp_servers": [{"type": "url"}]}, "mcp_servers is not supported"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, "go together"),
         ({"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "'document' is not supported"),

@@ -133,6 +133,20 @@ def test_a_conversation_gives_one_prompt_however_it_is_sent(llm, model_says, pro
     assert "Only once" in prompts[0] and "Hm.Wait." in prompts[-1]
 
 
+def test_a_result_under_the_items_id_and_not_its_call_id_is_refused(client, model_says):
+    model_says(WEATHER)
+    first = whole(client, RESPONSES, input="Hello", tools=TOOLS)
+    result = {"type": "function_call_output", "call_id": first["output"][-1]["id"], "output": "12"}
+    refused = client.post(RESPONSES, json={"input": [result], "previous_response_id": first["id"]})
+    assert "give the function_call's call_id" in error_of(refused, 400)["message"]
+
+
+def test_a_route_that_is_not_there_says_so(client):
+    id = whole(client, RESPONSES, **SHORT)["id"]
+    assert "does not list" in error_of(client.get(f"{RESPONSES}/{id}/input_items"), 404)["message"]
+    assert "base URL ends in /v1" in error_of(client.post("/responses", json=SHORT), 404)["message"]
+
+
 def test_only_its_own_key_reads_continues_or_deletes_a_response(llm):
     with server_thread(llm, api_keys=("a", "b")) as client, sdk_for(client, "a") as own, sdk_for(client, "b") as other:
         made = own.responses.create(model="tiny", input="Hello", max_output_tokens=2)
@@ -190,7 +204,10 @@ def test_a_failure_after_the_stream_began_fails_the_response(client, model_says)
         ({"tools": [TOOLS[0], TOOLS[0]]}, "two tools are named 'weather'"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "name": "absent"}}, "not among the tools"),
         ({"tool_choice": {"type": "file_search"}}, "give none, auto"),
+        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, '{"type": "function", "name": NAME}'),
         ({"input": []}, "input is empty"),
+        ({"input": [{"type": "function_call_output", "call_id": "a", "output": "12"}]}, "set previous_response_id"),
+        ({"input": [{"type": "function_call_output", "call_id": "a", "output": {"C": 12}}]}, "as JSON text"),
         ({"input": [{"type": "web_search_call"}]}, "item 'web_search_call' is not"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "'input_file' is not"),
         ({"text": {"format": {"type": "json_schema"}}}, "go together"),

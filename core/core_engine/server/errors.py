@@ -49,7 +49,9 @@ def as_api_error(error: Exception) -> ApiError:
         case HTTPException(status_code=404):
             routes = "/v1/chat/completions, /v1/completions, /v1/responses and /v1/messages"
             pooling = "/v1/embeddings, /v1/rerank, /score and /classify"
-            return ApiError(404, f"there is no such route; this server generates at {routes}, and pools at {pooling}")
+            served = f"this server generates at {routes}, and pools at {pooling}"
+            remedy = "The base URL ends in /v1 for OpenAI's clients, and not for Anthropic's"
+            return ApiError(404, f"there is no such route; {served}. {remedy}")
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers)
     logger.error("a request failed unexpectedly", exc_info=error)

@@ -224,7 +224,8 @@ class ChatRequest(Conversation, ChoicesRequest):
     add_special_tokens: bool = False
 
     _explain = one_complaint(
-        "tool_choice", "give none, auto, required, or one function; to allow some, send only those"
+        "tool_choice",
+        'give none, auto, required or {"type": "function", "function": {"name": NAME}}; to allow some, send only those',
     )
 
 

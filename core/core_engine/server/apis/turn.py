@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from core_engine.chat.events import End, Event
 from core_engine.chat.request import ChatRequest
 from core_engine.config.sampling import SamplingParams, StructuredOutputs
-from core_engine.contracts.errors import EngineError
+from core_engine.contracts.errors import EngineError, RequestError
 from core_engine.server.answer import Answer, Json
 from core_engine.server.apis.protocol import refuse_misplaced
 from core_engine.server.errors import ApiError
@@ -46,7 +46,13 @@ def of_type(what: str, known: Collection[str], remedy: str, default: Callable[[J
 
 def or_text(wrap: Callable[[str], Json]) -> Any:
     """For a list that may be given as a string."""
-    return BeforeValidator(lambda given: [wrap(given)] if isinstance(given, str) else given)
+
+    def listed(given: Any) -> Any:
+        if not isinstance(given, str | list):
+            raise ValueError("give a string or a list; write any other value as JSON text")
+        return [wrap(given)] if isinstance(given, str) else given
+
+    return BeforeValidator(listed)
 
 
 def function_tool(name: str, description: str | None, parameters: JsonObject | None, *, strict: bool) -> Json:
@@ -72,6 +78,7 @@ class Transcript:
 
     def __init__(self, messages: list[Json] | None = None) -> None:
         self.messages = messages or []
+        self._call_ids = {call["id"] for message in self.messages for call in message.get("tool_calls", ())}
 
     def say(self, role: str, text: Content) -> None:
         if role != "assistant" or not isinstance(text, str):
@@ -86,8 +93,14 @@ class Transcript:
     def call(self, id: str, name: str, arguments: str | JsonObject) -> None:
         call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._assistant().setdefault("tool_calls", []).append(call)
+        self._call_ids.add(id)
 
-    def answer_call(self, id: str, text: Content) -> None:
+    def answer_call(self, id: str, text: Content, remedy: str) -> None:
+        """The model would make an answer out of a result whose question it never saw."""
+        if id not in self._call_ids:
+            raise RequestError(
+                f"a tool's result answers the call {id[:200]!r}, and none before it has that id; {remedy}"
+            )
         self.messages.append({"role": "tool", "tool_call_id": id, "content": text})
 
     def _assistant(self) -> Json:

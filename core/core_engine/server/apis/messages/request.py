@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from core_engine.chat.request import ChatRequest, NamedTool, ToolChoice
 from core_engine.config.sampling import StructuredOutputs
@@ -146,6 +146,14 @@ class Tool(Body):
         return function_tool(self.name, description, self.input_schema, strict=self.strict)
 
 
+def _not_openais(tool: Any) -> Any:
+    if isinstance(tool, dict) and tool.get("type") == "function":
+        raise ValueError(
+            "this is OpenAI's form; on this route a tool has name, description and input_schema, and no type"
+        )
+    return tool
+
+
 class Choice(Settings):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
@@ -203,7 +211,7 @@ class CountTokensRequest(TurnRequest):
     system: Annotated[Items[Annotated[TextBlock, of_type("block", ["text"], ONLY_TEXT)]], _AS_TEXT] = []
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     tools: Annotated[
-        Items[Annotated[Tool, of_type("tool", ["custom"], HOSTED, default="custom")]],
+        Items[Annotated[Tool, of_type("tool", ["custom"], HOSTED, default="custom"), BeforeValidator(_not_openais)]],
         Field(max_length=limits.MAX_TOOLS),
     ] = []
     tool_choice: Choice = Choice()
@@ -261,7 +269,8 @@ class CountTokensRequest(TurnRequest):
                     case ToolUse():
                         transcript.call(block.id, block.name, block.input)
                     case ToolResult():
-                        transcript.answer_call(block.tool_use_id, block.result)
+                        remedy = "send the assistant's message with that tool_use first"
+                        transcript.answer_call(block.tool_use_id, block.result, remedy)
             said = [block for block in blocks if isinstance(block, TextBlock | ImageBlock)]
             if said or not blocks:
                 transcript.say(role, content_of([one.part if one.type == "image" else one.text for one in said]))

@@ -118,7 +118,8 @@ class FunctionCallOutput(Body):
     output: MixedContent
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.answer_call(self.call_id, _content(self.output))
+        remedy = "give the function_call's call_id, and send that item first or set previous_response_id"
+        transcript.answer_call(self.call_id, _content(self.output), remedy)
 
 
 class ItemReference(Body):
@@ -252,7 +253,9 @@ class ResponsesRequest(TurnRequest):
     include: Items[str] = []
     metadata: JsonObject = {}
 
-    _explain = one_complaint("tool_choice", "give none, auto, required, one function, or allowed_tools with functions")
+    _explain = one_complaint(
+        "tool_choice", 'give none, auto, required, {"type": "function", "name": NAME}, or allowed_tools with functions'
+    )
 
     @model_validator(mode="after")
     def _asks_for_what_there_is(self) -> Self:

@@ -61,6 +61,8 @@ class ResponseStore:
 
 
 def _not_found(id: str, param: str | None) -> ApiError:
+    if id.endswith("/input_items"):  # an id may have slashes, so that route of OpenAI's arrives as one
+        return ApiError(404, "this server does not list a response's input items; keep them in the client")
     message = (
         f"the response {id[:200]!r} is not stored: responses are kept in memory, unless store is false, "
         "until newer ones need the room; send the whole conversation as input"
