@@ -14,6 +14,7 @@ from core_engine.registry.drift.examination import Subject, archived_subject, ex
 from core_engine.registry.drift.requirements import Demand
 from core_engine.registry.drift.uses import VERDICTS, Use
 from core_engine.registry.source.archive import Archive
+from core_engine.registry.source.files import top_of
 
 Json = dict[str, Any]
 
@@ -59,7 +60,7 @@ def run(args: Namespace) -> int:
 
 
 def _subject(word: str) -> Subject:
-    is_archive = word.endswith(ARCHIVE_SUFFIXES) or "/" in word
+    is_archive = word.endswith(ARCHIVE_SUFFIXES) or "/" in word or word == "."
     subject = archived_subject(Archive(Path(word))) if is_archive else installed_subject(word)
     if not subject.packages:
         raise ConfigError(f"{subject.distribution} {subject.version} has no Python source to check")
@@ -89,6 +90,7 @@ def _report(subject: Subject, environment: Environment, against: Sequence[Archiv
         "distribution": subject.distribution,
         "version": subject.version,
         "libraries": libraries,
+        "unused": [one.distribution for one in against if releases.keys().isdisjoint(map(top_of, one.packages))],
         "requirements": [one.unmet_by(version) for one, version in versions if version and not one.admits(version)],
     } | {verdict: [listed(use) for use in uses if use.verdict == verdict] for verdict in reversed(VERDICTS[1:])}
 
@@ -108,4 +110,6 @@ def _text(report: Json, with_unverified: bool) -> Iterator[str]:
             yield f"    {library['release']}: {library['calls']['verified']} of {total} calls verified"
     if absent := [library["module"] for library in report["libraries"] if not library["release"]]:
         yield f"    not installed, so not checked: {', '.join(absent)}"
+    if report["unused"]:
+        yield f"    no use was found, so not checked: {', '.join(report['unused'])}"
     yield from (f"    {line}" for line in report["requirements"])

@@ -144,8 +144,19 @@ def test_bad_input_names_its_cause(site, drift, capsys, tmp_path):
         (["no-such-package"], "no distribution named 'no-such-package'"),
         ([tmp_path / "text.whl"], "damaged"),
         (["demo-user", "--against", tmp_path / "absent.whl"], "No such file"),
+        (["demo_user.py"], "install it"),
+        (["acme"], "name acme-kernels"),
+        ([tmp_path], "pip wheel"),
+        (["demo-user", "--against", "acme-kernels==2"], "pip download"),
         (["demo-user", "--record"], "nothing is recorded, as a call does not fit"),
         (["--record", write_wheel(tmp_path, "a", "1", {"a/__init__.py": ""})], "as an editable package"),
     ]:
         assert main(["drift", *map(str, words)]) == 1
         assert cause in capsys.readouterr().err
+
+
+def test_an_archive_that_the_package_does_not_use_is_not_passed_in_silence(site, drift, capsys, tmp_path):
+    used = write_wheel(tmp_path, "acme-kernels", "2", {"acme/__init__.py": PLAN})
+    other = write_wheel(tmp_path, "other", "1", {"other/__init__.py": ""})
+    assert main(["drift", "demo-user", "--against", str(used), str(other)]) == 0
+    assert capsys.readouterr().out.endswith("no use was found, so not checked: other\n")

@@ -30,7 +30,9 @@ class Subject:
 def installed_subject(name: str) -> Subject:
     found = installed_distribution(name)
     if found is None:
-        raise ConfigError(f"no distribution named {name!r} is installed\n  fix: install it, or give its wheel's path")
+        provider = Environment().provider(name) if name.isidentifier() else None
+        remedy = f"name {provider}, which has that module" if provider else "install it, or give its wheel's path"
+        raise ConfigError(f"no distribution named {name!r} is installed\n  fix: {remedy}")
     return Subject(
         distribution=found.name, version=found.version, packages=packages_of(found), requirements=requirements_of(name)
     )

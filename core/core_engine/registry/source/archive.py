@@ -14,6 +14,8 @@ from core_engine.registry.source.files import ModuleFile, is_within
 MAX_FILE_BYTES = 16 * 2**20
 MAX_ARCHIVE_SOURCE_BYTES = 512 * 2**20
 
+_FOR_A_FOLDER = "`pip wheel --no-deps FOLDER` makes a wheel of a project"
+_FOR_A_RELEASE = "give a file's path; `pip download --no-deps --only-binary :all: NAME==VERSION` fetches a release's"
 _SOURCE_FOLDERS = ("src", "python", "lib")
 _NOT_INSTALLED = ("benchmarks", "conftest", "doc", "docs", "examples", "scripts", "setup", "test", "tests", "tools")
 
@@ -27,7 +29,8 @@ class Archive:
             self._read(path)
         except (OSError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile, ZlibError) as error:
             reason = error.strerror if isinstance(error, OSError) and error.strerror else "it is damaged or neither"
-            raise ConfigError(f"cannot read {path} as a wheel or a source archive: {reason}") from error
+            remedy = "" if path.is_file() else f"\n  fix: {_FOR_A_FOLDER if path.is_dir() else _FOR_A_RELEASE}"
+            raise ConfigError(f"cannot read {path} as a wheel or a source archive: {reason}{remedy}") from error
         described = [name for name in self._files if name.name in ("METADATA", "PKG-INFO")]
         nearest = min(described, key=lambda name: len(name.parts), default=PurePosixPath())
         headers = BytesHeaderParser().parsebytes(self._files.get(nearest) or b"")
