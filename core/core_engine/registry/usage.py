@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from packaging.utils import canonicalize_name
+
 from core_engine.contracts.libraries import Library
 from core_engine.registry.drift.distributions import Environment
 from core_engine.registry.drift.requirements import Demand
@@ -16,6 +18,7 @@ from core_engine.registry.source.files import top_of
 
 IGNORE_VARIABLE = "CORE_ENGINE_IGNORE_DRIFT"
 """Set to 1, it makes a warning of a use that does not fit: the user may know that its line never runs."""
+_NOT_THE_RELEASE = "the package was tested with this very release, so correct that line, or reinstall both"
 
 
 def with_uses(report: LibraryReport, uses: Iterable[Use], remedy: Callable[[], str]) -> LibraryReport:
@@ -43,8 +46,13 @@ def is_fault(use: Use) -> bool:
 def finding_of(use: Use, release: str, remedy: Callable[[], str]) -> Finding:
     message = f"{release}: {use.message} ({use.place})"
     if use.verdict == "mismatched":
-        return Finding("warning" if os.environ.get(IGNORE_VARIABLE) == "1" else "incompatible", message, remedy())
+        fix = _NOT_THE_RELEASE if _is_tested_release(use, release) else remedy()
+        return Finding("warning" if os.environ.get(IGNORE_VARIABLE) == "1" else "incompatible", message, fix)
     return Finding("warning" if use.verdict == "changed" else "unverified", message)
+
+
+def _is_tested_release(use: Use, release: str) -> bool:
+    return canonicalize_name(use.tested_against) == canonicalize_name(release)
 
 
 def library_report(module: str, uses: Sequence[Use], environment: Environment, ranges: Ranges) -> LibraryReport:

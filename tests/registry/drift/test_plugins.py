@@ -221,3 +221,16 @@ def test_a_library_is_not_blamed_for_one_that_it_imports(site):
     site.acme_user()
     with pytest.raises(PluginError, match=r"cannot be imported, as acme2 1\.0 fails at import: OSError: undefined"):
         discover().load("attention", "mine")
+
+
+def test_a_fault_against_the_tested_release_is_not_blamed_on_the_library(site):
+    site.acme()
+    site.plugin(source=DIRECT, libraries=DECLARED)
+    assert main(["drift", "--record", "demo-mine"]) == 0
+    backend = site.folder / "demo_mine/backend.py"
+    backend.write_text(backend.read_text().replace("kv_data_type", "kv"))
+    [remedy] = remedies("mine")
+    assert "correct that line" in remedy
+    site.acme(version="2.0")
+    [remedy] = remedies("mine")
+    assert "!=2.0" in remedy

@@ -28,6 +28,7 @@ class Survey:
         """`earlier` counts as tested where the package's own record is silent. With None, nothing does."""
         own, self._damage = ({}, []) if earlier is None else read_record(package.sources, package.roots)
         self.package, self._record = package, {**(earlier or {}), **own}
+        self._releases = {tested.library: tested.release for tested in own.values()}
         self._inference = Inference(package)
         self._guards = Guards(package, self._inference)
         self._excuses = Excuses(package, self._inference)
@@ -193,7 +194,8 @@ class Survey:
         code = "" if judgement.verdict == "verified" else ast.unparse(node).partition("\n")[0]
         code = code if len(code) <= MAX_CODE_LENGTH else f"{code[: MAX_CODE_LENGTH - 1]}…"
         module = scope.tree.module
-        yield _use(kind, module.name, module.file.path, getattr(node, "lineno", 1), code, judgement)
+        use = _use(kind, module.name, module.file.path, getattr(node, "lineno", 1), code, judgement)
+        yield replace(use, tested_against=self._releases.get(use.library, "")) if code else use
 
     def _site(self, scope: Scope, spelling: str | ast.expr) -> str:
         text = spelling if isinstance(spelling, str) else _dotted(spelling)

@@ -26,6 +26,8 @@ class Use:
     message: str = ""
     takes: str = ""
     """The signature that a call does not fit."""
+    tested_against: str = ""
+    """For one that is not verified: its library's release in the package's record, such as "torch 2.13.0"."""
 
     @property
     def place(self) -> str:
