@@ -30,6 +30,7 @@ def run_batch() -> NoReturn:
 
 def parse(words: list[str], name: str = "serve") -> Namespace:
     parser = command_parser(name)
+    parser.epilog = None  # it points to this command
     own = {action.dest for action in parser._actions}
     kinds = {name: type(default) for name, default in {**DEFAULTS, **SERVER_DEFAULTS}.items()} | OLD_FLAGS
     lacking = [name for name in kinds if name not in own]

@@ -92,6 +92,10 @@ def test_a_list_repeats_a_flag_that_may_be_repeated(config):
         ("port: [1, 2]", "one value"),
         ("a: [", "flags.yaml"),
         ("config: other.yaml", "cannot set 'config'"),
+        ("temperature: 0", "which this command does not take"),
+        *[(f"api-key: {key}", "api-key is empty") for key in ("", "[]", "''")],
+        ("metrics_key:", "metrics_key is empty"),
+        *[(f"api-key: {key}", "not expanded") for key in ("${KEY}", "${KEY:-a}", "[a, '${KEY}']")],
         ("max-model-len: 1.5K", "is no size"),
         ("hf-overrides: '[1]'", "no JSON object"),
     ],
@@ -100,3 +104,15 @@ def test_a_wrong_file_is_refused_with_its_cause(config, capsys, content, words):
     with pytest.raises(SystemExit) as refusal:
         parsed(f"serve m {config(content)}")
     assert refusal.value.code == 2 and words in capsys.readouterr().err
+
+
+def test_a_files_paths_may_begin_at_home_and_its_key_may_be_null(config, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/a")
+    args = parsed("serve " + config("model: ~/m\nchat-template: ~/t.jinja\napi-key: null"))
+    assert (engine_options(args)["model"], args.chat_template, args.api_key) == ("/home/a/m", "/home/a/t.jinja", None)
+
+
+def test_a_flag_that_only_vllm_has_points_to_the_command_that_takes_it(capsys):
+    with pytest.raises(SystemExit):
+        parsed("serve m --swap-space 16")
+    assert "as-vllm -- vllm serve" in capsys.readouterr().err

@@ -38,6 +38,8 @@ class _Parser(argparse.ArgumentParser):
             flags = [flag for action in self._actions for flag in action.option_strings]
             if meant := nearest(unknown[1], flags):
                 message += f"; did you mean {meant}?"
+            elif self.epilog:
+                message += f"\n{self.epilog}"
         self.exit(2, f"{self.prog}: error: {message}\nSee `{self.prog} --help`.\n")
 
 

@@ -30,6 +30,7 @@ _ALWAYS_ON = (
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.epilog = "`core-engine as-vllm -- vllm serve` also takes vLLM's other flags, where they change nothing."
     group = parser.add_argument_group("server")
 
     def flag(name: str, help: str, **options: Any) -> None:

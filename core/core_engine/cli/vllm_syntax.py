@@ -1,6 +1,7 @@
 """What vLLM's command lines have beyond argparse: `--config FILE`, `--flag.key value` and `--disable-x`."""
 
 import json
+import os
 import re
 from argparse import Action, ArgumentParser
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Any
 from core_engine.spelling import nearest
 
 _DOTTED = re.compile(r"(--[\w-]+)\.([\w.-]+)(?:=(.*))?", re.DOTALL)
+_VARIABLE = re.compile(r"\$\{\w+(:?[-?].*)?\}")
 
 
 def plain_words(parser: ArgumentParser, words: list[str]) -> list[str]:
@@ -83,7 +85,15 @@ def _words(parser: ArgumentParser, name: str, value: Any, typed: Any) -> list[st
     action = flags.get(flag.partition(".")[0])
     if action is None or flag in ("--config", "--help"):
         meant = None if action else nearest(flag, flags)
-        raise ValueError(f"it cannot set {name!r}" + (f"; did you mean {meant.lstrip('-')}?" if meant else ""))
+        why = (
+            f"; did you mean {meant.lstrip('-')}?" if meant else "" if action else ", which this command does not take"
+        )
+        raise ValueError(f"it cannot set {name!r}{why}")
+    typed = (
+        [_as_a_shell_would(name, one) for one in typed] if isinstance(typed, list) else _as_a_shell_would(name, typed)
+    )
+    if flag.endswith("-key") and not typed:  # a template's unset variable must not leave the server open
+        raise ValueError(f"{name} is empty; give a key, or leave the line out")
     if value is None:
         return []
     if flag == "--model":
@@ -103,3 +113,12 @@ def _words(parser: ArgumentParser, name: str, value: Any, typed: Any) -> list[st
     if len(value) > 1 and type(action).__name__ != "_AppendAction":
         raise ValueError(f"{name} takes one value, not a list")
     return [f"{flag}={item}" for item in typed]
+
+
+def _as_a_shell_would(name: str, typed: Any) -> Any:
+    """A home folder is expanded. A variable is refused, since as text it would be an API key that anyone can guess."""
+    if not isinstance(typed, str):
+        return typed
+    if _VARIABLE.fullmatch(typed):
+        raise ValueError(f"{name} is {typed:.60}, and variables are not expanded; write the value, or type the flag")
+    return os.path.expanduser(typed) if typed.startswith("~/") else typed
