@@ -136,7 +136,7 @@ def test_a_cached_model_asks_a_failing_hub_once(hub, fill, recorded):
 
 
 @pytest.mark.parametrize("outage", ["silence", "refusal", "offline mode"])
-def test_a_cached_model_starts_without_the_network(hub, outage, monkeypatch):
+def test_a_cached_model_starts_without_the_network(hub, outage, monkeypatch, caplog):
     start()
     hub.faults[EVERYTHING] = "silence"
     if outage == "refusal":
@@ -145,6 +145,7 @@ def test_a_cached_model_starts_without_the_network(hub, outage, monkeypatch):
     began = time.monotonic()
     assert start() == WHOLE
     assert time.monotonic() - began < 15
+    assert ("the hub failed" in caplog.text) == (outage != "offline mode")
 
 
 def test_a_worker_asks_the_hub_nothing_about_a_cached_model(hub):

@@ -29,6 +29,7 @@ def list_files(
 ) -> tuple[str, frozenset[str]]:
     """The commit that a revision stands for, and its files. The cache answers if the hub does not."""
     from huggingface_hub import HfApi
+    from huggingface_hub.errors import OfflineModeIsEnabled
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
     revision = revision or "main"
@@ -52,7 +53,8 @@ def list_files(
                 f"'{repository}' at revision '{revision}' is no file or folder here and could not be fetched "
                 f"from the hub ({_cause(error)}); {_remedy(error)}"
             ) from error
-        logger.warning("using the cached '%s', as the hub failed: %s", repository, _cause(error))
+        if not isinstance(error, OfflineModeIsEnabled):  # which the user asked for
+            logger.warning("using the cached '%s', as the hub failed: %s", repository, _cause(error))
         return cached, cache.listing(cached) or cache.presumed_listing(cached)
     names = frozenset(sibling.rfilename for sibling in answer.siblings)
     with suppress(OSError):  # a cache may be read-only
