@@ -131,7 +131,12 @@ def test_wrong_requests_are_refused(counting, llm):
 
 @pytest.mark.parametrize(
     ("entry", "message"),
-    [("nowhere:Class", "cannot be imported"), (only, "a function goes in"), (LogitsProcessor, "apply")],
+    [
+        ("nowhere:Class", "cannot be imported.*PYTHONPATH"),
+        (object.__new__(Count), "as its class"),
+        (only, "a function goes in"),
+        (LogitsProcessor, "apply"),
+    ],
 )
 def test_a_wrong_class_is_refused_before_the_model_is_looked_for(entry, message):
     with pytest.raises(ConfigError, match=message):

@@ -81,6 +81,7 @@ def test_they_reach_a_worker_in_another_process(site, latest, model, tmp_path, m
         ({"mine_tile": True}, "mine_tile must be of type int"),
         ({"mine_tile": 0}, "mine_tile must be at least 1"),
         ({"mine_mode": "quick"}, "one of safe, fast"),
+        ({"tile": 4}, "did you mean 'mine_tile'"),
         ({"mine_tiles": 4}, "did you mean 'mine_tile'"),
         ({"plugin_options": {"other": 4}}, "no plugin has an option 'other'"),
         ({"plugin_options": 4}, "must be a dict"),

@@ -63,6 +63,13 @@ def test_one_that_was_asked_for_is_refused(site, weightless, kind):
         LLM(weightless, **SMALL, **{FLAGS[kind]: "mine"})
 
 
+def test_an_exception_comes_with_the_plugins_line(site, weightless):
+    source = "class Backend(Base):\n    def rms_norm(self, *, x, weight, eps, out): self.options['tile']"
+    site.plugin(source=source, kind="kernels")
+    with pytest.raises(PluginError, match=r"KeyError: 'tile' \(.*demo_mine/backend.py, line \d+\)"):
+        LLM(weightless, **SMALL, kernel_backend="mine")
+
+
 def test_several_give_way_in_one_start(site, model, caplog):
     expected = answer(model)
     for name, kind in ("a", "kernels"), ("b", "kernels"), ("c", "attention"):

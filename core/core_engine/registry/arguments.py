@@ -19,11 +19,12 @@ def engine_args(**options: Any) -> EngineArgs:
         raise ConfigError(f"plugin_options must be a dict, not {own!r}")
     if unknown := [*own, *(name for name in options if name not in known)]:
         declared, given, own = by_keyword(discover().plugins), own | options, own.copy()
+        prefixed = {option.name: keyword for keyword, option in declared.items()}
         for name in unknown:
             if name in declared:
                 options.pop(name, None)
                 own[name] = None if given[name] is None else checked(name, declared[name], given[name])
-            elif (meant := nearest(name, declared)) or name in own:
+            elif (meant := nearest(name, declared) or prefixed.get(name)) or name in own:
                 raise ConfigError(f"no plugin has an option {name!r}" + (f"; did you mean {meant!r}?" if meant else ""))
     values = {name: value for name, value in sorted(own.items()) if value is not None}
     return aliases.engine_args(**options, plugin_options=values or None)

@@ -1,6 +1,8 @@
 """How a trial ends when the backend is wrong."""
 
+import traceback
 from collections.abc import Callable
+from pathlib import Path
 
 
 class Failed(Exception):
@@ -16,7 +18,12 @@ class WrongInReplay(Failed):
 
 
 def describe(error: Exception) -> str:
-    return str(error) if isinstance(error, Failed) else f"{type(error).__name__}: {error}"
+    """With the line that raised it, unless that is the core's."""
+    if isinstance(error, Failed):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)[-1:]
+    theirs = (one for one in frames if not Path(one.filename).is_relative_to(Path(__file__).parents[1]))
+    return f"{type(error).__name__}: {error}" + "".join(f" ({one.filename}, line {one.lineno})" for one in theirs)
 
 
 def require(condition: object, message: str) -> None:

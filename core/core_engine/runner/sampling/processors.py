@@ -27,7 +27,11 @@ def load_classes(given: Iterable[object]) -> list[type[LogitsProcessor]]:
         try:
             cls = pkgutil.resolve_name(entry) if isinstance(entry, str) else entry
         except Exception as error:
-            raise ConfigError(f"the logits processor {entry!r} cannot be imported as module:Class: {error}") from error
+            message = f"the logits processor {entry!r} cannot be imported as module:Class: {error}"
+            is_absent = isinstance(error, ModuleNotFoundError)
+            raise ConfigError(message + "; install it, or add its folder to PYTHONPATH" * is_absent) from error
+        if isinstance(cls, LogitsProcessor):
+            raise ConfigError(f"give the logits processor {_name(cls)} as its class: the engine builds the instances")
         if not (isinstance(cls, type) and issubclass(cls, LogitsProcessor)) or inspect.isabstract(cls):
             raise ConfigError(
                 f"the logits processor {entry!r} is no subclass of core_engine.LogitsProcessor that writes "
