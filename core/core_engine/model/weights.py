@@ -1,6 +1,6 @@
 """Reads the weights that a model expects from a checkpoint, dense or quantized, and checks them."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -25,7 +25,7 @@ from core_engine.model.packed_checks import first_fault
 from core_engine.model.stacks import ExpertTensors, Stack
 
 _KEPT_TENSORS = 4
-_DENSE_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+DENSE_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +36,8 @@ class Weights:
     dtype: torch.dtype
     activation_dtype: torch.dtype
     lowering: Lowering
+    modules: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict)
+    """By folder, the tensors of a pooling model's dense modules."""
     _recent: dict[Hashable, Any] = field(default_factory=dict)
 
     @property
@@ -49,7 +51,7 @@ class Weights:
         return tensor
 
     def _converted(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        if dtype.is_floating_point and tensor.dtype not in _DENSE_TYPES:
+        if dtype.is_floating_point and tensor.dtype not in DENSE_TYPES:
             raise self._unexplained(f"{name} of type {tensor.dtype}")
         return tensor.to(dtype)
 
