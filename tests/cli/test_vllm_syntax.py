@@ -43,6 +43,8 @@ def test_a_recipes_flags_are_read_or_change_nothing():
     assert given == engine_args(
         model="m",
         tensor_parallel_size=2,
+        language_model_only=True,
+        limit_mm_per_prompt={"video": 0},
         kv_cache_memory_bytes=2**31,
         max_num_batched_tokens=8000,
         enable_prefix_caching=False,
