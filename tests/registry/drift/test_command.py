@@ -2,8 +2,10 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
+import tarfile
 
 import pytest
 from core_engine.cli.main import main
@@ -160,3 +162,18 @@ def test_an_archive_that_the_package_does_not_use_is_not_passed_in_silence(site,
     other = write_wheel(tmp_path, "other", "1", {"other/__init__.py": ""})
     assert main(["drift", "demo-user", "--against", str(used), str(other)]) == 0
     assert capsys.readouterr().out.endswith("no use was found, so not checked: other\n")
+
+
+def test_an_archive_that_is_damaged_in_the_middle_is_called_so(tmp_path, capsys):
+    (tmp_path / "a.py").write_text(random.Random(0).randbytes(100_000).hex())
+    with tarfile.open(path := tmp_path / "a-1.tar.xz", "w:xz") as archive:
+        archive.add(tmp_path / "a.py", "a-1/a.py")
+    path.write_bytes(path.read_bytes()[:60_000] + bytes(60_000))
+    assert main(["drift", str(path)]) == 1
+    assert "damaged" in capsys.readouterr().err
+
+
+def test_a_requirement_whose_marker_cannot_be_evaluated_is_left_aside(site, drift):
+    site.acme(PLAN)
+    site.distribution("demo-user", USER, requires=['acme-kernels>=9; os_name ~= "posix"'])
+    assert drift("demo-user") == (0, [], [])

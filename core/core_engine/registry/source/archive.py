@@ -4,6 +4,7 @@ import tarfile
 import zipfile
 from collections.abc import Iterator
 from email.parser import BytesHeaderParser
+from lzma import LZMAError
 from pathlib import Path, PurePosixPath
 from typing import IO
 from zlib import error as ZlibError
@@ -16,6 +17,7 @@ MAX_ARCHIVE_SOURCE_BYTES = 512 * 2**20
 
 _FOR_A_FOLDER = "`pip wheel --no-deps FOLDER` makes a wheel of a project"
 _FOR_A_RELEASE = "give a file's path; `pip download --no-deps --only-binary :all: NAME==VERSION` fetches a release's"
+_DAMAGE = (EOFError, RuntimeError, ValueError, tarfile.TarError, zipfile.BadZipFile, ZlibError, LZMAError)
 _SOURCE_FOLDERS = ("src", "python", "lib")
 _NOT_INSTALLED = ("benchmarks", "conftest", "doc", "docs", "examples", "scripts", "setup", "test", "tests", "tools")
 
@@ -27,7 +29,7 @@ class Archive:
         self._files: dict[PurePosixPath, bytes | None] = {}
         try:
             self._read(path)
-        except (OSError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile, ZlibError) as error:
+        except (OSError, *_DAMAGE) as error:
             reason = error.strerror if isinstance(error, OSError) and error.strerror else "it is damaged or neither"
             remedy = "" if path.is_file() else f"\n  fix: {_FOR_A_FOLDER if path.is_dir() else _FOR_A_RELEASE}"
             raise ConfigError(f"cannot read {path} as a wheel or a source archive: {reason}{remedy}") from error
