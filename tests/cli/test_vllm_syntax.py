@@ -44,6 +44,8 @@ def test_a_recipes_flags_are_read_or_change_nothing():
     assert given == engine_args(
         model="m",
         tensor_parallel_size=2,
+        language_model_only=True,
+        limit_mm_per_prompt={"video": 0},
         kv_cache_memory_bytes=2**31,
         max_num_batched_tokens=8000,
         enable_prefix_caching=False,
@@ -93,6 +95,10 @@ def test_a_list_repeats_a_flag_that_may_be_repeated(config):
         ("port: [1, 2]", "one value"),
         ("a: [", "flags.yaml"),
         ("config: other.yaml", "cannot set 'config'"),
+        ("temperature: 0", "which this command does not take"),
+        *[(f"api-key: {key}", "api-key is empty") for key in ("", "[]", "''")],
+        ("metrics_key:", "metrics_key is empty"),
+        *[(f"api-key: {key}", "not expanded") for key in ("${KEY}", "${KEY:-a}", "[a, '${KEY}']")],
         ("max-model-len: 1.5K", "is no size"),
         ("hf-overrides: '[1]'", "no JSON object"),
     ],
@@ -112,3 +118,15 @@ def test_a_token_is_refused_and_not_shown():
     with pytest.raises(ConfigError, match="set HF_TOKEN") as refusal:
         arguments("serve m --hf-token hf_private")
     assert "hf_private" not in str(refusal.value)
+
+
+def test_a_files_paths_may_begin_at_home_and_its_key_may_be_null(config, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/a")
+    args = parsed("serve " + config("model: ~/m\nchat-template: ~/t.jinja\napi-key: null"))
+    assert (engine_options(args)["model"], args.chat_template, args.api_key) == ("/home/a/m", "/home/a/t.jinja", None)
+
+
+def test_a_flag_that_only_vllm_has_points_to_the_command_that_takes_it(capsys):
+    with pytest.raises(SystemExit):
+        parsed("serve m --swap-space 16")
+    assert "as-vllm -- vllm serve" in capsys.readouterr().err
