@@ -161,7 +161,7 @@ def test_both_engines_generate_and_show_what_callers_look_for_inside(tmp_path):
         greedy = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True)
         llm = LLM(model=sys.argv[1], device="cpu", max_model_len=64, swap_space=4)
         [blocking] = llm.generate(prompt_token_ids=[[5, 6]], sampling_params=greedy)
-        print(llm.llm_engine.model_config.max_seq_len_to_capture, hasattr(llm, "embed"))
+        print(llm.llm_engine.model_config.max_seq_len_to_capture, hasattr(llm, "collective_rpc"))
 
         engine = AsyncLLMEngine.from_engine_args(AsyncEngineArgs(model=sys.argv[1], device="cpu"))
         async def last():

@@ -136,7 +136,7 @@ def test_a_file_without_the_suffix_is_read_when_the_format_is_named(tmp_path):
 
 def test_half_of_a_split_model_is_not_taken_for_a_cached_one(hub):
     file_logprobs(f"{REPOSITORY}:Q8_0", TOKENS)
-    cache = _Cache(REPOSITORY, "Q8_0", None)
+    cache = _Cache(REPOSITORY, None, "Q8_0")
     assert cache.has_weights(hub.commit)
     next(cache.folder.rglob("*00002-of-00002.gguf")).unlink()
     assert not cache.has_weights(hub.commit)

@@ -50,9 +50,9 @@ class StoredAdapter:
 
 def base_of(files: Files) -> tuple[str, str | None] | None:
     """The name and revision of an adapter's base. None if the base's weights lie beside it."""
+    config = read_config(files)
     if files.names("config.json") and set(files.names("*.safetensors", "*model*.bin")) - set(WEIGHTS):
         return None
-    config = read_config(files)
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
     if not name or not isinstance(name, str):
         raise ConfigError(f"the adapter '{files.source}' names no base; set base_model_name_or_path in its {CONFIG}")

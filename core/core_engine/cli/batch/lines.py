@@ -145,7 +145,7 @@ class LineReader:
         if body.get("echo"):
             raise RequestError("echo is not supported here: the result has the prompt, and prompt_logprobs if asked")
         flags = {name: value for name, value in self.flags.items() if not body.keys() & _OTHER_SPELLINGS.get(name, ())}
-        body = {**flags, **body, "stream": False}
+        body = {**flags, **body, "stream": False, "model": None}
         is_constrained = body.keys() & {"structured_outputs", *_OTHER_SPELLINGS["structured_outputs"]}
         if "messages" in body and body.get("tool_choice", "auto") == "auto" and not is_constrained:
             body["tool_choice"] = "none"  # the same prompt; calls are not parsed here, so their format may be unknown
