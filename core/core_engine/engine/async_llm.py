@@ -87,11 +87,15 @@ class AsyncLLM(Frontend):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         lora_request: LoRARequest | None = None,
+        *,
+        priority: int = 0,
+        owner: str = "",
     ) -> AsyncGenerator[RequestOutput]:
         """Cumulative outputs, the last with `finished` set. Leaving the loop early aborts the request."""
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        adapter = lora_request and await asyncio.to_thread(self.engine.adapters.find, lora_request)
-        [stream] = self.submit([self.engine.prepare(prompt, params, request_id, stream=True, adapter=adapter)])
+        prepare = partial(self.engine.prepare, owner=owner, group=self.engine.new_group(), priority=priority)
+        request = await asyncio.to_thread(prepare, prompt, params, request_id, stream=True, adapter=lora_request)
+        [stream] = self.submit([request])
         try:
             async for output in stream:
                 yield output
@@ -104,9 +108,12 @@ class AsyncLLM(Frontend):
         *,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         truncate_prompt_tokens: int | None = None,
+        priority: int = 0,
+        owner: str = "",
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """As `LLM.embed`. If it is cancelled or an input fails, the others are aborted."""
-        calls, params = self._pooling_calls("embed", {}), truncating(pooling_params, truncate_prompt_tokens)
+        calls = self._pooling_calls("embed", {}, owner, priority)
+        params = truncating(pooling_params, truncate_prompt_tokens)
         return await self._pool(partial(calls.embed, prompts, params))
 
     async def classify(
@@ -115,9 +122,12 @@ class AsyncLLM(Frontend):
         *,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         truncate_prompt_tokens: int | None = None,
+        priority: int = 0,
+        owner: str = "",
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
         """As `LLM.classify`."""
-        calls, params = self._pooling_calls("classify", {}), truncating(pooling_params, truncate_prompt_tokens)
+        calls = self._pooling_calls("classify", {}, owner, priority)
+        params = truncating(pooling_params, truncate_prompt_tokens)
         return await self._pool(partial(calls.classify, prompts, params))
 
     async def score(
@@ -129,16 +139,32 @@ class AsyncLLM(Frontend):
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
         chat_template: str | None = None,
+        priority: int = 0,
+        owner: str = "",
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """As `LLM.score`."""
-        calls, params = self._pooling_calls("score", {}), truncating(pooling_params, truncate_prompt_tokens)
+        calls = self._pooling_calls("score", {}, owner, priority)
+        params = truncating(pooling_params, truncate_prompt_tokens)
         return await self._pool(partial(calls.score, queries, documents, params, chat_template))
 
     def prepare(
-        self, prompts: Sequence[PromptInput], params: Params, *, stream: bool, adapters: AdapterChoice = None
+        self,
+        prompts: Sequence[PromptInput],
+        params: Params,
+        *,
+        stream: bool,
+        adapters: AdapterChoice = None,
+        owner: str = "",
+        group: int | None = None,
+        priority: int = 0,
     ) -> list[Request]:
-        """Check all the prompts, on any thread. Without `stream`, each request will yield only its last output."""
-        return self._prepare(prompts, params, stream=stream, adapters=adapters)
+        """Check all the prompts, on any thread. Without `stream`, each request will yield only its last output.
+
+        They form a group of their own, unless one from `engine.new_group` is given.
+        """
+        return self._prepare(
+            prompts, params, stream=stream, adapters=adapters, owner=owner, group=group, priority=priority
+        )
 
     def submit(self, requests: list[Request]) -> list[ResultStream]:
         """Queue all the prepared requests, or none."""

@@ -24,10 +24,10 @@ from core_engine.engine.adapters import Adapter
 from core_engine.engine.bad_words import BadWords
 from core_engine.engine.cache.manager import CacheManager
 from core_engine.engine.output.text import Detokenizer
-from core_engine.engine.outputs import EngineStats, is_last
+from core_engine.engine.outputs import EngineStats, ReplicaStats, is_last
 from core_engine.engine.prompts import PromptInput, Prompts
 from core_engine.engine.replica import Replica
-from core_engine.engine.request import Request
+from core_engine.engine.request import Request, checked_claim
 from core_engine.engine.router import Router
 from core_engine.engine.scheduling.batcher import Batcher, Delivery
 from core_engine.engine.scheduling.beam_search import worst_case_blocks
@@ -88,6 +88,7 @@ class Engine:
         self._pid = os.getpid()
         self._seeds = random.Random(None if args.seed == NO_SEED else args.seed)
         self._numbers = itertools.count()
+        self._groups = itertools.count(1)
 
         # Reentrant, because the garbage collector may close an engine on a thread that holds it.
         self._lock = threading.RLock()
@@ -132,9 +133,13 @@ class Engine:
         *,
         stream: bool = False,
         adapter: LoRARequest | Adapter | None = None,
+        owner: str = "",
+        group: int = 0,
+        priority: int = 0,
     ) -> Request:
         """Check and tokenize a request. One that passes fits the cache."""
         self.require_generator()
+        owner, priority = checked_claim(owner, priority)
         params = checked(params, self.model.vocab_size)
         if params.extra_args and not self._processor_classes:
             raise RequestError("nothing would read extra_args; start the engine with logits_processors")
@@ -183,6 +188,9 @@ class Engine:
             stream=stream,
             images=images,
             spans=tuple(image.span for image in images if self.model.spec.longest_span),
+            owner=owner,
+            group=group,
+            priority=priority,
         )
         if params.allowed_token_ids:
             _check_some_token_is_left(request)
@@ -196,6 +204,9 @@ class Engine:
 
     def new_request_id(self) -> str:
         return f"auto-{next(self._numbers)}"
+
+    def new_group(self) -> int:
+        return next(self._groups)
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> None:
         """Queue all of them, or none."""
@@ -246,13 +257,20 @@ class Engine:
     def is_sleeping(self) -> bool:
         return self._weights.are_asleep
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether a request would start now. While every replica is restarting it is accepted, and waits."""
+        return not self.failure and not self.is_sleeping
+
     def reset_prefix_cache(self) -> None:
         for replica in self._replicas:
             replica.reset_prefix_cache()
 
     def stats(self) -> EngineStats:
         each = [replica.stats() for replica in self._replicas]
-        total = EngineStats(**{f.name: sum(getattr(stats, f.name) for stats in each) for f in fields(EngineStats)})
+        names = [field.name for field in fields(EngineStats) if field.name != "replicas"]
+        total = EngineStats(**{name: sum(getattr(stats, name) for stats in each) for name in names})
+        total.replicas = tuple(ReplicaStats("ready" if stats.blocks_total else "failed", 0) for stats in each)
         # Requests still in an inbox, or waiting for their grammar, are waiting too.
         return replace(total, waiting=max(0, len(self._tickets) - total.running))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from core_engine.collector import importing_libraries
@@ -59,12 +60,25 @@ class Frontend:
         self.close()
 
     def _prepare(
-        self, prompts: Sequence[PromptInput], params: Params, *, stream: bool = False, adapters: AdapterChoice = None
+        self,
+        prompts: Sequence[PromptInput],
+        params: Params,
+        *,
+        stream: bool = False,
+        adapters: AdapterChoice = None,
+        owner: str = "",
+        group: int | None = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[Request]:
         requests, chosen = [], self._adapters(adapters, len(prompts))
+        ranks = priority if isinstance(priority, Sequence) else [0 if priority is None else priority] * len(prompts)
+        if len(ranks) != len(prompts):
+            raise RequestError(f"there are {len(prompts)} prompts and {len(ranks)} priorities; give one for each")
+        group = self.engine.new_group() if group is None else group
+        prepare = partial(self.engine.prepare, stream=stream, owner=owner, group=group)
         for index, (prompt, own) in enumerate(zip(prompts, self._one_each(params, len(prompts)), strict=True)):
             try:
-                requests.append(self.engine.prepare(prompt, own, stream=stream, adapter=chosen[index]))
+                requests.append(prepare(prompt, own, adapter=chosen[index], priority=ranks[index]))
             except RequestError as error:
                 raise RequestError(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error)) from None
         return requests
@@ -78,11 +92,13 @@ class Frontend:
         found = {key: self.engine.adapters.find(one) for key, one in distinct.items()}
         return [found[id(one)] for one in asked]
 
-    def _pooling_calls(self, method: str, vllm_names: dict[str, Any]) -> PoolingCalls:
+    def _pooling_calls(
+        self, method: str, vllm_names: dict[str, Any], owner: str = "", priority: int = 0
+    ) -> PoolingCalls:
         from core_engine.engine.pooling.calls import PoolingCalls  # as heavy as the engine
 
         current_names("pooling", vllm_names, ("pooling_params", "truncate_prompt_tokens", "use_tqdm"), RequestError)
-        return PoolingCalls(self.engine, method)
+        return PoolingCalls(self.engine, method, owner=owner, priority=priority)
 
     def _one_each(self, params: Params, count: int) -> Sequence[SamplingParams]:
         each = params if isinstance(params, Sequence) else [params] * count

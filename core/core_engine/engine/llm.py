@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from core_engine.engine.pooling.calls import Inputs
     from core_engine.engine.request import Request
 
-_ARGUMENTS = ("prompts", "sampling_params", "use_tqdm", "lora_request")
+_ARGUMENTS = ("prompts", "sampling_params", "use_tqdm", "lora_request", "priority", "owner")
 
 
 class LLM(Frontend):
@@ -45,6 +45,8 @@ class LLM(Frontend):
         use_tqdm: bool = True,
         *,
         lora_request: AdapterChoice = None,
+        priority: int | Sequence[int] | None = None,
+        owner: str = "",
         **vllm_names: Any,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. If any prompt is refused, none is run.
@@ -55,7 +57,8 @@ class LLM(Frontend):
         if prompts is None:
             raise RequestError("no prompts were given")
         batch = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
-        return self._run(self._prepare(batch, sampling_params, adapters=lora_request), use_tqdm)
+        requests = self._prepare(batch, sampling_params, adapters=lora_request, owner=owner, priority=priority)
+        return self._run(requests, use_tqdm)
 
     def beam_search(
         self,

@@ -1,7 +1,8 @@
 """What callers get back. All of it can be pickled."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from core_engine.chat.events import ReplyNotes
 from core_engine.contracts.errors import EngineError
@@ -40,8 +41,16 @@ class RequestMetrics:
     """Readings of `time.monotonic`."""
 
     arrival_time: float
+    first_scheduled_time: float | None = None
     first_token_time: float | None
     last_token_time: float | None
+    token_times: Sequence[float] = field(default=(), repr=False)
+    """When each token of the longest output was drawn. Tokens of one step have the same reading."""
+
+    @property
+    def queue_time(self) -> float | None:
+        """Seconds from its arrival to its first step."""
+        return None if self.first_scheduled_time is None else self.first_scheduled_time - self.arrival_time
 
 
 @dataclass(kw_only=True)
@@ -100,6 +109,16 @@ class BeamSearchOutput:
     """Best first."""
 
 
+ReplicaState = Literal["ready", "restarting", "failed"]
+
+
+@dataclass(frozen=True)
+class ReplicaStats:
+    state: ReplicaState
+    restarts: int
+    """How often it has come back."""
+
+
 @dataclass(kw_only=True)
 class EngineStats:
     """Four gauges, then counters since start-up."""
@@ -114,6 +133,7 @@ class EngineStats:
     prefix_cache_hits: int = 0
     preemptions: int = 0
     images_encoded: int = 0
+    replicas: tuple[ReplicaStats, ...] = ()
 
 
 def is_last(outcome: RequestOutput | EngineError) -> bool:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from numbers import Integral
 from typing import cast
 
 import numpy as np
@@ -15,11 +16,20 @@ import numpy as np
 from core_engine.chat.constraints.calls import ReplyGrammar
 from core_engine.chat.plan import ReplyParams, ReplyPlan
 from core_engine.config.sampling import SamplingParams, StructuredOutputs
+from core_engine.contracts.errors import RequestError
 from core_engine.contracts.step import DrawSettings, IntArray
 from core_engine.engine.adapters import Adapter
 from core_engine.engine.bad_words import BadWords
 from core_engine.engine.images.placed import PlacedImage
 from core_engine.engine.pooling.task import PoolingTask
+
+
+def checked_claim(owner: object, priority: object) -> tuple[str, int]:
+    if not isinstance(owner, str):
+        raise RequestError(f"owner must be a string, not {owner!r:.100}")
+    if not isinstance(priority, Integral) or not -(2**63) <= int(priority) < 2**63:
+        raise RequestError("priority must be an integer of at most 64 bits; a lower one runs sooner")
+    return owner, int(priority)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -46,6 +56,12 @@ class Request:
     """For a pooling model, where `max_tokens` is 0."""
     stream: bool = False
     images: tuple[PlacedImage, ...] = ()
+    owner: str = ""
+    """Whose it is, such as an API key. Owners get equal shares of the engine."""
+    group: int = 0
+    """The same for the prompts of one call. An owner's calls get equal parts of its share."""
+    priority: int = 0
+    """Lower runs sooner."""
     arrival_time: float = field(default_factory=time.monotonic)
 
     @property

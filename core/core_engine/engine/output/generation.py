@@ -1,6 +1,7 @@
 """A request's progress on one replica, and the outputs that report it."""
 
 import time
+from array import array
 from dataclasses import replace
 from os.path import commonprefix
 
@@ -26,6 +27,8 @@ class Generation:
         self.prompt_logprobs: list[dict[int, Logprob] | None] = [None]
         self.pooled: list[float] | None = None
         self._detokenizer = detokenizer if request.params.detokenize else None
+        self.first_scheduled_time: float | None = None
+        self._token_times = array("d")
         self._first_token_time: float | None = None
         self._last_token_time: float | None = None
 
@@ -41,6 +44,8 @@ class Generation:
     def note_token(self) -> None:
         self._last_token_time = time.monotonic()
         self._first_token_time = self._first_token_time or self._last_token_time
+        new = max(len(completion.token_ids) for completion in self.completions) - len(self._token_times)
+        self._token_times.extend([self._last_token_time] * new)
 
     def finish(self, reason: str) -> None:
         """End what has not ended. Before the fork, one completion stands for all."""
@@ -73,6 +78,8 @@ class Generation:
             pooled=self.pooled,
             metrics=RequestMetrics(
                 arrival_time=request.arrival_time,
+                first_scheduled_time=self.first_scheduled_time,
+                token_times=self._token_times[:],
                 first_token_time=self._first_token_time,
                 last_token_time=self._last_token_time,
             ),

@@ -21,7 +21,7 @@ from core_engine.engine.outputs import (
 from core_engine.engine.pooling.inputs import Pair, PoolingInputs
 from core_engine.engine.pooling.task import PoolingTask
 from core_engine.engine.prompts import PromptInput
-from core_engine.engine.request import Request
+from core_engine.engine.request import Request, checked_claim
 
 if TYPE_CHECKING:
     from core_engine.engine.engine import Engine
@@ -62,13 +62,15 @@ class Call(Generic[T]):
 class PoolingCalls:
     """Each method checks and tokenizes all its inputs, on the caller's thread."""
 
-    def __init__(self, engine: Engine, method: str) -> None:
+    def __init__(self, engine: Engine, method: str, *, owner: str = "", priority: int = 0) -> None:
         if (pooler := engine.model.pooler) is None:
             raise RequestError(
                 f"'{engine.model.source}' generates text, and cannot {method}; use an embedding model or a classifier, "
                 'or start this one with runner="pooling" (--runner pooling) to embed with it'
             )
         self._engine, self.pooler = engine, pooler
+        self._owner, self._priority = checked_claim(owner, priority)
+        self._group = engine.new_group()
         self._inputs = PoolingInputs(engine.model, pooler, engine.prompts, engine.chat, engine.max_model_len)
 
     def embed(self, inputs: Inputs, params: Params) -> Call[EmbeddingOutput]:
@@ -160,6 +162,9 @@ class PoolingCalls:
             cache_salt=read.cache_salt,
             spans=(range(len(read.token_ids)),) if self._engine.model.takes_inputs_whole else (),
             pooling=task,
+            owner=self._owner,
+            group=self._group,
+            priority=self._priority,
         )
 
 

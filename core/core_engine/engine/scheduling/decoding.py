@@ -1,5 +1,6 @@
 """What the ways of choosing tokens have in common."""
 
+import time
 from abc import abstractmethod
 from collections import abc
 
@@ -41,6 +42,7 @@ class DecodingJob(Job):
     def admitted(self, cached_tokens: int) -> None:
         if self.generation.cached_tokens is None:
             self.generation.cached_tokens = cached_tokens
+            self.generation.first_scheduled_time = time.monotonic()
 
     def ready(self, sequence: Sequence) -> bool:
         masks = self.completion(sequence).masks
