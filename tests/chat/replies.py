@@ -15,6 +15,7 @@ from core_engine.chat.request import ChatRequest, ChatSettings
 from core_engine.chat.turn import Chat
 from core_engine.config.sampling import checked
 from core_engine.engine.output.completion import Completion
+from core_engine.engine.output.stop_strings import StopStrings
 from core_engine.engine.output.text import Detokenizer
 from core_engine.engine.request import Request
 from core_engine.engine.structured.grammar import GrammarCompiler
@@ -70,6 +71,7 @@ class Follower:
             seed=0,
             vocab_size=len(self.tokenizer),
             eos_token_ids=frozenset([EOS, *params.plan.end_ids]),
+            stops=StopStrings(params.stop) if params.stop else None,
             stream=True,
         )
         masks = self._workers.start(*request.grammar, "") if any(request.grammar) else None

@@ -3,6 +3,7 @@
 So does each state, which every token must find at just its own prefix.
 """
 
+import itertools
 import random
 from collections import Counter, deque
 
@@ -11,13 +12,16 @@ from core_engine.config.sampling import checked
 from core_engine.contracts.attention import NULL_BLOCK
 from core_engine.contracts.step import Candidate, Scores, StepResult, TokenScore
 from core_engine.engine.cache.manager import CacheManager
+from core_engine.engine.output.stop_strings import StopStrings
 from core_engine.engine.output.text import Detokenizer
 from core_engine.engine.request import Request
+from core_engine.engine.router import prefix_keys
 from core_engine.engine.scheduling.batcher import Batcher
 from core_engine.engine.scheduling.scheduler import Scheduler
 
 VOCABULARY = 6
 EOS = 0
+_NUMBERS = itertools.count()
 
 
 class LetterTokenizer:
@@ -28,10 +32,10 @@ class LetterTokenizer:
         return "".join(chr(ord("a") + id) for id in ids)
 
 
-def make_request(prompt, *, salt="", spans=(), stream=False, **options):
+def make_request(prompt, *, salt="", spans=(), stream=False, owner="", group=0, priority=0, **options):
     params = checked(SamplingParams(**options), VOCABULARY)
     return Request(
-        id="",
+        id=str(next(_NUMBERS)),
         prompt=None,
         prompt_token_ids=prompt,
         params=params,
@@ -39,7 +43,12 @@ def make_request(prompt, *, salt="", spans=(), stream=False, **options):
         seed=params.seed or 0,
         vocab_size=VOCABULARY,
         eos_token_ids=frozenset(() if params.ignore_eos else [EOS]),
+        stops=StopStrings(params.stop) if params.stop else None,
         cache_salt=salt,
+        prefix_keys=prefix_keys(prompt, salt, None, ()),
+        owner=owner,
+        group=group,
+        priority=priority,
         spans=spans,
         stream=stream,
     )
@@ -149,7 +158,8 @@ class Simulation:
                         self.slots[slot] = content
         for slot, content in reads:
             assert self.slots.get(slot) == content, "a slot holds another token"
-        self.in_flight.append((plan, self._result(step, prefixes)))
+        self.in_flight.append((plan, result := result_of(step, prefixes)))
+        self.last_drawn = result.token_ids
 
     def _advance_state(self, step, index, variant, tokens, chunk):
         slot = int(step.state_slots[index])
@@ -159,21 +169,22 @@ class Simulation:
             if 0 <= row - chunk.first_row < len(chunk.token_ids):
                 self.states[snapshot] = variant, tokens[: chunk.start + row - chunk.first_row + 1]
 
-    def _result(self, step, prefixes):
-        self.last_drawn, logprobs, candidates = [], {}, {}
-        for number, draw in enumerate(step.draws):
-            options = [score for score in ranking(prefixes[draw.row]) if score.token_id not in draw.banned]
-            chosen = options[int(draw.uniform * len(options))]
-            self.last_drawn.append(chosen.token_id)
-            if count := draw.settings.num_candidates:
-                candidates[number] = [Candidate(score.logprob, Scores(score, ())) for score in options[:count]]
-            elif draw.settings.num_logprobs is not None:
-                logprobs[number] = Scores(chosen, ())
-        scored = [
-            [
-                Scores(next(s for s in ranking(prefixes[scoring.first_row + i]) if s.token_id == target), ())
-                for i, target in enumerate(scoring.targets)
-            ]
-            for scoring in step.scorings
+
+def result_of(step, prefixes):
+    drawn, logprobs, candidates = [], {}, {}
+    for number, draw in enumerate(step.draws):
+        options = [score for score in ranking(prefixes[draw.row]) if score.token_id not in draw.banned]
+        chosen = options[int(draw.uniform * len(options))]
+        drawn.append(chosen.token_id)
+        if count := draw.settings.num_candidates:
+            candidates[number] = [Candidate(score.logprob, Scores(score, ())) for score in options[:count]]
+        elif draw.settings.num_logprobs is not None:
+            logprobs[number] = Scores(chosen, ())
+    scored = [
+        [
+            Scores(next(s for s in ranking(prefixes[scoring.first_row + i]) if s.token_id == target), ())
+            for i, target in enumerate(scoring.targets)
         ]
-        return StepResult(token_ids=self.last_drawn, logprobs=logprobs, candidates=candidates, scored=scored)
+        for scoring in step.scorings
+    ]
+    return StepResult(token_ids=drawn, logprobs=logprobs, candidates=candidates, scored=scored)

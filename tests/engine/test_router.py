@@ -18,9 +18,12 @@ def test_a_long_shared_prefix_goes_where_it_is_cached_until_that_replica_is_busi
     assert replicas[:3] == [1, 1, 1] and 0 in replicas
 
 
-def test_a_retired_replica_gives_up_its_requests_and_gets_no_more():
+def test_a_replica_that_is_down_gets_no_requests_and_comes_back_without_its_prefixes():
     router = Router(2)
-    requests = [make_request([1]) for _ in range(2)]
-    assert [router.assign(request) for request in requests] == [0, 1]
-    assert router.retire(0) == requests[:1]
-    assert {router.assign(make_request([1])) for _ in range(3)} == {1}
+    router.choose_among([1])
+    first = make_request([1] * 320)
+    assert router.assign(first) == 1
+    router.finished(first)
+    router.choose_among([0])
+    router.choose_among([0, 1])
+    assert router.assign(make_request([1] * 320)) == 0

@@ -113,6 +113,9 @@ class EngineArgs:
     data_parallel_size: int = option(1, "How many replicas of the model serve requests.", minimum=1)
     distributed_executor_backend: str | None = option(None, "The executor plugin: uni, mp, ray or another.")
     worker_timeout: float = option(300.0, "Seconds after which a worker that owes a step counts as hung.", minimum=0.1)
+    max_restarts: int = option(
+        5, "How often in a row a replica whose workers die is restarted before it is given up.", minimum=0
+    )
     plugin_options: dict[str, Any] | None = option(
         None, "The plugins' own options, each of which is also a keyword and a flag."
     )

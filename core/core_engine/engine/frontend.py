@@ -76,9 +76,12 @@ class Frontend:
             raise RequestError(f"there are {len(prompts)} prompts and {len(ranks)} priorities; give one for each")
         group = self.engine.new_group() if group is None else group
         prepare = partial(self.engine.prepare, stream=stream, owner=owner, group=group)
-        for index, (prompt, own) in enumerate(zip(prompts, self._one_each(params, len(prompts)), strict=True)):
+        each, checked = list(self._one_each(params, len(prompts))), {}
+        for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
             try:
-                requests.append(prepare(prompt, own, adapter=chosen[index], priority=ranks[index]))
+                if id(own) not in checked:
+                    checked[id(own)] = self.engine.preparer.check(own)
+                requests.append(prepare(prompt, checked[id(own)], adapter=chosen[index], priority=ranks[index]))
             except RequestError as error:
                 raise RequestError(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error)) from None
         return requests

@@ -1,19 +1,23 @@
-"""One copy of the model and the thread that steps it. Other threads reach it only through its inbox."""
+"""One copy of the model and the thread that steps it. Other threads reach it only through its inbox.
+
+It outlives its workers: without any, it keeps its requests until it is given new ones or is told to hand them over.
+"""
 
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from core_engine.contracts.errors import EngineError
+from core_engine.contracts.errors import EngineError, RequestError
 from core_engine.contracts.executor import Executor
+from core_engine.engine.output.generation import Generation
 from core_engine.engine.outputs import EngineStats
 from core_engine.engine.request import Request
 from core_engine.engine.scheduling.batcher import Batcher, Delivery, grammar_error
@@ -25,6 +29,18 @@ logger = logging.getLogger(__name__)
 
 _HEALTH_CHECK_SECONDS = 1.0
 _LAST_STEP_SECONDS = 2.0
+MESSAGES_PER_STEP = 256
+
+Arrivals = dict[Request, Generation | None]
+"""Requests, each with how far it has come on another replica."""
+
+
+@dataclass(frozen=True)
+class Death:
+    error: EngineError
+    executor: Executor
+    """Still to be closed."""
+    has_culprit: bool
 
 
 class Replica:
@@ -36,34 +52,51 @@ class Replica:
         *,
         run_ahead: bool,
         deliver: Callable[[list[Delivery]], None],
-        on_failure: Callable[["Replica", EngineError], None],
+        on_death: Callable[["Replica", Death], None],
     ) -> None:
         self._batcher = batcher
-        self._executor = executor
+        self._executor: Executor | None = executor
+        self._own_executor: Executor | None = executor
+        """The one to close: the same, or one that is still in the inbox."""
         self._run_ahead = run_ahead
         self._deliver = deliver
-        self._on_failure = on_failure
+        self._on_death = on_death
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._masks = MaskWorkers(grammars, batcher.scheduler.max_sequences, self._wake)
-        self._compiling: dict[Request, MaskStream] = {}
+        self._arrived: Arrivals = {}
+        """Not in the batcher yet: they wait for their turn, their grammar or workers."""
         self._in_flight: deque[Plan] = deque()
+        self._spoiled: set[Request] = set()
         self._stopping = False
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="core-engine-steps", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
-    def stats(self) -> EngineStats:
-        stats = self._batcher.stats()
-        return replace(stats, running=0, blocks_used=0, blocks_total=0) if self._stopping else stats
+    @property
+    def finished(self) -> int:
+        return self._batcher.finished
 
-    def add(self, requests: Sequence[Request]) -> None:
-        self._inbox.put(partial(self._add, requests))
+    def stats(self) -> EngineStats:
+        stats, is_down = self._batcher.stats(), self._stopping or self._executor is None
+        return replace(stats, running=0, blocks_used=0, blocks_total=0) if is_down else stats
+
+    def add(self, arrivals: Arrivals) -> None:
+        self._inbox.put(partial(self._add, arrivals))
 
     def abort(self, request: Request) -> None:
         self._inbox.put(partial(self._abort, request))
 
     def reset_prefix_cache(self) -> None:
         self._inbox.put(self._batcher.reset_prefix_cache)
+
+    def hand_over(self, take: Callable[[Arrivals], None]) -> None:
+        self._inbox.put(partial(self._hand_over, take))
+
+    def revive(self, executor: Executor) -> None:
+        self._own_executor = executor
+        self._inbox.put(partial(self._revive, executor))
 
     def on_workers(self, call: Callable[[Any], object]) -> Callable[[], None]:
         """Queue the call, while there is no request, and return what waits for it or for the replica's end."""
@@ -87,94 +120,175 @@ class Replica:
             with suppress(KeyboardInterrupt):
                 if not self._stopped.wait(_LAST_STEP_SECONDS):
                     logger.info("waiting for the running step to end")
-                    self._executor.interrupt()
+                    if executor := self._executor:
+                        executor.interrupt()
                     self._stopped.wait()
         self._thread.join()
+
+    def turn(self, idle_seconds: float) -> None:
+        """One step and then the inbox, for which it waits if there was nothing to run."""
+        try:
+            has_stepped = self._executor is not None and self._step(self._executor)
+            self._read_inbox(None if has_stepped else idle_seconds)
+        except EngineError as error:
+            self._die(type(error)(str(error)))  # its traceback would keep a worker's tensors alive
+        except BaseException as error:
+            self._die(EngineError(f"a step failed with {type(error).__name__}: {error}"))
+            logger.exception("a step failed")
+
+    def _run(self) -> None:
+        with ExitStack() as cleanup:
+            cleanup.callback(self._stopped.set)
+            cleanup.callback(self._close_workers)
+            cleanup.callback(self._masks.close)
+            while not self._stopping:
+                self.turn(_HEALTH_CHECK_SECONDS)
+
+    def _close_workers(self) -> None:
+        if self._own_executor:
+            self._own_executor.close()
 
     def _wake(self) -> None:
         self._inbox.put(lambda: None)
 
-    def _run(self) -> None:
-        try:
-            while not self._stopping:
-                self._read_inbox(wait=not self._step())
-        except EngineError as error:
-            if not self._stopping:
-                self._on_failure(self, error)
-        except BaseException as error:
-            logger.exception("a step failed")
-            self._on_failure(self, EngineError(f"a step failed with {type(error).__name__}: {error}"))
-        finally:
-            self._stopping = True
-            with ExitStack() as cleanup:
-                cleanup.callback(self._stopped.set)
-                cleanup.callback(self._executor.close)
-                self._masks.close()
-
-    def _step(self) -> bool:
+    def _step(self, executor: Executor) -> bool:
         """Finish one step, if there is anything to run."""
         scheduler = self._batcher.scheduler
         if not self._in_flight:
             self._masks.settle()
             self._deliver(self._batcher.drop_failed_grammars())
-            if not self._submit(scheduler.schedule()):
+            if not self._submit(executor, scheduler.schedule()):
                 return False
         if self._run_ahead:
-            self._submit(scheduler.schedule_ahead(self._in_flight[0]))
-        self._deliver(self._batcher.apply(self._in_flight.popleft(), self._executor.collect()))
+            self._submit(executor, scheduler.schedule_ahead(self._in_flight[0]))
+        self._collect(executor)
         return True
 
-    def _submit(self, plan: Plan | None) -> bool:
+    def _submit(self, executor: Executor, plan: Plan | None) -> bool:
         if plan is None or not plan.chunks:
             return False
-        self._executor.submit(step=self._batcher.build_step(plan))
+        if plan.is_trial:  # or an earlier death would be blamed on it
+            executor.check_health()
         self._in_flight.append(plan)
+        executor.submit(step=self._batcher.build_step(plan))
         return True
 
-    def _read_inbox(self, *, wait: bool) -> None:
-        if wait:
+    def _collect(self, executor: Executor) -> None:
+        result, plan = executor.collect(), self._in_flight.popleft()
+        with self._changing(chunk.job.request for chunk in plan.chunks):
+            self._deliver(self._batcher.apply(plan, result))
+
+    @contextmanager
+    def _changing(self, requests: Iterable[Request]) -> Iterator[None]:
+        """A fault in here leaves them half changed, so they cannot go on elsewhere."""
+        try:
+            yield
+        except BaseException:
+            self._spoiled.update(requests)
+            raise
+
+    def _die(self, error: EngineError) -> None:
+        if self._stopping:
+            return
+        plans, self._in_flight = self._in_flight, deque()
+        errors, self._spoiled = dict.fromkeys(self._spoiled, error), set()
+        generations = self._batcher.evacuate(plans)
+        if has_culprit := bool(plans and plans[0].is_trial):
+            errors[plans[0].chunks[0].job.request] = _blamed(error)
+        self._arrived = {one: so_far for one, so_far in (generations | self._arrived).items() if one not in errors}
+        self._deliver(list(errors.items()))
+        if executor := self._executor:
+            self._executor = self._own_executor = None
+            self._on_death(self, Death(error, executor, has_culprit))
+
+    def _hand_over(self, take: Callable[[Arrivals], None]) -> None:
+        if self._executor is None:
+            stranded, self._arrived = self._arrived, {}
+            take(stranded)
+
+    def _revive(self, executor: Executor) -> None:
+        self._executor = executor
+        self._take_in(iter(list(self._arrived)), {})
+
+    def _read_inbox(self, seconds: float | None) -> None:
+        if seconds is not None:
             try:
-                self._inbox.get(timeout=_HEALTH_CHECK_SECONDS)()
+                message = self._inbox.get(timeout=seconds)
             except Empty:
-                self._executor.check_health()
-        for _ in range(self._inbox.qsize()):
+                if self._executor:
+                    self._executor.check_health()
+            else:
+                message()
+        for _ in range(min(self._inbox.qsize(), MESSAGES_PER_STEP)):
             self._inbox.get()()
 
     def _on_workers(self, call: Callable[[Any], object], done: Future[None]) -> None:
-        while self._in_flight:  # one that ran ahead of its requests' end
-            self._deliver(self._batcher.apply(self._in_flight.popleft(), self._executor.collect()))
-        self._batcher.forget_what_workers_hold()
         try:
-            self._executor.broadcast(call=call)
-        except EngineError as error:
+            if executor := self._executor:
+                while self._in_flight:  # one that ran ahead of its requests' end
+                    self._collect(executor)
+                self._batcher.forget_what_workers_hold()
+                try:
+                    executor.broadcast(call=call)
+                except EngineError as error:
+                    done.set_exception(error)
+        except BaseException as error:
             done.set_exception(error)
-        else:
+            raise
+        if not done.done():
             done.set_result(None)
 
-    def _add(self, requests: Sequence[Request]) -> None:
-        # A batch compiles its grammar once, instead of taking every compiling thread. Key order counts in a schema.
-        for _, alike in groupby(requests, key=lambda request: (request.cache_salt, repr(request.grammar))):
-            first = None
-            for request in alike:
-                if any(request.grammar):
-                    first = first or self._masks.start(*request.grammar, request.cache_salt)
-                    self._compiling[request] = first.fork()
-                    first.state.add_done_callback(partial(self._on_compiled, request))
-                else:
-                    self._batcher.add(request)
+    def _add(self, arrivals: Arrivals) -> None:
+        self._arrived |= arrivals
+        self._take_in(iter(list(arrivals)), {})
 
-    def _on_compiled(self, request: Request, _: object) -> None:
-        self._inbox.put(partial(self._compiled, request))
+    def _take_in(self, requests: Iterator[Request], grammars: dict[tuple[str, bytes], MaskStream]) -> None:
+        """As many as a step can run. The rest go to the back of the inbox, so that a large call holds up nobody."""
+        if self._executor is None or not (share := list(islice(requests, self._batcher.scheduler.max_sequences))):
+            return
+        self._inbox.put(partial(self._take_in, requests, grammars))
+        for request in filter(self._arrived.__contains__, share):
+            if self._arrived[request] or not request.grammar_key:
+                self._begin(request)
+                continue
+            # A call compiles its grammar once, instead of taking every compiling thread.
+            if (key := (request.cache_salt, request.grammar_key)) not in grammars:
+                grammars[key] = self._masks.start(*request.grammar, request.cache_salt)
+            grammars[key].state.add_done_callback(partial(self._on_compiled, request, grammars[key].fork()))
 
-    def _compiled(self, request: Request) -> None:
-        if (masks := self._compiling.pop(request, None)) is None:
+    def _on_compiled(self, request: Request, masks: MaskStream, _: object) -> None:
+        self._inbox.put(partial(self._compiled, request, masks))
+
+    def _compiled(self, request: Request, masks: MaskStream) -> None:
+        if self._executor is None or request not in self._arrived or self._arrived[request]:
             return
         if error := masks.error():
+            del self._arrived[request]
             self._deliver([(request, grammar_error(error))])
         else:
-            self._batcher.add(request, masks)
+            self._begin(request, masks)
+
+    def _begin(self, request: Request, masks: MaskStream | None = None) -> None:
+        with self._changing([request]):
+            if generation := self._arrived.pop(request):
+                for stream in generation.mask_streams():
+                    self._masks.adopt(stream)
+                self._batcher.resume(generation)
+            else:
+                self._batcher.add(request, masks)
 
     def _abort(self, request: Request) -> None:
-        if self._compiling.pop(request, None):
-            self._batcher.add(request)  # for its last output
-        self._deliver(self._batcher.abort(request))
+        if request in self._arrived:
+            self._begin(request)  # for its last output
+        with self._changing([request]):
+            self._deliver(self._batcher.abort(request))
+
+
+def _blamed(error: EngineError) -> RequestError:
+    """Without the stack, as a client may read it."""
+    lines = str(error).splitlines() or [""]
+    cause = lines[-1] if "Traceback (most recent call last):" in lines else lines[0]
+    return RequestError(
+        f"this request was running when a worker failed, and one failed again when it ran alone ({cause:.300}); "
+        "do not send it again. The engine's log has the details"
+    )

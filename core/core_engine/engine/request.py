@@ -5,13 +5,11 @@ from __future__ import annotations
 import hashlib
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
 from typing import cast
-
-import numpy as np
 
 from core_engine.chat.constraints.calls import ReplyGrammar
 from core_engine.chat.plan import ReplyParams, ReplyPlan
@@ -21,7 +19,15 @@ from core_engine.contracts.step import DrawSettings, IntArray
 from core_engine.engine.adapters import Adapter
 from core_engine.engine.bad_words import BadWords
 from core_engine.engine.images.placed import PlacedImage
+from core_engine.engine.output.stop_strings import StopStrings
 from core_engine.engine.pooling.task import PoolingTask
+
+
+def grammar_of(params: SamplingParams) -> tuple[StructuredOutputs | None, ReplyGrammar | None]:
+    """A structured output, and the grammar of a chat's reply around it. Either may be missing."""
+    if isinstance(params, ReplyParams) and params.plan and not params.structured_outputs:
+        return params.plan.answer, params.plan.grammar
+    return cast(StructuredOutputs | None, params.structured_outputs), None
 
 
 def checked_claim(owner: object, priority: object) -> tuple[str, int]:
@@ -44,10 +50,17 @@ class Request:
     vocab_size: int
     eos_token_ids: frozenset[int]
     """Empty with `ignore_eos`."""
+    stops: StopStrings | None = None
     stop_tokens: Mapping[int, str] = field(default_factory=dict)
     """The stop strings that are special tokens, which the text may lack."""
     bad_words: BadWords | None = None
+    allowed: IntArray | None = None
+    """`allowed_token_ids` as a mask."""
+    grammar_key: bytes = b""
+    """The same for requests that have the same grammar."""
     cache_salt: str = ""
+    prefix_keys: Sequence[int] = ()
+    """For the router."""
     adapter: Adapter | None = None
     processed_logprobs: bool = False
     spans: tuple[range, ...] = ()
@@ -71,10 +84,7 @@ class Request:
 
     @cached_property
     def grammar(self) -> tuple[StructuredOutputs | None, ReplyGrammar | None]:
-        """A structured output, and the grammar of a chat's reply around it. Either may be missing."""
-        if self.plan and not self.params.structured_outputs:
-            return self.plan.answer, self.plan.grammar
-        return cast(StructuredOutputs | None, self.params.structured_outputs), None
+        return grammar_of(self.params)
 
     @property
     def width(self) -> int:
@@ -89,15 +99,6 @@ class Request:
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
         return tuple(sorted(self.eos_token_ids.union(self.params.stop_token_ids or ())))
-
-    @cached_property
-    def allowed(self) -> IntArray | None:
-        """`allowed_token_ids` as a mask."""
-        if not (ids := self.params.allowed_token_ids):
-            return None
-        bits = np.zeros(32 * -(-self.vocab_size // 32), np.bool_)
-        bits[ids] = True
-        return np.packbits(bits, bitorder="little").view(np.int32)
 
     @cached_property
     def draw_settings(self) -> DrawSettings:

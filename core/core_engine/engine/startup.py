@@ -2,8 +2,7 @@
 
 import logging
 import os
-import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -14,11 +13,12 @@ from core_engine.collector import importing_libraries
 from core_engine.config.args import EngineArgs
 from core_engine.config.generation_config import SamplingDefaults, read_sampling_defaults, with_overrides
 from core_engine.config.setup import ModelSetup
-from core_engine.contracts.errors import ConfigError, PluginError, SelfTestError
+from core_engine.contracts.errors import ConfigError, SelfTestError
 from core_engine.contracts.executor import Executor, WorkerSpec
 from core_engine.engine.adapters import Adapters, check_ranks
 from core_engine.engine.cache import sizing
 from core_engine.engine.cache.layout import CacheLayout, Group
+from core_engine.engine.launcher import WorkerLauncher
 from core_engine.loaders.peft import read_adapter
 from core_engine.registry import discover
 from core_engine.registry.blame import naming_broken_libraries
@@ -26,7 +26,7 @@ from core_engine.registry.core_checks import checking_core
 from core_engine.registry.description import describe_model
 from core_engine.registry.loaders import load_tokenizer, open_loader
 from core_engine.registry.placement import choose_for_workers
-from core_engine.runner.host import Handshake, HostSetup, WorkerHost
+from core_engine.runner.host import HostSetup, WorkerHost
 from core_engine.runner.self_tests import SKIP_VARIABLE
 
 logger = logging.getLogger(__name__)
@@ -44,6 +44,7 @@ class Started:
     sampling_defaults: SamplingDefaults
     adapters: Adapters
     executors: list[Executor]
+    launcher: WorkerLauncher
     layout: CacheLayout
     num_blocks: Blocks
     max_model_len: int
@@ -83,18 +84,21 @@ def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | 
         self_test=os.environ.get(SKIP_VARIABLE) != "1",
         registry=registry,
     )
-    worker = WorkerSpec(device=choices.device, setup=host)
+    launcher = WorkerLauncher(
+        executor=registry.load("executor", choices.names["executor"]),
+        spec=choices.executor,
+        worker=WorkerSpec(device=choices.device, setup=host),
+        versions=placed.versions,
+    )
 
     with ExitStack() as on_failure:
         executors: list[Executor] = []
         for replica in range(args.data_parallel_size):
-            spec = replace(choices.executor, replica=replica)
-            executors.append(registry.load("executor", choices.names["executor"])(spec=spec))
+            executors.append(launcher.spawn(replica))
             on_failure.callback(executors[-1].close)
-            executors[-1].start(worker=worker, build=WorkerHost)
 
         for handshake in _on_every_worker(executors, WorkerHost.handshake):
-            _compare_versions(placed.versions, handshake)
+            launcher.compare_versions(handshake)
         try:
             device = _on_every_worker(executors, WorkerHost.open_device)[0]
         except SelfTestError as error:
@@ -109,6 +113,7 @@ def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | 
         load = partial(WorkerHost.load, show_progress=logger.isEnabledFor(logging.INFO))
         for kind, cost in _on_every_worker(executors, load)[0].items():
             logger.warning("the %s '%s' %s", kind, choices.names[kind], cost)
+        files = dict(_on_every_worker(executors, WorkerHost.files_read))
         targets = _on_every_worker(executors, WorkerHost.adapter_targets)[0] if setup.adapter_slots else {}
         adapters = Adapters(setup, targets, loader, own=own_adapter, enabled=args.enable_lora, kept=args.max_cpu_loras)
         budget = min(_on_every_worker(executors, WorkerHost.cache_budget))
@@ -147,6 +152,7 @@ def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | 
         sampling_defaults=defaults,
         adapters=adapters,
         executors=executors,
+        launcher=replace(launcher, num_blocks=num_blocks, files=files),
         layout=layout,
         num_blocks=num_blocks,
         max_model_len=max_model_len,
@@ -164,19 +170,6 @@ def _on_every_worker(executors: list[Executor], call: Callable[[WorkerHost], T])
             for executor in executors[1:]:
                 executor.interrupt()
             raise
-
-
-def _compare_versions(ours: Mapping[str, str], worker: Handshake) -> None:
-    differences = [
-        f"\n  {name}: {worker.versions.get(name, 'not installed')} there, {ours.get(name, 'not installed')} here"
-        for name in sorted({*ours, *worker.versions})
-        if ours.get(name) != worker.versions.get(name)
-    ]
-    if differences:
-        raise PluginError(
-            f"the worker on host {worker.host} has other versions than the driver on {socket.gethostname()}"
-            f"{''.join(differences)}\n  fix: install the driver's versions on {worker.host}"
-        )
 
 
 def _layout_of(setup: ModelSetup) -> CacheLayout:

@@ -20,10 +20,17 @@ class Weights:
         self._setup, self._num_blocks, self._on_workers = setup, num_blocks, on_workers
         self._asleep: frozenset[str] = frozenset()
         """What `wake_up` has yet to name. The model is built when nothing is left, so new weights are packed once."""
+        self._are_replaced = False
 
     @property
     def are_asleep(self) -> bool:
         return bool(self._asleep)
+
+    def why_not_as_loaded(self) -> str | None:
+        """Why workers that read the checkpoint would not be the equals of these."""
+        if self._are_replaced:
+            return "the weights from load_weights went with its workers; start a new engine and load them again"
+        return "the engine is asleep, and the memory may be in other use" if self.are_asleep else None
 
     def sleep(self) -> None:
         if not self._setup.can_sleep:
@@ -54,6 +61,7 @@ class Weights:
         except BaseException:
             self._on_workers(partial(WorkerHost.settle_staged_weights, commit=False))
             raise
+        self._are_replaced = True
         if not was_asleep:
             self._unload()
         self._on_workers(partial(WorkerHost.settle_staged_weights, commit=True))

@@ -23,6 +23,8 @@ from core_engine.runner.finite import FiniteCheck
 from core_engine.runner.transfers import Transfers
 
 _ROWS_WORTH_SKIPPING = 16
+RECORDINGS_KEPT = 128
+"""Of those that are made at their first use. The least recently used goes."""
 
 
 class Model(Protocol):
@@ -71,9 +73,7 @@ class Forward:
         if size is None:
             run(count)
         else:
-            if (key := (size, rows is None)) not in self._replays:
-                self._replays[key] = self._worker.capture(run=partial(run, size))
-            self._replays[key]()
+            self._replay((size, rows is None), partial(run, size))()
         if check and count > len({draw.row for draw in step.draws}):  # a row that is drawn from shows in its logits
             check.states(self._model.attended[:count])
         if rows:
@@ -98,6 +98,12 @@ class Forward:
     def forget_recordings(self) -> None:
         """They hold the addresses of the caches."""
         self._replays.clear()
+
+    def _replay(self, key: tuple[int, bool], run: Callable[[], None]) -> Callable[[], None]:
+        self._replays[key] = self._replays.pop(key, None) or self._worker.capture(run=run)
+        if len(self._replays) > RECORDINGS_KEPT and not self._at_start_up:
+            del self._replays[next(iter(self._replays))]
+        return self._replays[key]
 
     def _recorded_size(self, step: Step) -> int | None:
         tokens, sequences = len(step.token_ids), len(step.sequence_lengths)

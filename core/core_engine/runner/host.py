@@ -112,6 +112,10 @@ class WorkerHost:
     def load(self, *, show_progress: bool) -> Mapping[Kind, str]:
         return self._runner.load(show_progress=show_progress and self._spec.device.placement.rank == 0)
 
+    def files_read(self) -> tuple[str, object]:
+        """This host, and the versions of the files that `load` found on it."""
+        return socket.gethostname(), self._runner.weight_store.versions
+
     def adapter_targets(self) -> Mapping[str, tuple[int, int]]:
         return self._runner.adapter_targets()
 

@@ -80,12 +80,12 @@ class WeightStore:
         """Of the tensors that the model has read."""
         self._listed: StoredTensors | None = None
         """Its readers are dropped, since they hold the files open."""
-        self._versions: list[object] = []
+        self.versions: list[object] = []
 
     def tensors(self) -> StoredTensors:
         if self._listed is None:
             stored = self._loader.tensors()
-            self._versions = self._file_versions()
+            self.versions = self._file_versions()
             self._listed = replace(stored, readers=dict.fromkeys(stored.readers, Tensor))
             readers = stored.readers
         else:
@@ -140,7 +140,7 @@ class WeightStore:
         return self._loader.tensors()
 
     def _check_files(self) -> None:
-        if self._file_versions() != self._versions:
+        if self._file_versions() != self.versions:
             raise ConfigError(
                 f"the files of '{self._loader.spec.source}' have changed since they were loaded\n"
                 "  fix: give load_weights every tensor, or start the engine with enable_sleep_mode, which keeps a copy"

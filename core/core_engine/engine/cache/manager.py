@@ -23,6 +23,13 @@ class CacheManager:
             self.states = States(layout.block_size, self.pools[-1], len(self.pools) - 1, prefix_caching=prefix_caching)
             self._kinds.append(self.states)
 
+    @property
+    def free(self) -> list[int]:
+        return [pool.free for pool in self.pools]
+
+    def emptied(self) -> "CacheManager":
+        return CacheManager(self.layout, [pool.size for pool in self.pools], prefix_caching=self._prefix_caching)
+
     def admit(self, sequence: Sequence, limit: int, needed: abc.Sequence[int]) -> bool:
         """If the pools have the `needed` blocks, give it its longest cached prefix of at most `limit` tokens."""
         sequence.set_long(self.is_past_switch(len(sequence.token_ids)))
@@ -30,7 +37,7 @@ class CacheManager:
         hits = [[0, *kind.hits(sequence, blocks)] for kind in self._kinds]
         length = max(hit for hit in set(hits[0]).intersection(*hits[1:]) if sequence.last_cut(hit) == hit)
 
-        free = [pool.free for pool in self.pools]
+        free = self.free
         for table, (_, pool) in zip(self._paged.tables_of_hit(sequence, length), self.layout.groups, strict=True):
             free[pool] += sum(block in self.pools[pool].references for block in table)  # shared, and so costing nothing
         if any(wanted > there for wanted, there in zip(needed, free, strict=True)):

@@ -44,6 +44,11 @@ class Sequence:
             _digests=self._digests.copy(),
         )
 
+    def start_over(self, salt: str) -> None:
+        """The cache that it was in is gone, so nothing is given back."""
+        self.salt, self._digests, self.is_cached, self.computed, self.tables = salt, [], False, 0, []
+        self.state, self.snapshots, self.is_guessing, self.latest_snapshot = 0, {}, False, b""
+
     def last_cut(self, limit: int) -> int:
         """The greatest length, up to `limit`, that does not end inside a span."""
         for span in self.spans:

@@ -8,7 +8,7 @@ from itertools import groupby
 from core_engine.chat.events import ReplyNotes
 from core_engine.contracts.step import IntArray, Scores
 from core_engine.engine.output.reply import Reply
-from core_engine.engine.output.text import Detokenizer, TextStream, before_possible_stop, find_stop
+from core_engine.engine.output.text import Detokenizer, TextStream
 from core_engine.engine.outputs import CompletionOutput, Logprob
 from core_engine.engine.request import Request
 from core_engine.engine.structured.grammar import mask_of
@@ -38,6 +38,7 @@ class Completion:
             self.reply = Reply(request.plan, request.params.thinking_token_budget, grammar)
             self.masks = self.reply.first_masks() if grammar else masks
         self._is_cut_short = False
+        self._settled = 0
         self._request = request
         self._detokenizer = detokenizer if request.params.detokenize else None
         self._stream = TextStream(detokenizer, request.params.skip_special_tokens)
@@ -131,12 +132,12 @@ class Completion:
     def _stop(self, token_id: int, checked: int) -> tuple[int, str] | None:
         """The stop string that this token completes, and where it starts. In a chat only the answer has one."""
         request, text, reply = self._request, self._stream.text, self.reply
-        if not request.params.stop or len(self.token_ids) <= request.params.min_tokens:
+        if not request.stops or len(self.token_ids) <= request.params.min_tokens:
             return None
         is_markup = reply and token_id in reply.markers.by_id and not reply.answer_length
         if token_id in request.stop_tokens and token_id not in request.stop_ids and not is_markup:
             return checked, request.stop_tokens[token_id]
-        return find_stop(text, checked, request.params.stop, max(0, len(text) - reply.answer_length) if reply else 0)
+        return request.stops.find(text, checked, max(0, len(text) - reply.answer_length) if reply else 0)
 
     def _cuts_answer(self, is_after_it: bool) -> bool:
         """Whether a stop falls inside an answer that a reply's grammar holds. `StopCheck` sees to other grammars."""
@@ -151,8 +152,11 @@ class Completion:
     @property
     def settled_text(self) -> str:
         """The text that no later token can take back."""
-        text, stops = self._stream.text, self._request.params.stop
-        return before_possible_stop(text, stops) if stops and not self.finish_reason else text
+        text, stops = self._stream.text, self._request.stops
+        if not stops or self.finish_reason:
+            return text
+        self._settled = stops.settled_length(text, self._settled)
+        return text[: self._settled]
 
     def output(self, index: int) -> CompletionOutput:
         request = self._request

@@ -20,7 +20,7 @@ class Generation:
         self.request = request
         self.is_processed = False
         """Whether a logits processor wants its rows."""
-        self.jobs: set[Job] = set()
+        self.jobs: dict[Job, None] = {}
         self.completions = [Completion(request, detokenizer, masks)]
         """Every one that may yet be returned. Beam search keeps its best first."""
         self.cached_tokens: int | None = None
@@ -37,6 +37,9 @@ class Generation:
         scored = len(self.prompt_logprobs)
         owed = self.request.params.prompt_logprobs is not None and scored < len(self.request.prompt_token_ids)
         return scored - 1 if owed else None
+
+    def mask_streams(self) -> list[MaskStream]:
+        return [masks for one in self.completions for masks in (one.masks, one.reply and one.reply.grammar) if masks]
 
     def add_prompt_scores(self, scores: list[Scores]) -> None:
         self.prompt_logprobs += [logprob_table(position, self._detokenizer) for position in scores]

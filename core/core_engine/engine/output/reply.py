@@ -18,7 +18,7 @@ class Reply:
         self.reasoning_tokens = 0
         self.answer_length = 0
         """How many characters at the end of the text are the answer's, which is where stop strings count."""
-        self._plan, self._budget, self._grammar = plan, budget, grammar
+        self._plan, self._budget, self.grammar = plan, budget, grammar
         self._splitter = copy(plan.splitter)
         self._closing_tokens = 0
         self._has_text = False
@@ -32,7 +32,7 @@ class Reply:
     @property
     def is_watched(self) -> bool:
         """Whether any token may bring a constraint on the next."""
-        return self._grammar is not None or self._budget is not None
+        return self.grammar is not None or self._budget is not None
 
     @property
     def in_calls(self) -> bool:
@@ -41,7 +41,7 @@ class Reply:
     @property
     def owes_more(self) -> bool:
         """A call or a structured answer must follow the reasoning, so the reply may not end in it."""
-        return self._splitter.part is Part.REASONING and self._grammar is not None and not self._plan.lazy
+        return self._splitter.part is Part.REASONING and self.grammar is not None and not self._plan.lazy
 
     @property
     def forced_token(self) -> int | None:
@@ -50,10 +50,10 @@ class Reply:
         return closing[0] if is_spent and closing and self._splitter.part is Part.REASONING else None
 
     def first_masks(self) -> MaskStream | None:
-        if self._grammar and self.in_calls:  # a prefill has opened one
-            return self._grammar.after(self.markers.pieces(tight(self._splitter.unread)))
+        if self.grammar and self.in_calls:  # a prefill has opened one
+            return self.grammar.after(self.markers.pieces(tight(self._splitter.unread)))
         is_free = self._plan.lazy or self._splitter.part is Part.REASONING
-        return self._grammar.fork() if self._grammar and not is_free else None
+        return self.grammar.fork() if self.grammar and not is_free else None
 
     def add(self, marked: str, width: int) -> Part | None:
         """Takes a token that adds `width` characters to the text. If it ends a part, gives that part."""
@@ -74,8 +74,8 @@ class Reply:
     def masks_after(self, left: Part, masks: MaskStream | None) -> MaskStream | None:
         """The masks that follow the token which ended a part. They are the same if the grammar goes on."""
         splitter, reasoning = self._splitter, self._splitter.syntax.reasoning
-        if self._grammar is None or splitter.part is Part.REASONING:
-            return masks if self._grammar is None else None
+        if self.grammar is None or splitter.part is Part.REASONING:
+            return masks if self.grammar is None else None
         if self._plan.lazy:
             read = tight(splitter.unread) if self.in_calls else None
         elif left is Part.REASONING:
@@ -83,4 +83,4 @@ class Reply:
             read = tight(self.markers.marked(markup) + self._written + splitter.unread)
         else:
             return masks
-        return None if read is None else self._grammar.after(self.markers.pieces(read))
+        return None if read is None else self.grammar.after(self.markers.pieces(read))

@@ -1,4 +1,4 @@
-"""From tokens to text, a token at a time, and up to a stop string."""
+"""From tokens to text, a token at a time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +7,9 @@ from typing import Any
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_CONTEXT = 8
+_MOST_PENDING = 16
+_LONGEST_CHARACTER = 4
+"""In bytes, and so in tokens."""
 
 
 class Detokenizer:
@@ -14,6 +17,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]
         self._token_texts: dict[int, str] = {}
+        self._silent: dict[tuple[int, bool], bool] = {}
 
     def decode(self, token_ids: list[int], skip_special: bool) -> str:
         return str(
@@ -26,6 +30,13 @@ class Detokenizer:
             before = self.decode(self._anchor, False)
             self._token_texts[token_id] = self.decode([*self._anchor, token_id], False).removeprefix(before)
         return self._token_texts[token_id]
+
+    def is_silent(self, token_id: int, skip_special: bool) -> bool:
+        """Whether a text is the same without it."""
+        if (key := (token_id, skip_special)) not in self._silent:
+            around = self.decode([*self._anchor, token_id, *self._anchor], skip_special)
+            self._silent[key] = bool(self._anchor) and around == self.decode(self._anchor * 2, skip_special)
+        return self._silent[key]
 
 
 @dataclass(slots=True)
@@ -49,6 +60,10 @@ class TextStream:
     def add(self, token_id: int) -> None:
         self.pending += (token_id,)
         self.flush(whole_characters=True)
+        if self.pending and self.detokenizer.is_silent(token_id, self.skip_special):
+            self.pending = self.pending[:-1]
+        elif len(self.pending) > _MOST_PENDING:
+            self._settle_all_but_the_last_character()
 
     def add_all(self, token_ids: list[int]) -> None:
         """The text that `add` would give, in one call to the tokenizer unless there are broken characters."""
@@ -69,24 +84,17 @@ class TextStream:
     def pending_text(self) -> str:
         return self._text_of(self.pending) if self.pending else ""
 
+    def _settle_all_but_the_last_character(self) -> None:
+        """Or a run of tokens that never ends on a whole character would be decoded again for each of them."""
+        new, last = self._text_of(self.pending), self.pending[-_LONGEST_CHARACTER:]
+        ending = self.detokenizer.decode(list(last), self.skip_special)
+        if ending.endswith(INCOMPLETE):
+            self.text += new.removesuffix(INCOMPLETE)
+            self.context, self.context_text, self.pending = (), ending[:-1], last
+        else:
+            self.text += new
+            self.context, self.context_text, self.pending = last, ending, ()
+
     def _text_of(self, token_ids: Sequence[int]) -> str:
         decoded = self.detokenizer.decode([*self.context, *token_ids], self.skip_special)
         return decoded[len(commonprefix([decoded, self.context_text])) :]
-
-
-def find_stop(text: str, checked: int, stops: Sequence[str], start: int = 0) -> tuple[int, str] | None:
-    """The first stop string from `start` on that ends after the first `checked` characters, and where it starts."""
-    found = [(text.find(stop, max(start, checked - len(stop) + 1)), stop) for stop in stops]
-    return min((match for match in found if match[0] >= 0), default=None)
-
-
-def before_possible_stop(text: str, stops: Sequence[str]) -> str:
-    """The text, less an ending that could yet become a stop string."""
-    end = len(text)
-    for stop in stops:
-        start = text.find(stop[0], max(0, len(text) - len(stop) + 1), end)
-        while start >= 0 and not stop.startswith(text[start:]):
-            start = text.find(stop[0], start + 1, end)
-        if start >= 0:
-            end = start
-    return text[:end]

@@ -151,7 +151,7 @@ class PoolingCalls:
             function="identity" if params.use_activation is False else self.pooler.function,
         )
         return Request(
-            id=self._engine.new_request_id(),
+            id=self._engine.preparer.new_request_id(),
             prompt=read.text,
             prompt_token_ids=read.token_ids,
             params=_NO_TOKENS,
@@ -160,6 +160,7 @@ class PoolingCalls:
             eos_token_ids=frozenset(),
             vocab_size=self._engine.model.vocab_size,
             cache_salt=read.cache_salt,
+            prefix_keys=self._engine.preparer.prefix_keys(read.token_ids, read.cache_salt),
             spans=(range(len(read.token_ids)),) if self._engine.model.takes_inputs_whole else (),
             pooling=task,
             owner=self._owner,

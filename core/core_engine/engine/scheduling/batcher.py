@@ -1,5 +1,6 @@
 """Turns one replica's requests into steps, and the steps' results into outputs. It has no threads and no model."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
@@ -42,6 +43,8 @@ class Batcher:
         self._generations: dict[Request, Generation] = {}
         self._counters = EngineStats()
         self._epoch = 0
+        self.finished = 0
+        """How many requests have run to their end."""
 
     def reset_prefix_cache(self) -> None:
         """Later requests name their blocks anew, so they match none of these, which give way as space is needed."""
@@ -58,14 +61,36 @@ class Batcher:
         generation.is_processed = bool(
             self._processors and self._processors.want(request.params, request.prompt_token_ids)
         )
-        salt = f"{self._epoch}:{request.cache_salt}"
         sequence = Sequence(
-            request.prompt_token_ids.copy(), salt, request.adapter, spans=request.spans, images=request.images
+            request.prompt_token_ids.copy(),
+            self._salt(request),
+            request.adapter,
+            spans=request.spans,
+            images=request.images,
         )
         if request.params.use_beam_search:
             self.scheduler.add(BeamJob(generation, self.scheduler, sequence))
         else:
             self.scheduler.add(SampleJob(generation, self.scheduler, sequence, range(request.width)))
+
+    def evacuate(self, crashed: Iterable[Plan]) -> dict[Request, Generation]:
+        """The workers are gone. Gives up every request, to be resumed here or elsewhere as after a preemption."""
+        for chunk in (chunk for plan in crashed for chunk in plan.chunks):
+            chunk.job.suspected_until = max(chunk.job.suspected_until, chunk.stop)
+        self.scheduler.clear()
+        self.forget_what_workers_hold()
+        if self._processors:
+            self._processors.release_all()
+        generations, self._generations = self._generations, {}
+        return generations
+
+    def resume(self, generation: Generation) -> None:
+        self._generations[generation.request] = generation
+        for job in cast(list[DecodingJob], list(generation.jobs)):
+            job.scheduler = self.scheduler
+            for sequence in job.sequences:
+                sequence.start_over(self._salt(job.request))
+            self.scheduler.add(job)
 
     def abort(self, request: Request) -> list[Delivery]:
         if request not in self._generations:
@@ -168,17 +193,21 @@ class Batcher:
                 self._stop(generation, "length")
             advanced[generation] = None
 
+        for suspect in {chunk.job for chunk in chunks} if plan.is_trial else ():
+            if all(sequence.computed >= suspect.suspected_until for sequence in suspect.sequences):
+                suspect.suspected_until = 0
         for generation in advanced:
             generation.note_token()
             if not generation.jobs:
                 self._generations.pop(generation.request, None)
+                self.finished += 1
             if generation.request.stream or not generation.jobs:
                 deliveries.append((generation.request, generation.outcome()))
         return deliveries
 
     def stats(self) -> EngineStats:
         scheduler, pools = self.scheduler, self.scheduler.cache.pools
-        running = len({job.request for job in cast(list[DecodingJob], scheduler.running.copy())})
+        running = len({job.request for job in scheduler.running.copy()})
         return replace(
             self._counters,
             running=running,
@@ -187,6 +216,9 @@ class Batcher:
             preemptions=scheduler.preemptions,
             images_encoded=self._images.encoded if self._images else 0,
         )
+
+    def _salt(self, request: Request) -> str:
+        return f"{self._epoch}:{request.cache_salt}"
 
     def _advance_processed(self, job: DecodingJob, chunk: Chunk, result: StepResult) -> int:
         """With draws of its own in place of the worker's."""

@@ -28,6 +28,8 @@ class Beam:
 
 
 class BeamJob(DecodingJob):
+    must_run_whole = True
+
     def __init__(self, generation: Generation, scheduler: Scheduler, sequence: Sequence) -> None:
         super().__init__(generation, scheduler, sequence, generation.request.width)
         self._live = {sequence: Beam(generation.completions[0], 0.0)}

@@ -3,6 +3,7 @@
 import time
 from abc import abstractmethod
 from collections import abc
+from itertools import chain
 
 import numpy as np
 
@@ -22,7 +23,7 @@ class DecodingJob(Job):
         self.sequences = [sequence]
         self.num_sequences = num_sequences
         self.may_guess = True
-        generation.jobs.add(self)
+        generation.jobs[self] = None
 
     @abstractmethod
     def completion(self, sequence: Sequence) -> Completion: ...
@@ -64,7 +65,7 @@ class DecodingJob(Job):
         position = len(completion.token_ids) + len(unconfirmed)
         banned = request.stop_ids if completion.must_go_on(position) else ()
         if request.bad_words:
-            banned += request.bad_words.banned_after([*completion.token_ids, *unconfirmed])
+            banned += request.bad_words.banned_after(chain(reversed(unconfirmed), reversed(completion.token_ids)))
         return Draw(
             row=row,
             settings=settings,
@@ -77,4 +78,4 @@ class DecodingJob(Job):
 
     def end(self) -> None:
         self.scheduler.remove(self)
-        self.generation.jobs.remove(self)
+        del self.generation.jobs[self]

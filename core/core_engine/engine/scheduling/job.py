@@ -4,17 +4,29 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from core_engine.contracts.step import BlockCopy, Draw
 from core_engine.engine.cache.sequence import Sequence
+from core_engine.engine.request import Request
 
 
 class Job(ABC):
     """Sequences that are admitted and preempted together: one sample, or a request's beams."""
 
+    request: Request
     sequences: list[Sequence]
     num_sequences: int
     """How many of `max_num_seqs` it takes, counting sequences it is about to fork."""
+    must_run_whole = False
+    """Whether it cannot start with fewer."""
+    was_preempted = False
+    suspected_until = 0
+    """It was in a step that crashed, and runs apart from other requests until it has computed so many tokens."""
+
+    @cached_property
+    def call(self) -> tuple[str, int]:
+        return self.request.owner, self.request.group
 
     @abstractmethod
     def reusable_tokens(self) -> int:
@@ -66,6 +78,8 @@ class Plan:
     chunks: list[Chunk] = field(default_factory=list)
     copies: list[BlockCopy] = field(default_factory=list)
     tokens: int = 0
+    is_trial: bool = False
+    """It holds one suspected request alone."""
 
     def add(self, chunk: Chunk) -> None:
         self.chunks.append(chunk)

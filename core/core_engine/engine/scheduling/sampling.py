@@ -71,13 +71,13 @@ class SampleJob(DecodingJob):
         generation, cache = self.generation, self.scheduler.cache
         cache.commit(chunk.sequence, chunk.stop)
         generation.completions = [self._completion.fork() for _ in self._samples]
-        generation.jobs.remove(self)
+        del generation.jobs[self]
         children: list[Job] = []
         for sample, number in zip(self._samples, chunk.draws, strict=True):
             child = SampleJob(generation, self.scheduler, chunk.sequence.copy(), range(sample, sample + 1))
             child._append(result, number)
             if child._completion.finish_reason:
-                generation.jobs.remove(child)
+                del generation.jobs[child]
             else:
                 cache.share(chunk.sequence, child.sequences[0])
                 children.append(child)

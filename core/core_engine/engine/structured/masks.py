@@ -53,6 +53,11 @@ class MaskWorkers:
         self._fresh.append(self._masking.submit(following))
         return self._fresh[-1]
 
+    def adopt(self, stream: MaskStream) -> None:
+        """From another replica."""
+        stream.workers = self
+        self._fresh.append(stream.state)
+
     def settle(self) -> None:
         """Give new masks a moment, so that quick ones do not miss the next step. Late ones wake the loop."""
         if self._fresh:

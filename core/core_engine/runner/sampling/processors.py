@@ -121,6 +121,9 @@ class Processors:
     def release(self, sequence: Hashable) -> None:
         self._slots.pop(sequence, None)
 
+    def release_all(self) -> None:
+        self._slots.clear()
+
     def _fill(
         self, number: int, params: SamplingParams, prompt: Sequence[int], output: Sequence[int]
     ) -> list[LogitsProcessor]:

@@ -3,14 +3,15 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from core_engine_builtin.cgroups import binding_groups
+
 
 class _Hierarchy(NamedTuple):
-    mount: str
     limits: tuple[str, ...]
     usage: str
     reclaimable: tuple[str, ...]
@@ -18,12 +19,11 @@ class _Hierarchy(NamedTuple):
 
 
 _V1 = _Hierarchy(
-    "sys/fs/cgroup/memory",
     ("memory.limit_in_bytes",),
     "memory.usage_in_bytes",
     ("total_active_file", "total_inactive_file"),
 )
-_V2 = _Hierarchy("sys/fs/cgroup", ("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file"))
+_V2 = _Hierarchy(("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file"))
 
 
 def available_memory(root: Path = Path("/")) -> int:
@@ -37,16 +37,9 @@ def return_free_memory() -> None:
 
 
 def _cgroup_headrooms(root: Path) -> Iterator[int]:
-    memberships = root / "proc/self/cgroup"
-    for line in memberships.read_text().splitlines() if memberships.exists() else ():
-        _, controllers, name = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        hierarchy, group = _V1 if controllers else _V2, PurePosixPath(name.lstrip("/"))
-        # Every ancestor's limit binds. A container may see its own group at the top, under another name.
-        for ancestor in (group, *group.parents):
-            with suppress(OSError):
-                yield from _headrooms(root / hierarchy.mount / ancestor, hierarchy)
+    for group, version in binding_groups("memory", root):
+        with suppress(OSError):
+            yield from _headrooms(group, _V1 if version == 1 else _V2)
 
 
 def _headrooms(group: Path, hierarchy: _Hierarchy) -> Iterator[int]:

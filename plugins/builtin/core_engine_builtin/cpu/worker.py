@@ -1,5 +1,6 @@
 """The host's processor as a device."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 
@@ -7,6 +8,7 @@ import torch
 from core_engine.plugin import Capture, DeviceSpec, Worker
 from torch import Tensor
 
+from core_engine_builtin.cgroups import within_cpu_quota
 from core_engine_builtin.cpu import RECORDING
 from core_engine_builtin.cpu.collectives import GlooCollectives
 from core_engine_builtin.cpu.isa import choose_isa
@@ -25,6 +27,8 @@ class CpuWorker(Worker):
         super().__init__(spec=spec)
         if spec.placement.threads is not None:
             torch.set_num_threads(spec.placement.threads)
+        elif "OMP_NUM_THREADS" not in os.environ:  # torch counts the host's cores
+            torch.set_num_threads(within_cpu_quota(torch.get_num_threads(), workers=spec.placement.workers_on_host))
         if spec.world_size > 1:
             self._collectives = GlooCollectives(spec)
 
