@@ -105,3 +105,16 @@ def test_a_bad_request_is_refused_with_its_cause(reranker, path, body, cause):
 @pytest.mark.parametrize("path", ["/v1/embeddings", "/classify", "/score", "/rerank"])
 def test_every_route_needs_the_key(embedder, path):
     error_of(embedder[1].post(path, json={"input": "a"}, headers={"Authorization": "Bearer other"}), 401)
+
+
+def test_inputs_and_their_vectors_are_weighed_and_carry_their_key_and_priority(embedder, monkeypatch):
+    llm, _ = embedder
+    real, seen = AsyncLLM.submit, []
+    monkeypatch.setattr(AsyncLLM, "submit", lambda self, requests: seen.extend(requests) or real(self, requests))
+    with server_thread(llm, api_keys=("other", "key"), request_memory_bytes=2**20) as client:
+        client.headers.update(KEY)
+        for inputs in (["a"] * 100, "a " * 5000):
+            refused = client.post("/v1/embeddings", json={"input": inputs, "truncate_prompt_tokens": -1})
+            assert error_of(refused, 400)["code"] == "request_too_large"
+        post(client, "/v1/rerank", query="a", documents=["b"], priority=7)
+    assert {(request.owner, request.priority) for request in seen} == {("1", 7)}

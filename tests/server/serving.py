@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -37,6 +38,7 @@ def client_for(url, **options):
 
 @contextmanager
 def server_thread(llm, chat_template=None, **settings):
+    """Yields a client, whose `server` is the server."""
     settings.setdefault("chat", ChatSettings(chat_template=chat_template))
     server = Server(llm, ServerSettings(model_names=("tiny", "alias"), **settings))
     with claim_port("127.0.0.1", 0) as listener:
@@ -46,6 +48,7 @@ def server_thread(llm, chat_template=None, **settings):
         try:
             wait_until(lambda: server.started)
             with client_for(url) as client:
+                client.server = server
                 yield client
         finally:
             server.should_exit = True
@@ -53,7 +56,7 @@ def server_thread(llm, chat_template=None, **settings):
 
 
 @contextmanager
-def server_process(log, *arguments):
+def server_process(log, *arguments, **options):
     """Yields the process and its URL. Its standard error goes to the file `log`."""
 
     def announced():
@@ -61,12 +64,22 @@ def server_process(log, *arguments):
         return re.search(r"at (https?://127\.0\.0\.1:\d+)", log.read_text())
 
     with log.open("w") as sink:
-        process = subprocess.Popen([*SERVE, *map(str, arguments), "--port", "0"], stderr=sink)
+        process = subprocess.Popen([*SERVE, *map(str, arguments), "--port", "0"], stderr=sink, **options)
     try:
         yield process, wait_until(announced)[1]
     finally:
         process.kill()
         process.wait()
+
+
+def connect(client):
+    return socket.create_connection((client.base_url.host, client.base_url.port), timeout=PATIENCE)
+
+
+def raw_request(path, headers="", **body):
+    content = json.dumps(body)
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n{headers}"
+    return f"{head}Content-Length: {len(content)}\r\n\r\n{content}".encode()
 
 
 def post(client, path, **body):

@@ -22,9 +22,11 @@ from tests.server.serving import (
     RESPONSES,
     SERVE,
     client_for,
+    connect,
     events,
     metrics,
     post,
+    raw_request,
     run_command,
     server_process,
     server_thread,
@@ -50,13 +52,9 @@ def reply_of(path, tokens, **fields):
 @contextmanager
 def unread_request(client, path=PATH, **body):
     """A running request whose client reads nothing, and hangs up at the end."""
-    content = json.dumps(body)
-    head = (
-        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(content)}"
-    )
     wait_until_idle(client)
-    with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
-        connection.sendall(f"{head}\r\n\r\n{content}".encode())
+    with connect(client) as connection:
+        connection.sendall(raw_request(path, **body))
         wait_until(lambda: metrics(client)["vllm:num_requests_running"])
         yield
 
@@ -169,6 +167,7 @@ def test_metrics_count_what_was_served(client):
         "prefix_cache_queries_total": 200,
         "prefix_cache_hits_total": cached,
         "num_preemptions_total": 0,
+        "request_queue_time_seconds_count": 2,
         "time_to_first_token_seconds_count": 2,
         "inter_token_latency_seconds_count": 8,
         "e2e_request_latency_seconds_count": 2,
@@ -226,6 +225,8 @@ def test_a_taken_port_is_reported_before_the_model_is_looked_at(tmp_path):
         ("--chat-template", "absent.jinja"),
         ("--chat-template", "{% if %}"),
         ("--api-key", ""),
+        ("--request-memory-bytes", "2"),
+        ("--max-connections", str(2**31)),
         ("--allowed-origins", "[*]"),
         ("--ssl-certfile", "absent.pem"),
         ("--ssl-keyfile", "key.pem"),

@@ -38,7 +38,7 @@ def message_of(response, status):
         (TEXT, {"max_tokens": 8192}, "maximum context length is 8192"),
         (TEXT, {"prompt": "a" * 2_000_000}, "2000000 characters"),
         (TEXT, {"prompt": "a" * 2_000_000, "truncate_prompt_tokens": 5}, "2000000 characters"),
-        (TEXT, {"prompt": [5] * 1000, "n": 128, "echo": True, "logprobs": 20}, str(limits.MAX_REPEATED_LOGPROBS)),
+        (TEXT, {"prompt": [5] * 1000, "n": 128, "echo": True, "logprobs": 20}, "--request-memory-bytes"),
         (TEXT, {"prompt": ["a"] * (limits.MAX_PROMPTS + 1)}, str(limits.MAX_PROMPTS)),
         (TEXT, {"prompt": ["a"] * 100, "n": 100}, str(limits.MAX_SEQUENCES)),
         (TEXT, {"n": limits.MAX_SAMPLES + 1}, str(limits.MAX_SAMPLES)),
@@ -131,11 +131,11 @@ def test_unknown_models_routes_and_ids_are_errors_of_the_same_shape(client):
     assert "either" in message_of(client.post("/tokenize", json={}), 400)
 
 
-def test_the_key_guards_every_route_but_health(llm):
+def test_the_key_guards_every_route_but_the_probes(llm):
     with server_thread(llm, api_keys=("first", "second")) as client:
         paths = client.get("/openapi.json", headers={"Authorization": "Bearer second"}).json()["paths"]
-        assert client.get("/health").status_code == 200
-        for path in {*paths, "/openapi.json", "/health/", "/nowhere"} - {"/health"}:
+        assert client.get("/health").status_code == client.get("/ready").status_code == 200
+        for path in {*paths, "/openapi.json", "/health/", "/nowhere"} - {"/health", "/ready"}:
             for header in (b"", b"Bearer firs", b"Basic first", b"Bearer \xe9"):
                 for method in ("GET", "POST"):
                     message_of(client.request(method, path, headers={"Authorization": header}), 401)

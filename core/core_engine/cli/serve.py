@@ -16,6 +16,7 @@ from core_engine.cli.engine_flags import add_engine_arguments, engine_options, s
 from core_engine.cli.lora_flags import add_lora_arguments, lora_modules
 from core_engine.cli.tls_flags import add_tls_arguments, tls_context
 from core_engine.contracts.errors import ConfigError
+from core_engine.server.process import room_for_connections, without_long_pauses
 from core_engine.server.settings import ServerSettings
 
 _KEY_VARIABLES = ("CORE_ENGINE_API_KEY", "VLLM_API_KEY")
@@ -42,11 +43,25 @@ def add_arguments(parser: ArgumentParser) -> None:
     flag("allowed-origins", "Web pages that may call the API. Default: none.", nargs="+", default=(), metavar="ORIGIN")
     flag("allowed-hosts", "Names that it may be called by, beside localhost.", nargs="+", default=(), metavar="HOST")
     flag(
-        "max-pending-requests",
-        "Answer 429 while this many prompts are running or waiting. Default: %(default)s.",
-        type=_integer(1),
-        default=ServerSettings.max_pending_requests,
+        "request-memory-bytes",
+        "Memory for all requests and their answers, of which one may take half. Default: 2G.",
+        type=size,
+        default=ServerSettings.request_memory_bytes,
         metavar="N",
+    )
+    flag("max-pending-requests", "Answer 429 while this many prompts are in hand.", type=_integer(1), metavar="N")
+    flag(
+        "max-connections",
+        f"Default: {ServerSettings.max_connections}, or what the limit on open files leaves.",
+        type=_integer(2),
+        metavar="N",
+    )
+    flag(
+        "client-timeout",
+        "How long a client may take over a request's headers, or pause in sending or reading. Default: %(default)s.",
+        type=_integer(1),
+        default=ServerSettings.client_timeout,
+        metavar="SECONDS",
     )
     flag(
         "response-store-bytes",
@@ -91,7 +106,10 @@ def run(args: Namespace) -> int:
         allowed_origins=_listed("--allowed-origins", args.allowed_origins),
         allowed_hosts=_listed("--allowed-hosts", args.allowed_hosts),
         chat=chat_settings(args),
+        request_memory_bytes=_budget(args.request_memory_bytes),
         max_pending_requests=args.max_pending_requests,
+        max_connections=room_for_connections(args.max_connections),
+        client_timeout=args.client_timeout,
         response_store_bytes=args.response_store_bytes,
         root_path=f"/{args.root_path.strip('/')}".rstrip("/"),
         tls=tls_context(args),
@@ -104,7 +122,7 @@ def run(args: Namespace) -> int:
 
         on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         settings = replace(settings, loopback_host=args.host if on_loopback else None)
-        with AsyncLLM(**options) as llm:
+        with without_long_pauses(), AsyncLLM(**options) as llm:
             with _blaming_the_address(args.host, args.port):
                 listener.listen()  # fails if another server was loading for the same port, and finished first
             Server(llm, settings).run([listener])
@@ -145,6 +163,12 @@ def _metrics_key(given: str | None) -> str | None:
     if given is not None and not given.strip():
         raise ConfigError("the metrics key is empty; give a key, or leave out --metrics-key")
     return given and given.strip()
+
+
+def _budget(given: int) -> int:
+    if given < 2**20:
+        raise ConfigError(f"--request-memory-bytes is {given}, too little for a request; give 1M or more, such as 2G")
+    return given
 
 
 def _listed(flag: str, given: Sequence[str]) -> tuple[str, ...]:

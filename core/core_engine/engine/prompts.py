@@ -55,7 +55,7 @@ class Prompts:
         check_unicode(text_of(prompt))
         if isinstance(prompt, str):
             return list(self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens, verbose=False))
-        return self._with_special_tokens(prompt.token_ids()) if add_special_tokens else prompt.token_ids()
+        return self.with_special_tokens(prompt.token_ids()) if add_special_tokens else prompt.token_ids()
 
     def fields(self, prompt: PromptInput) -> tuple[str | None, Any, str]:
         """Its text, its ids as they were given, and its salt."""
@@ -117,7 +117,7 @@ class Prompts:
             self.check_characters(len(text_of(prompt)))
         return self.encode(prompt, add_special_tokens)
 
-    def _with_special_tokens(self, ids: list[int]) -> list[int]:
+    def with_special_tokens(self, ids: list[int]) -> list[int]:
         """With what the tokenizer puts around a text."""
         bare, whole = self.encode("a", False), self.encode("a", True)
         start = whole.index(bare[0])

@@ -4,7 +4,7 @@ import os
 import threading
 from pathlib import Path
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -67,14 +67,14 @@ class ServedAdapters:
 
 
 def add_adapter_routes(app: FastAPI, adapters: ServedAdapters) -> None:
-    """These are not coroutines, so FastAPI runs them off the event loop."""
+    """These are not coroutines, so they run off the event loop."""
 
     @app.post("/v1/load_lora_adapter", response_class=PlainTextResponse)
-    def load_lora_adapter(body: LoadRequest) -> str:
+    def load_lora_adapter(body: LoadRequest, request: Request) -> PlainTextResponse:
         adapters.load(body)
-        return f"the adapter {body.lora_name!r} is loaded"
+        return PlainTextResponse(f"the adapter {body.lora_name!r} is loaded")
 
     @app.post("/v1/unload_lora_adapter", response_class=PlainTextResponse)
-    def unload_lora_adapter(body: UnloadRequest) -> str:
+    def unload_lora_adapter(body: UnloadRequest, request: Request) -> PlainTextResponse:
         adapters.unload(body.lora_name)
-        return f"the adapter {body.lora_name!r} is unloaded"
+        return PlainTextResponse(f"the adapter {body.lora_name!r} is unloaded")

@@ -3,25 +3,31 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar, NamedTuple
 
 from fastapi import Response
 from fastapi.responses import StreamingResponse
-from pydantic_core import to_json
 
 from core_engine.chat.template import ChatPrompt
 from core_engine.config.sampling import SamplingParams
 from core_engine.engine.async_llm import ResultStream
 from core_engine.engine.outputs import RequestOutput
 from core_engine.engine.request import Request
+from core_engine.server import weights
+from core_engine.server.bodies import json_response
+from core_engine.server.budget import Reservation
 from core_engine.server.errors import ApiError, as_api_error
 from core_engine.server.fields import GenerationRequest
-from core_engine.server.gate import Exchange
+from core_engine.server.metrics import Progress
 from core_engine.server.service import Service
+from core_engine.server.traffic import Exchange
 
 Json = dict[str, Any]
+
+MAX_TOKENS_ON_LOOP = 512
+"""Events for more tokens than this, each logprob counting as one, are written off the event loop."""
 
 
 class Usage(NamedTuple):
@@ -40,6 +46,7 @@ class Answer(ABC):
         self.id, self.key, self.created = "", 0, int(time.time())
         self.latest: dict[int, RequestOutput] = {}
         """By prompt. The engine's results are cumulative."""
+        self.memory = Reservation()
         self._adapter = service.check_model(body.model)
         self.model = body.model if self._adapter else service.name
         self._request = body
@@ -47,8 +54,8 @@ class Answer(ABC):
         self._images: Sequence[Any] = ()
 
     @abstractmethod
-    def prepare(self) -> tuple[list[list[int]], SamplingParams]:
-        """Runs off the event loop."""
+    def prepare(self) -> tuple[Iterable[list[int]], SamplingParams]:
+        """Runs off the event loop. Many prompts are best tokenized on demand, as each is weighed before the next."""
 
     @abstractmethod
     def whole(self) -> Json:
@@ -71,47 +78,69 @@ class Answer(ABC):
 
     async def respond(self, exchange: Exchange) -> Response:
         self.admit(exchange.cleanup, exchange.key)
-        streams = self.service.llm.submit(await asyncio.to_thread(self.requests))
+        self.memory = exchange.memory
+        # In two parts, as the first may show that the request is a heavy one.
+        streams = self.service.llm.submit(await exchange.run(self._checked, *await exchange.run(self._weighed)))
         for stream in streams:
             exchange.cleanup.callback(stream.abort)
         exchange.cleanup.callback(self._write_note, exchange)
 
-        results = self._follow(0, streams[0]) if len(streams) == 1 else self._merge(streams, exchange)
+        results = self._follow(0, streams[0], exchange) if len(streams) == 1 else self._merge(streams, exchange)
         if self._request.stream:
             # Until the first result, a failure such as a bad grammar can still get its own status.
-            events = self._stream(await anext(results), results)
+            events = self._stream(await anext(results), results, exchange)
+            exchange.last_events = self.last_events
             return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
         async for _ in results:
             pass
-        return Response(await asyncio.to_thread(lambda: to_json(self.whole())), media_type="application/json")
+        return await exchange.run(lambda: json_response(self.whole()))
 
     def chat_tokens(self, prompt: ChatPrompt, *, max_tokens: int | None, add_special_tokens: bool) -> list[int]:
         """For `prepare`. The conversation's images go to the engine with them."""
         service, body = self.service, self._request
-        prompt, self._images = service.engine.prompts.with_images(prompt, service.salt(body, self.key))
-        return service.tokens_of(prompt, body, max_tokens=max_tokens, add_special_tokens=add_special_tokens)
+        prompt, self._images = service.with_images(prompt, service.salt(body, self.key), self.memory)
+        return service.tokens_of(
+            prompt, body, self.memory, max_tokens=max_tokens, add_special_tokens=add_special_tokens
+        )
 
     def requests(self) -> list[Request]:
-        self.service.engine.require_generator()
-        token_ids, params = self.prepare()
-        shared = {"cache_salt": self.service.salt(self._request, self.key), "multi_modal_data": {"image": self._images}}
-        prompts = [{"prompt_token_ids": ids, **shared} for ids in token_ids]
-        return self.service.llm.prepare(prompts, params, stream=self._request.stream, adapters=self._adapter)
+        return self._checked(*self._weighed())
 
     def usage(self) -> Usage:
-        results = self.latest.values()
+        results = list(self.latest.values())  # the event loop may be adding to it
         return Usage(
             prompt=sum(len(result.prompt_token_ids) for result in results),
             cached=sum(result.num_cached_tokens for result in results),
             completion=sum(len(output.token_ids) for result in results for output in result.outputs),
         )
 
-    async def _follow(self, number: int, stream: ResultStream) -> AsyncIterator[int]:
+    def _weighed(self) -> tuple[list[list[int]], SamplingParams]:
+        self.service.engine.require_generator()
+        prompts, params = self.prepare()
+        token_ids = []
+        for ids in prompts:
+            weight = weights.of_generation(len(ids), params, self.service.engine.max_model_len)
+            self.memory.add(weight, "set a lower max_tokens, or ask for fewer prompts, samples or logprobs")
+            token_ids.append(ids)
+        return token_ids, params
+
+    def _checked(self, token_ids: list[list[int]], params: SamplingParams) -> list[Request]:
+        body = self._request
+        shared = {"cache_salt": self.service.salt(body, self.key), "multi_modal_data": {"image": self._images}}
+        prompts = [{"prompt_token_ids": ids, **shared} for ids in token_ids]
+        return self.service.llm.prepare(
+            prompts, params, stream=body.stream, adapters=self._adapter, owner=str(self.key), priority=body.priority
+        )
+
+    async def _follow(self, number: int, stream: ResultStream, exchange: Exchange) -> AsyncIterator[int]:
         """Yields the prompt's number whenever its latest result has changed."""
-        seen = None
+        progress = Progress(self.service.metrics, exchange.arrival_time)
         async for result in stream:
             self.latest[number] = result
-            seen = self.service.metrics.observe(result, seen)
+            if len(result.metrics.token_times) - progress.tokens > MAX_TOKENS_ON_LOOP:
+                await exchange.run(progress.observe, result)
+            else:
+                progress.observe(result)
             yield number
 
     async def _merge(self, streams: Sequence[ResultStream], exchange: Exchange) -> AsyncIterator[int]:
@@ -119,7 +148,7 @@ class Answer(ABC):
 
         async def forward(number: int, stream: ResultStream) -> None:
             try:
-                async for _ in self._follow(number, stream):
+                async for _ in self._follow(number, stream, exchange):
                     await arrivals.put(number)
                 await arrivals.put(None)
             except Exception as error:
@@ -133,14 +162,14 @@ class Answer(ABC):
                     raise arrival
                 yield arrival
 
-    async def _stream(self, first: int, results: AsyncIterator[int]) -> AsyncIterator[bytes]:
+    async def _stream(self, first: int, results: AsyncIterator[int], exchange: Exchange) -> AsyncIterator[bytes]:
         number: int | None = first
         failure = None
         written: list[bytes] = []  # events are numbered, so those before a failure must go out too
         try:
             while number is not None:
                 if self.is_slow(number):
-                    await asyncio.to_thread(written.extend, self.events(number))
+                    await exchange.run(written.extend, self.events(number))
                 else:
                     written.extend(self.events(number))
                 yield b"".join(written)
@@ -148,6 +177,7 @@ class Answer(ABC):
                 number = await anext(results, None)
         except Exception as error:
             failure = as_api_error(error)
+        exchange.last_events = None
         yield b"".join([*written, *self.last_events(failure)])
 
     def _write_note(self, exchange: Exchange) -> None:

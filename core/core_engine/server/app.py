@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from core_engine import __version__
 from core_engine.engine.async_llm import AsyncLLM
+from core_engine.server import weights
 from core_engine.server.adapters import add_adapter_routes
 from core_engine.server.apis.chat_completions import ChatAnswer, chat_request
 from core_engine.server.apis.completions import CompletionAnswer
@@ -21,24 +22,26 @@ from core_engine.server.apis.protocol import ChatRequest, CompletionRequest, Det
 from core_engine.server.apis.responses.answer import ResponsesAnswer
 from core_engine.server.apis.responses.request import ResponsesRequest
 from core_engine.server.apis.responses.store import ResponseStore
-from core_engine.server.errors import as_api_error
-from core_engine.server.gate import Gate, StrictJsonRoute
+from core_engine.server.bodies import JsonRoute, json_response
+from core_engine.server.errors import ApiError, as_api_error, shutting_down
+from core_engine.server.gate import Gate
 from core_engine.server.service import Service
-from core_engine.server.settings import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, ServerSettings
+from core_engine.server.settings import LONG_TEXT_TOKENS, MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, ServerSettings
 
 
 def build_app(llm: AsyncLLM, settings: ServerSettings) -> FastAPI:
     servers = [{"url": settings.root_path}] if settings.root_path else None
-    app = FastAPI(title="core-engine", version=__version__, docs_url=None, redoc_url=None, servers=servers)
-    app.router.route_class = StrictJsonRoute
+    app = FastAPI(title="core-engine", version=__version__, openapi_url=None, servers=servers)
+    service = Service(llm, settings)
+    app.state.traffic = traffic = service.traffic
+    app.router.route_class = JsonRoute
     for kind in (HTTPException, RequestValidationError):  # the gate answers for every other error
         app.add_exception_handler(kind, _handle_error)
     body_bytes = MAX_BODY_BYTES_WITH_IMAGES if llm.engine.model.spec.vision else MAX_BODY_BYTES
-    app.add_middleware(Gate, settings=settings, error_response=_error_response, max_body_bytes=body_bytes)
+    app.add_middleware(Gate, settings, traffic, _error_response, body_bytes)
     if settings.allowed_origins:
         app.add_middleware(CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods="*", allow_headers="*")
 
-    service = Service(llm, settings)
     _add_openai_routes(app, service)
     _add_responses_routes(app, service)
     _add_messages_routes(app, service)
@@ -113,10 +116,12 @@ def _add_messages_routes(app: FastAPI, service: Service) -> None:
         return await MessagesAnswer(service, body).respond(request.scope["exchange"])
 
     @app.post("/v1/messages/count_tokens")
-    def count_tokens(body: CountTokensRequest, request: Request) -> dict[str, int]:
+    def count_tokens(body: CountTokensRequest, request: Request) -> Response:
         service.check(body)
-        prompt = service.counted_chat(body.chat_request(), body, request.scope["exchange"].key)
-        return {"input_tokens": len(service.encode(prompt, add_special_tokens=False, must_fit=False))}
+        exchange = request.scope["exchange"]
+        prompt = service.counted_chat(body.chat_request(), body, exchange)
+        tokens = service.encode(prompt, exchange.memory, add_special_tokens=False, must_fit=False)
+        return json_response({"input_tokens": len(tokens)})
 
 
 def _add_pooling_route(app: FastAPI, service: Service, path: str) -> None:
@@ -128,25 +133,29 @@ def _add_pooling_route(app: FastAPI, service: Service, path: str) -> None:
 
 
 def _add_tokenizer_routes(app: FastAPI, service: Service) -> None:
-    """These are not coroutines, so FastAPI runs them off the event loop."""
+    """These are not coroutines, so they run off the event loop."""
     engine = service.engine
 
     @app.post("/tokenize")
     def tokenize(body: TokenizeRequest, request: Request) -> Response:
         service.check(body)
-        key = request.scope["exchange"].key
-        prompt = service.counted_chat(chat_request(body), body, key) if body.prompt is None else body.prompt
+        exchange = request.scope["exchange"]
+        prompt = service.counted_chat(chat_request(body), body, exchange) if body.prompt is None else body.prompt
         add_special_tokens = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
-        tokens = service.encode(prompt, add_special_tokens=add_special_tokens, must_fit=False)
+        tokens = service.encode(prompt, exchange.memory, add_special_tokens=add_special_tokens, must_fit=False)
+        exchange.memory.add(len(tokens) * weights.SPELT_TOKEN * body.return_token_strs, "shorten the text")
         spellings = engine.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
-        return JSONResponse(
+        return json_response(
             {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens, "token_strs": spellings}
         )
 
     @app.post("/detokenize")
-    def detokenize(body: DetokenizeRequest) -> dict[str, str]:
+    def detokenize(body: DetokenizeRequest, request: Request) -> Response:
         service.check(body)
-        return {"prompt": service.vocabulary.decode(body.tokens)}
+        if len(body.tokens) > (limit := max(engine.max_model_len, LONG_TEXT_TOKENS)):
+            raise ApiError(400, f"there are {len(body.tokens)} tokens, and the limit is {limit}; send fewer at a time")
+        request.scope["exchange"].memory.add(len(body.tokens) * weights.SPELT_TOKEN, "send fewer tokens")
+        return json_response({"prompt": service.vocabulary.decode(body.tokens)})
 
     @app.get("/tokenizer_info")
     def tokenizer_info() -> dict[str, Any]:
@@ -165,10 +174,22 @@ def _add_operator_routes(app: FastAPI, service: Service) -> None:
             raise HTTPException(503, "the engine has stopped")
         return Response()
 
+    @app.get("/ready")
+    async def ready() -> Response:
+        if service.traffic.is_draining:
+            raise shutting_down()
+        if not service.engine.is_ready:
+            raise HTTPException(503, "no replica is ready")
+        return Response()
+
+    @app.get("/openapi.json", include_in_schema=False)
+    def schema() -> Response:
+        return json_response(app.openapi())
+
     @app.get("/version")
     async def server_version() -> dict[str, str]:
         return {"version": app.version}
 
     @app.get("/metrics")
-    async def metrics() -> Response:
+    def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)

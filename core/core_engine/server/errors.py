@@ -1,10 +1,11 @@
 """Every failure, in OpenAI's error shape."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from core_engine.contracts.errors import EngineError, NotFiniteError, RequestError
@@ -12,6 +13,7 @@ from core_engine.contracts.errors import EngineError, NotFiniteError, RequestErr
 logger = logging.getLogger(__name__)
 
 MAX_MESSAGE_CHARACTERS = 2000
+MAX_LISTED_PROBLEMS = 1000
 
 
 class ApiError(Exception):
@@ -42,10 +44,11 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(500, str(error), code="not_finite")
         case RequestError():
             return ApiError(400, str(error))
-        case EngineError():
-            return ApiError(503, str(error))
+        case EngineError():  # a worker's stack follows the first line, and the engine has logged it
+            cause, has_more, _ = str(error).partition("\n")
+            return ApiError(503, cause + "; the server's log has the details" * bool(has_more))
         case RequestValidationError():
-            return _invalid_body(error)
+            return _described([{**problem, "loc": problem["loc"][1:]} for problem in error.errors()])
         case HTTPException(status_code=404):
             routes = "/v1/chat/completions, /v1/completions, /v1/responses and /v1/messages"
             pooling = "/v1/embeddings, /v1/rerank, /score and /classify"
@@ -56,14 +59,18 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(500, "an internal error; the server's log has the details")
 
 
-def _invalid_body(error: RequestValidationError) -> ApiError:
-    if isinstance(error.body, bytes):
-        return ApiError(400, "send the body as JSON, with the header 'Content-Type: application/json'")
-    return invalid_fields([{**problem, "loc": problem["loc"][1:]} for problem in error.errors()[:5]])
+def shutting_down() -> ApiError:
+    headers = {"Retry-After": "1", "Connection": "close"}
+    return ApiError(503, "the server is shutting down; send the request again", code="shutting_down", headers=headers)
 
 
-def invalid_fields(problems: Sequence[Mapping[str, Any]]) -> ApiError:
-    """From pydantic's complaints."""
+def invalid_fields(error: ValidationError) -> ApiError:
+    if error.error_count() > MAX_LISTED_PROBLEMS:  # pydantic describes all of them or none
+        return ApiError(400, f"the body has {error.error_count()} invalid fields; /openapi.json has the right ones")
+    return _described(error.errors()[:5])
+
+
+def _described(problems: list[Any]) -> ApiError:
     places = [[str(part) for part in problem["loc"]] for problem in problems]
     lines = [
         f"{'.'.join(place) or 'body'}: {problem['msg'].removeprefix('Value error, ')}"

@@ -131,6 +131,7 @@ class QueuedRequest(ModelRequest):
     cache_salt: Annotated[str, Field(max_length=1024)] | None = None
     request_id: Annotated[str, Field(pattern=r"^[!-~]{1,128}$")] | None = None
     user: str | None = None
+    priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
 
     @property
     def samples(self) -> int:

@@ -110,9 +110,9 @@ UNSUPPORTED_IN_FUNCTIONS: Mapping[str, Unsupported] = {"input_schema": Unsupport
 
 HARMLESS = frozenset(
     [
-        # Bookkeeping, scheduling, caching and transport.
+        # Bookkeeping, caching and transport.
         *("metadata", "prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-        *("safety_identifier", "service_tier", "store", "priority", "session_id", "stream_interval"),
+        *("safety_identifier", "service_tier", "store", "session_id", "stream_interval"),
         *("guided_decoding_backend", "backend_sampling", "cache_prompt", "id_slot", "n_cache_reuse"),
         *("return_progress", "sse_ping_interval", "timings_per_token", "verbose", "spaces_between_special_tokens"),
         *("speculative.n_max", "speculative.n_min", "speculative.p_min", "speculative.type"),

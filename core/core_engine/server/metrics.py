@@ -1,21 +1,24 @@
 """Prometheus metrics, under the names that vLLM's dashboards read."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from core_engine.engine.outputs import EngineStats, RequestOutput
+from core_engine.engine.outputs import EngineStats, ReplicaState, RequestOutput
+from core_engine.server.budget import Budget
 
 SECONDS = tuple(float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 2.5, 5, 7.5))
 TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
 
 
 class Metrics(Collector):
-    def __init__(self, model_name: str, stats: Callable[[], EngineStats]) -> None:
+    def __init__(self, model_name: str, stats: Callable[[], EngineStats], budget: Budget) -> None:
         self._model_name = model_name
-        self._stats = stats
+        self._stats, self._budget = stats, budget
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -24,11 +27,12 @@ class Metrics(Collector):
             family = Histogram(f"vllm:{name}", meaning, ["model_name"], buckets=buckets, registry=self.registry)
             return family.labels(model_name)
 
-        self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.", SECONDS)
-        self._between_tokens = histogram("inter_token_latency_seconds", "From one token to the next.", SECONDS)
-        self._latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.", SECONDS)
-        self._prompt_tokens = histogram("request_prompt_tokens", "Tokens in a prompt.", TOKENS)
-        self._generation_tokens = histogram("request_generation_tokens", "Tokens generated for a prompt.", TOKENS)
+        self.queue_time = histogram("request_queue_time_seconds", "From arrival to the first step.", SECONDS)
+        self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.", SECONDS)
+        self.between_tokens = histogram("inter_token_latency_seconds", "From one token to the next.", SECONDS)
+        self.latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.", SECONDS)
+        self.prompt_tokens = histogram("request_prompt_tokens", "Tokens in a prompt.", TOKENS)
+        self.generation_tokens = histogram("request_generation_tokens", "Tokens generated for a prompt.", TOKENS)
         labels = ["model_name", "finished_reason"]
         self._finished = Counter("vllm:request_success", "Answers finished.", labels, registry=self.registry)
 
@@ -40,6 +44,7 @@ class Metrics(Collector):
             (gauge, "num_requests_running", "Requests being computed.", stats.running),
             (gauge, "num_requests_waiting", "Requests waiting for room.", stats.waiting),
             (gauge, "kv_cache_usage_perc", "Share of the cache in use, 0 to 1.", usage),
+            (gauge, "request_memory_bytes", "Memory reserved for requests.", self._budget.used),
             (counter, "prompt_tokens", "Prompt tokens processed.", stats.prompt_tokens),
             (counter, "generation_tokens", "Tokens generated.", stats.generation_tokens),
             (counter, "prefix_cache_queries", "Tokens looked up in the prefix cache.", stats.prefix_cache_queries),
@@ -50,22 +55,43 @@ class Metrics(Collector):
             family = kind(f"vllm:{name}", meaning, labels=["model_name"])
             family.add_metric([self._model_name], value)
             yield family
+        yield from self._replicas(stats)
 
-    def observe(self, result: RequestOutput, seen: tuple[int, float] | None) -> tuple[int, float] | None:
-        """Records a request's progress. `seen` is what the last call for it returned: its length, and when."""
-        times = result.metrics
-        if times.first_token_time is not None and times.last_token_time is not None:
-            if seen is None:
-                self._first_token.observe(times.first_token_time - times.arrival_time)
-                seen = 1, times.first_token_time
-            length = max((len(output.token_ids) for output in result.outputs), default=0)
-            for _ in range(length - seen[0]):  # tokens that are delivered together count at their mean
-                self._between_tokens.observe((times.last_token_time - seen[1]) / (length - seen[0]))
-            seen = max(length, seen[0]), times.last_token_time
+    def count_finished(self, reason: str | None) -> None:
+        self._finished.labels(self._model_name, reason).inc()
+
+    def _replicas(self, stats: EngineStats) -> Iterator[Metric]:
+        labels = ["model_name", "replica"]
+        states = GaugeMetricFamily("vllm:replica_state", "1 for the state that it is in.", labels=[*labels, "state"])
+        restarts = CounterMetricFamily("vllm:replica_restarts", "Times that a replica has come back.", labels=labels)
+        for number, replica in enumerate(stats.replicas):
+            restarts.add_metric([self._model_name, str(number)], replica.restarts)
+            for state in get_args(ReplicaState):
+                states.add_metric([self._model_name, str(number), state], state == replica.state)
+        yield from (states, restarts)
+
+
+class Progress:
+    """Records one prompt's results. The times are the engine's, so they do not depend on how the client reads."""
+
+    def __init__(self, metrics: Metrics, arrival_time: float) -> None:
+        """It arrived with its headers, before it was read and tokenized."""
+        self.tokens = 0
+        self._metrics, self._arrival_time = metrics, arrival_time
+        self._has_begun = False
+
+    def observe(self, result: RequestOutput) -> None:
+        metrics, times = self._metrics, result.metrics
+        if not self._has_begun and times.first_scheduled_time is not None and times.first_token_time is not None:
+            self._has_begun = True
+            metrics.queue_time.observe(times.first_scheduled_time - self._arrival_time)
+            metrics.first_token.observe(times.first_token_time - self._arrival_time)
+        for earlier, later in pairwise(times.token_times[max(self.tokens - 1, 0) :]):
+            metrics.between_tokens.observe(later - earlier)
+        self.tokens = max(self.tokens, len(times.token_times))
         if result.finished:
-            self._latency.observe((times.last_token_time or times.arrival_time) - times.arrival_time)
-            self._prompt_tokens.observe(len(result.prompt_token_ids))
-            self._generation_tokens.observe(sum(len(output.token_ids) for output in result.outputs))
+            metrics.latency.observe((times.last_token_time or self._arrival_time) - self._arrival_time)
+            metrics.prompt_tokens.observe(len(result.prompt_token_ids))
+            metrics.generation_tokens.observe(sum(len(output.token_ids) for output in result.outputs))
             for output in result.outputs:
-                self._finished.labels(self._model_name, output.finish_reason).inc()
-        return seen
+                metrics.count_finished(output.finish_reason)

@@ -3,8 +3,10 @@
 import logging
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from core_engine.chat.request import ChatRequest
@@ -15,11 +17,14 @@ from core_engine.contracts.errors import RequestError
 from core_engine.engine.adapters import Adapter
 from core_engine.engine.async_llm import AsyncLLM
 from core_engine.engine.prompts import MAX_CHARACTERS_PER_TOKEN, text_of
+from core_engine.server import long_text, weights
 from core_engine.server.adapters import ServedAdapters
+from core_engine.server.budget import Reservation
 from core_engine.server.errors import ApiError
 from core_engine.server.fields import GenerationRequest, ModelRequest, QueuedRequest, SamplingFields
 from core_engine.server.metrics import Metrics
 from core_engine.server.settings import LONG_TEXT_CHARACTERS, MAX_SEQUENCES, ServerSettings
+from core_engine.server.traffic import Exchange, Traffic
 from core_engine.server.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -37,7 +42,8 @@ class Service:
         self.name = settings.model_names[0]
         self.adapters = ServedAdapters(llm.engine.adapters, settings)
         self.created = int(time.time())
-        self.metrics = Metrics(self.name, self.engine.stats)
+        self.traffic = Traffic(settings)
+        self.metrics = Metrics(self.name, self.engine.stats, self.traffic.budget)
         self.vocabulary = Vocabulary(self.engine.tokenizer)
         self._pending: dict[tuple[int, str], int] = {}
         self._unknown_fields: set[str] = set()
@@ -68,7 +74,7 @@ class Service:
         if (key, request_id) in self._pending:
             raise ApiError(400, f"the request id {request_id!r} is in use; choose another", param="request_id")
         limit = self.settings.max_pending_requests
-        if self._pending and sum(self._pending.values()) + num_prompts > limit:
+        if limit and self._pending and sum(self._pending.values()) + num_prompts > limit:
             message = f"the queue is full: the server holds at most {limit} prompts; try again shortly"
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
         self._pending[key, request_id] = num_prompts
@@ -93,23 +99,46 @@ class Service:
         """A cache hit would tell one key what another had sent."""
         return f"{key}:{getattr(body, 'cache_salt', None) or ''}"
 
-    def counted_chat(self, request: ChatRequest, body: ModelRequest, key: int) -> ChatPrompt:
-        """For `encode`, with its images' tokens."""
-        return self.engine.prompts.with_images(self.chat.render(request), self.salt(body, key))[0]
+    def with_images(self, prompt: ChatPrompt, salt: str, memory: Reservation) -> tuple[ChatPrompt, Sequence[Any]]:
+        """As `Prompts.with_images`. They are decoded one at a time, and kept as the files that they came as."""
+        if not prompt.images:
+            return prompt, []
+        pictures = self.engine.prompts.images.within_limits(prompt.images)
+        weight = max(picture.width * picture.height for picture in pictures) * weights.DECODED_PIXEL
+        with memory.meanwhile(weight, "scale the images down"):
+            return self.engine.prompts.with_images(replace(prompt, images=tuple(pictures)), salt)
 
-    def encode(self, prompt: str | ChatPrompt, *, add_special_tokens: bool, must_fit: bool) -> list[int]:
-        """Slow for long text, and takes far more memory than the text: call it off the event loop."""
-        tokens, text = self.engine.max_model_len, text_of(prompt)
+    def counted_chat(self, request: ChatRequest, body: ModelRequest, exchange: Exchange) -> ChatPrompt:
+        """For `encode`, with its images' tokens."""
+        return self.with_images(self.chat.render(request), self.salt(body, exchange.key), exchange.memory)[0]
+
+    def encode(
+        self, prompt: str | ChatPrompt, memory: Reservation, *, add_special_tokens: bool, must_fit: bool
+    ) -> list[int]:
+        """Slow for long text: call it off the event loop."""
+        tokens, text, prompts = self.engine.max_model_len, text_of(prompt), self.engine.prompts
         limit = max(tokens * MAX_CHARACTERS_PER_TOKEN, 0 if must_fit else LONG_TEXT_CHARACTERS)
         if len(text) > limit:
             message = f"{_context_of(tokens)} {len(text)} characters, and at most {limit} are read; shorten it"
             raise ApiError(400, message, code="context_length_exceeded")
-        return self.engine.prompts.encode(prompt, add_special_tokens=add_special_tokens)
+
+        def weighed(piece: str | ChatPrompt, add_special_tokens: bool = False) -> list[int]:
+            with memory.meanwhile(weights.of_tokenizing(text_of(piece)), "shorten the text"):
+                ids = prompts.encode(piece, add_special_tokens=add_special_tokens)
+            memory.add(len(ids) * weights.PROMPT_TOKEN, "shorten the text")
+            return ids
+
+        if not isinstance(prompt, str) or len(prompt) <= 2 * long_text.PIECE_CHARACTERS:
+            return weighed(prompt, add_special_tokens)
+        pieces = long_text.pieces(prompt, partial(prompts.encode, add_special_tokens=False))
+        ids = [id for piece in pieces for id in weighed(piece)]
+        return prompts.with_special_tokens(ids) if add_special_tokens else ids
 
     def tokens_of(
         self,
         prompt: str | ChatPrompt | list[int],
         body: GenerationRequest,
+        memory: Reservation,
         *,
         max_tokens: int | None,
         add_special_tokens: bool,
@@ -117,7 +146,8 @@ class Service:
         """A prompt's token ids, if the answer fits after them."""
         limit, keep = self.engine.max_model_len, body.truncate_prompt_tokens
         if not isinstance(prompt, list):
-            prompt = self.encode(prompt, add_special_tokens=add_special_tokens, must_fit=keep is None) if prompt else []
+            encode = partial(self.encode, add_special_tokens=add_special_tokens, must_fit=keep is None)
+            prompt = encode(prompt, memory) if prompt else []
         length = len(prompt) if keep is None else min(len(prompt), max(keep, 0))  # -1 keeps what fits
         if length + (1 if max_tokens is None else max_tokens) > limit:
             sizes = f"{_context_of(limit)} {length} and the answer may have {max_tokens or 1}"

@@ -10,6 +10,9 @@ from core_engine.chat.request import ChatSettings
 MAX_BODY_BYTES = 16 * 2**20
 MAX_BODY_BYTES_WITH_IMAGES = 64 * 2**20
 """For a model that takes them. A conversation brings all its photos again in every turn."""
+MAX_JSON_VALUES = 2**21
+MAX_JSON_PARTS = 2**18
+"""Arrays, objects and keys in a body."""
 MAX_PROMPTS = 2048
 MAX_SAMPLES = 128
 MAX_SEQUENCES = 4096
@@ -19,11 +22,12 @@ MAX_TOOLS = 512
 MAX_STOPS = 256
 MAX_STOP_CHARACTERS = 1024
 MAX_LOGPROBS = 20
-MAX_REPEATED_LOGPROBS = 2_000_000
 MAX_BIASES = 4096
 MAX_UNKNOWN_FIELDS = 64
 LONG_TEXT_CHARACTERS = 2**20
 """Text that need not fit the model may be this long however short the model is."""
+LONG_TEXT_TOKENS = 2**18
+"""The same for ids to detokenize."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +45,10 @@ class ServerSettings:
     """Adapters' paths, by the names that requests use."""
     lora_folder: Path | None = None
     """Where adapters may be loaded from while serving, with its links resolved."""
-    max_pending_requests: int = 4096
+    request_memory_bytes: int = 2 * 2**30
+    max_pending_requests: int | None = None
+    max_connections: int = 4096
+    client_timeout: float = 30
     response_store_bytes: int = 256 * 2**20
     root_path: str = ""
     """A prefix, such as "/llm", that a request's path may have."""

@@ -155,7 +155,7 @@ class LineReader:
             else:
                 requests = CompletionAnswer(self._service, CompletionRequest.model_validate(body)).requests()
         except ValidationError as error:
-            raise RequestError(str(invalid_fields(error.errors()[:5])).removeprefix("body: ")) from None
+            raise RequestError(str(invalid_fields(error)).removeprefix("body: ")) from None
         except ApiError as error:
             raise RequestError(str(error)) from None
         if len(requests) > 1:

@@ -44,7 +44,7 @@ class BatchLine:
                 self._answer.admit(cleanup)
             self.requests = self._answer.requests()
         except ValidationError as error:
-            self._fail(invalid_fields(error.errors()[:5]))
+            self._fail(invalid_fields(error))
         except (EngineError, ApiError) as error:
             self._fail(error)
 

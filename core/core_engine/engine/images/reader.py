@@ -46,7 +46,7 @@ class ImageReader:
         if all(isinstance(one, ReadImage) for one in given):  # a conversation's, read to count its tokens
             return list(given)
         images, tokens = [], 0
-        for number, picture in enumerate(self._within_limits(given), 1):
+        for number, picture in enumerate(self.within_limits(given), 1):
             with _naming(number):
                 key = hashlib.sha256(picture.digest + ascii(salt).encode()).digest()
                 processed = self._processed(picture, key)
@@ -93,7 +93,7 @@ class ImageReader:
             placed.append(PlacedImage(key=image.key, places=own, inputs=inputs, positions=positions, rope_shift=shift))
         return tuple(placed)
 
-    def _within_limits(self, given: Sequence[Any]) -> list[Picture]:
+    def within_limits(self, given: Sequence[Any]) -> list[Picture]:
         """Only headers are read."""
         if len(given) > self._args.max_images:
             raise RequestError(
@@ -103,7 +103,7 @@ class ImageReader:
         pictures, limit = [], self._args.max_image_pixels
         for number, one in enumerate(given, 1):
             with _naming(number):
-                pictures.append(picture := Picture(one))
+                pictures.append(picture := one if isinstance(one, Picture) else Picture(one))
                 if picture.width * picture.height > limit:
                     raise RequestError(
                         f"it has {picture.width} x {picture.height} pixels, and the limit is {limit:,}; "

@@ -8,14 +8,12 @@ from typing import ClassVar
 from pydantic_core import to_json
 
 from core_engine.engine.outputs import CompletionOutput, RequestOutput
-from core_engine.server.answer import Answer, Json
+from core_engine.server.answer import MAX_TOKENS_ON_LOOP, Answer, Json
 from core_engine.server.apis.protocol import ChoicesRequest
+from core_engine.server.bodies import long_json
 from core_engine.server.errors import ApiError
 from core_engine.server.service import Service
 from core_engine.server.vocabulary import Position, prompt_logprobs
-
-MAX_LOGPROBS_ON_LOOP = 256
-"""A chunk with logprobs for more tokens than this is written off the event loop."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,31 +58,33 @@ class ChoicesAnswer(Answer):
         common, options, is_first = self._head(), self._body.stream_options, not self._sent
         if options.include_usage:
             common["usage"] = self._usage() if options.continuous_usage_stats else None
+        write = long_json if self.is_slow(number) else to_json
         for choice in self._new_choices(number):
-            yield _event({**common, "choices": [choice], **(self._beside_choices() if is_first else {})})
+            yield _event(write({**common, "choices": [choice], **(self._beside_choices() if is_first else {})}))
             is_first = False
 
     def last_events(self, error: ApiError | None) -> Iterator[bytes]:
         if error:
-            yield _event(error.body())
+            yield _event(to_json(error.body()))
         elif self._body.stream_options.include_usage:
-            yield _event({**self._head(), "choices": [], "usage": self._usage()})
+            yield _event(to_json({**self._head(), "choices": [], "usage": self._usage()}))
         yield b"data: [DONE]\n\n"
 
     def is_slow(self, number: int) -> bool:
         if self.is_slow_to_finish and any(output.finish_reason for output in self.latest[number].outputs):
             return True
-        return self._unsent_logprobs(number) > MAX_LOGPROBS_ON_LOOP
+        return self._unsent_tokens(number) > MAX_TOKENS_ON_LOOP
 
-    def _unsent_logprobs(self, number: int) -> int:
-        result, count = self.latest[number], 0
+    def _unsent_tokens(self, number: int) -> int:
+        """With their logprobs, and with whatever else each choice's event goes through."""
+        body, result, count = self._body, self.latest[number], 0
         for output in result.outputs:
-            index = number * self._body.n + output.index
-            if index not in self._sent:
-                count += len(result.prompt_logprobs or ()) + len(output.logprobs or ())
-            elif (sent := self._sent[index]) and output.logprobs:
-                count += len(output.logprobs) - sent[1]
-        return count
+            index = number * body.n + output.index
+            if index not in self._sent and (body.echo or body.return_token_ids or result.prompt_logprobs):
+                count += len(result.prompt_token_ids) * _entries(result.prompt_logprobs)
+            if sent := self._sent.get(index, (0, 0)):
+                count += (len(output.token_ids) - sent[1]) * _entries(output.logprobs)
+        return count + len(self.latest) * body.stream_options.continuous_usage_stats
 
     def _head(self) -> Json:
         kind = self.chunk_object if self._body.stream else self.whole_object
@@ -135,5 +135,9 @@ class ChoicesAnswer(Answer):
         }
 
 
-def _event(data: Json) -> bytes:
-    return b"data: " + to_json(data) + b"\n\n"
+def _entries(positions: Sequence[Position | None] | None) -> int:
+    return 1 + len(positions[-1] or ()) if positions else 1
+
+
+def _event(data: bytes) -> bytes:
+    return b"data: %s\n\n" % data

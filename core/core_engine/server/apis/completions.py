@@ -1,17 +1,17 @@
 """/v1/completions"""
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import cast
 
 from core_engine.config.sampling import SamplingParams
-from core_engine.contracts.errors import RequestError
 from core_engine.server.answer import Json
 from core_engine.server.apis.choices import ChoicesAnswer, Piece
 from core_engine.server.apis.protocol import CompletionRequest, requested_structure
 from core_engine.server.offsets import Offsets, offsets_in_decoded, offsets_in_source
 from core_engine.server.service import Service
-from core_engine.server.settings import MAX_REPEATED_LOGPROBS
 from core_engine.server.vocabulary import Position
 
 USUAL_MAX_TOKENS = 16
@@ -53,7 +53,7 @@ class CompletionAnswer(ChoicesAnswer):
         self.body = body
         super().__init__(service, body, len(self._prompts))
 
-    def prepare(self) -> tuple[list[list[int]], SamplingParams]:
+    def prepare(self) -> tuple[Iterable[list[int]], SamplingParams]:
         body = self.body
         prompt_logprobs, max_tokens = body.prompt_logprobs, body.token_limit
         is_unlimited = -1 in (body.n_predict, body.num_predict)
@@ -70,19 +70,8 @@ class CompletionAnswer(ChoicesAnswer):
             structured_outputs=requested_structure(body),
         )
         self._skips_special = params.skip_special_tokens
-        prompts = [
-            self.service.tokens_of(prompt, body, max_tokens=max_tokens, add_special_tokens=body.add_special_tokens)
-            for prompt in self._prompts
-        ]
-        if prompt_logprobs is not None:
-            # They are computed once but written for every sample, so a small request could fill the memory.
-            repeated = (body.n - 1) * sum(map(len, prompts)) * (prompt_logprobs + 1)
-            if repeated > MAX_REPEATED_LOGPROBS:
-                raise RequestError(
-                    f"the samples would repeat {repeated} prompt logprobs, and the limit is {MAX_REPEATED_LOGPROBS}; "
-                    "score the prompt in a request with n=1"
-                )
-        return prompts, params
+        tokens_of = partial(self.service.tokens_of, max_tokens=max_tokens, add_special_tokens=body.add_special_tokens)
+        return (tokens_of(prompt, body, self.memory) for prompt in self._prompts), params
 
     def choice(self, piece: Piece) -> Json:
         echo = self._prompt_text(piece) if self.body.echo and piece.first else ""

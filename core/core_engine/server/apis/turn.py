@@ -11,7 +11,7 @@ from core_engine.chat.events import End, Event
 from core_engine.chat.request import ChatRequest
 from core_engine.config.sampling import SamplingParams, StructuredOutputs
 from core_engine.contracts.errors import EngineError
-from core_engine.server.answer import Answer, Json
+from core_engine.server.answer import MAX_TOKENS_ON_LOOP, Answer, Json
 from core_engine.server.apis.protocol import refuse_misplaced
 from core_engine.server.errors import ApiError
 from core_engine.server.fields import Body, GenerationRequest, JsonObject
@@ -115,6 +115,7 @@ class TurnAnswer(Answer):
     """An unstreamed answer is what the same events would have built."""
 
     _has_begun = False
+    _tokens_read = 0
 
     @abstractmethod
     def begin(self) -> Iterator[Json]: ...
@@ -154,7 +155,10 @@ class TurnAnswer(Answer):
         return map(self.encode, self._news())
 
     def is_slow(self, number: int) -> bool:
-        return self.latest[0].finished
+        """The first and the last events may repeat much of the request."""
+        result = self.latest[0]
+        unread = len(result.outputs[0].token_ids) - self._tokens_read
+        return not self._has_begun or result.finished or unread > MAX_TOKENS_ON_LOOP
 
     def last_events(self, error: ApiError | None) -> Iterator[bytes]:
         return map(self.encode, self.fail(error) if error else ())
@@ -169,6 +173,7 @@ class TurnAnswer(Answer):
         result = self.latest[0]
         if result.outputs[0].finish_reason and not result.finished:
             return
+        self._tokens_read = len(result.outputs[0].token_ids)
         for event in self._parser.feed(result.outputs[0]):
             if isinstance(event, End) and event.reason == "abort":
                 raise EngineError("the request was aborted")

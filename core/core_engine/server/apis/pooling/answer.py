@@ -11,13 +11,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 from fastapi import Response
-from pydantic_core import to_json
 
 from core_engine.config.pooling import PoolingParams
 from core_engine.contracts.errors import RequestError
 from core_engine.engine.outputs import RequestOutput
 from core_engine.engine.pooling.calls import Call, PoolingCalls
 from core_engine.engine.request import Request
+from core_engine.server import weights
 from core_engine.server.answer import Json
 from core_engine.server.apis.pooling.request import (
     EmbeddingRequest,
@@ -26,9 +26,14 @@ from core_engine.server.apis.pooling.request import (
     RerankRequest,
     ScoreRequest,
 )
-from core_engine.server.gate import Exchange
+from core_engine.server.bodies import json_response
+from core_engine.server.budget import Reservation
+from core_engine.server.metrics import Progress
 from core_engine.server.service import Service
 from core_engine.server.settings import LONG_TEXT_CHARACTERS, MAX_BODY_BYTES
+from core_engine.server.traffic import Exchange
+
+_REMEDY = "send fewer or shorter inputs"
 
 
 class PoolingAnswer(ABC):
@@ -40,6 +45,7 @@ class PoolingAnswer(ABC):
         self.service = service
         self.id, self.key, self.created = "", 0, int(time.time())
         self.latest: dict[int, RequestOutput] = {}
+        self.memory = Reservation()
         self._request, self._num_inputs = body, num_inputs
 
     @abstractmethod
@@ -54,18 +60,23 @@ class PoolingAnswer(ABC):
 
     async def respond(self, exchange: Exchange) -> Response:
         self.admit(exchange.cleanup, exchange.key)
-        streams = self.service.llm.submit(await asyncio.to_thread(self.requests))
+        self.memory = exchange.memory
+        streams = self.service.llm.submit(await exchange.run(self.requests))
         for stream in streams:
             exchange.cleanup.callback(stream.abort)
         for number, stream in enumerate(streams):
             self.latest[number] = await anext(stream)
-            self.service.metrics.observe(self.latest[number], None)
+            Progress(self.service.metrics, exchange.arrival_time).observe(self.latest[number])
+            await asyncio.sleep(0)  # thousands may have ended behind one that was slow
         exchange.note = f" {self.id} prompt_tokens={self._tokens()}"
-        return Response(await asyncio.to_thread(lambda: to_json(self.whole())), media_type="application/json")
+        return await exchange.run(lambda: json_response(self.whole()))
 
     def requests(self) -> list[Request]:
         given = self._request.model_dump(include={field.name for field in fields(PoolingParams)})
-        self._call = self.call(PoolingParams(**given))
+        with ExitStack() as self._tokenizing:
+            self._call = self.call(PoolingParams(**given))
+        tokens = sum(len(request.prompt_token_ids) for request in self._call.requests)
+        self.memory.add(tokens * weights.PROMPT_TOKEN, _REMEDY)
         return self._call.requests
 
     def whole(self) -> Json:
@@ -75,6 +86,9 @@ class PoolingAnswer(ABC):
         head = {"id": self.id, "object": "list", "created": self.created, "model": self.service.name}
         return head | content | {"usage": usage}
 
+    def calls(self, method: str) -> PoolingCalls:
+        return PoolingCalls(self.service.engine, method, owner=str(self.key), priority=self._request.priority)
+
     def prompts(self, inputs: list[Any], repeats: int = 1) -> list[Json]:
         """Each is tokenized `repeats` times, and with truncation nothing else bounds that work."""
         lengths = [len(one) for one in inputs if isinstance(one, str)]
@@ -82,13 +96,20 @@ class PoolingAnswer(ABC):
             raise RequestError(f"a text has {longest} characters, and the limit is {LONG_TEXT_CHARACTERS}; shorten it")
         if sum(lengths) * repeats > MAX_BODY_BYTES:
             raise RequestError(f"the pairs have over {MAX_BODY_BYTES} characters; shorten the query, or send fewer")
+        pooler = self.service.engine.model.pooler
+        assert pooler
+        self.memory.add(len(inputs) * (weights.SEQUENCE + pooler.width * weights.POOLED_NUMBER), _REMEDY)
+        # Texts are tokenized one at a time, and until then their tokens can only be guessed.
+        guessed = sum(min(length // 3, self.service.engine.max_model_len) for length in lengths) * repeats
+        working = max((weights.of_tokenizing(one) for one in inputs if isinstance(one, str)), default=0)
+        self._tokenizing.enter_context(self.memory.meanwhile(working + guessed * weights.PROMPT_TOKEN, _REMEDY))
         salt = self.service.salt(self._request, self.key)
         return [{"prompt" if isinstance(one, str) else "prompt_token_ids": one, "cache_salt": salt} for one in inputs]
 
     def score(self, queries: list[str], documents: list[str], params: PoolingParams) -> Call[Any]:
         engine = self.service.engine
         is_paired = engine.model.pooler is not None and engine.model.pooler.task == "classify"
-        return PoolingCalls(engine, "score").score(
+        return self.calls("score").score(
             self.prompts(queries, len(documents) if is_paired and len(queries) == 1 else 1),
             self.prompts(documents),
             params,
@@ -107,7 +128,7 @@ class EmbeddingAnswer(PoolingAnswer):
         super().__init__(service, body, len(self._inputs))
 
     def call(self, params: PoolingParams) -> Call[Any]:
-        return PoolingCalls(self.service.engine, "embed").embed(self.prompts(self._inputs), params)
+        return self.calls("embed").embed(self.prompts(self._inputs), params)
 
     def content(self, outputs: list[Any]) -> Json:
         vectors = [output.embedding for output in outputs]
@@ -124,7 +145,7 @@ class ClassifyAnswer(PoolingAnswer):
         super().__init__(service, body, len(self._inputs))
 
     def call(self, params: PoolingParams) -> Call[Any]:
-        calls = PoolingCalls(self.service.engine, "classify")
+        calls = self.calls("classify")
         self._labels = calls.pooler.labels
         return calls.classify(self.prompts(self._inputs), params)
 

@@ -43,7 +43,7 @@ class PoolingRequest(QueuedRequest):
         "truncate": _CUT,
         "truncation_side": Unsupported("an input's end is what is cut off", ("right",)),
     }
-    harmless: ClassVar[frozenset[str]] = frozenset(("priority", "mm_processor_kwargs", "media_io_kwargs"))
+    harmless: ClassVar[frozenset[str]] = frozenset(("mm_processor_kwargs", "media_io_kwargs"))
 
     truncate_prompt_tokens: int | None = None
     use_activation: bool | None = Field(None, validation_alias=AliasChoices("use_activation", "activation"))

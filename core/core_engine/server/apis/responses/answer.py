@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from pydantic import TypeAdapter
 from pydantic_core import from_json, to_json
@@ -10,10 +11,12 @@ from pydantic_core import from_json, to_json
 from core_engine.chat.events import CallArguments, CallEnd, CallStart, End, Event, Reasoning, Text
 from core_engine.config.sampling import SamplingParams
 from core_engine.contracts.errors import RequestError
+from core_engine.server import weights
 from core_engine.server.answer import Json
 from core_engine.server.apis.responses.request import ItemReference, OutputItem, ResponsesRequest, qualified
 from core_engine.server.apis.responses.store import ResponseStore, Stored
 from core_engine.server.apis.turn import Transcript, TurnAnswer
+from core_engine.server.bodies import count_json
 from core_engine.server.errors import ApiError
 from core_engine.server.service import Service
 from core_engine.server.settings import MAX_MESSAGES
@@ -67,7 +70,7 @@ class ResponsesAnswer(TurnAnswer):
     def _conversation(self) -> Transcript:
         transcript, outputs = Transcript(), {}
         if (previous := self.body.previous_response_id) is not None:
-            transcript = Transcript(from_json(self._store.get(self.key, previous, "previous_response_id").messages))
+            transcript = Transcript(self._read(self._store.get(self.key, previous, "previous_response_id").messages))
         referred: set[str] = set()
         for item in self.body.input:
             if not isinstance(item, ItemReference):
@@ -78,7 +81,7 @@ class ResponsesAnswer(TurnAnswer):
             referred.add(item.id)
             if (id := self.id_prefix + item.id.partition("_")[2].rpartition("_")[0]) not in outputs:
                 outputs[id] = {
-                    one["id"]: one for one in from_json(self._store.get(self.key, id, "input").response)["output"]
+                    one["id"]: one for one in self._read(self._store.get(self.key, id, "input").response)["output"]
                 }
             if item.id not in outputs[id]:
                 raise ApiError(404, f"the response {id!r} has no item {item.id[:200]!r}", param="input")
@@ -88,6 +91,10 @@ class ResponsesAnswer(TurnAnswer):
         if len(transcript.messages) > MAX_MESSAGES:
             raise RequestError(f"the conversation has more than {MAX_MESSAGES} messages; begin a new one")
         return transcript
+
+    def _read(self, stored: bytes) -> Any:
+        self.memory.add(weights.of_json(len(stored), *count_json(stored)), "begin a new conversation")
+        return from_json(stored)
 
     def encode(self, event: Json) -> bytes:
         return super().encode({**event, "sequence_number": next(self._numbers)})

@@ -1,0 +1,49 @@
+"""What a process that does nothing but serve may change about itself."""
+
+import gc
+import importlib
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from core_engine.collector import importing_libraries
+from core_engine.contracts.errors import ConfigError
+from core_engine.logs import logging_in_background
+from core_engine.server.settings import ServerSettings
+
+OWN_DESCRIPTORS = 256
+"""Kept for weights, adapters and the workers that a restart brings."""
+SWITCH_SECONDS = 0.0005
+"""A step gives up the GIL several times, and waits this long for it whenever another thread is busy."""
+
+
+def room_for_connections(asked: int | None) -> int:
+    """Raises the limit on open files as far as is needed and allowed."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = (asked or ServerSettings.max_connections) + OWN_DESCRIPTORS
+    limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    if asked and limit < wanted:
+        raise ConfigError(
+            f"--max-connections {asked} needs {wanted} open files, and this process may have {hard}; "
+            "lower it, or raise the hard limit (ulimit -Hn)"
+        )
+    if soft != resource.RLIM_INFINITY and soft < limit:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    return asked or max(limit - OWN_DESCRIPTORS, limit // 2)
+
+
+@contextmanager
+def without_long_pauses() -> Iterator[None]:
+    """Enter it before the model loads: what exists by then is never collected, and a replica must be."""
+    with importing_libraries():
+        importlib.import_module("core_engine.engine.engine")
+    usual = sys.getswitchinterval()
+    gc.freeze()  # a full collection would stop every thread to walk the libraries' objects
+    sys.setswitchinterval(SWITCH_SECONDS)
+    try:
+        with logging_in_background():
+            yield
+    finally:
+        sys.setswitchinterval(usual)
+        gc.unfreeze()

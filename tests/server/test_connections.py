@@ -1,0 +1,140 @@
+"""Clients that say nothing, say it slowly, or do not listen."""
+
+import resource
+import socket
+import time
+from contextlib import ExitStack, suppress
+
+import pytest
+from core_engine.server import connections
+
+from tests.server.serving import (
+    MESSAGES,
+    TEXT,
+    client_for,
+    connect,
+    error_of,
+    metrics,
+    post,
+    raw_request,
+    server_process,
+    server_thread,
+    wait_until,
+    wait_until_idle,
+)
+
+HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+LONG = {"prompt": "Hello", "max_tokens": 8000, "ignore_eos": True}
+REQUEST = raw_request(TEXT, prompt="a" * 5000)
+
+
+@pytest.fixture(scope="module")
+def impatient(llm):
+    with server_thread(llm, client_timeout=1) as client:
+        yield client
+
+
+def wait_for_the_end(connection):
+    with suppress(ConnectionError):
+        while connection.recv(2**16):
+            pass
+
+
+def test_a_client_that_stops_before_its_request_is_whole_is_dropped(impatient):
+    with ExitStack() as stack:
+        *fresh, used = [stack.enter_context(connect(impatient)) for _ in range(4)]
+        used.sendall(HEALTH)
+        assert used.recv(12) == b"HTTP/1.1 200"
+        for connection, length in zip([*fresh, used], (0, 20, -10, 20), strict=True):
+            connection.sendall(REQUEST[:length])
+        for connection in (*fresh, used):
+            wait_for_the_end(connection)
+    wait_until(lambda: impatient.server.traffic.budget.used == 0)
+
+
+@pytest.mark.parametrize("sent", [1, 200], ids=["headers", "body"])
+def test_a_byte_now_and_then_buys_no_time(impatient, sent):
+    with connect(impatient) as connection, pytest.raises(ConnectionError):
+        connection.sendall(REQUEST[:sent])
+        for byte in REQUEST[sent : sent + 1000]:
+            connection.sendall(bytes([byte]))
+            time.sleep(0.1)
+
+
+def test_an_idle_connection_is_kept_longer_and_then_closed(llm, monkeypatch):
+    monkeypatch.setattr("core_engine.server.lifecycle.KEEP_ALIVE_SECONDS", 0.1)
+    with server_thread(llm) as client, connect(client) as connection:
+        connection.sendall(HEALTH)
+        assert connection.recv(12) == b"HTTP/1.1 200"
+        wait_for_the_end(connection)
+
+
+def test_the_time_limit_spares_a_client_that_waits_for_its_answer_or_between_requests(impatient):
+    with connect(impatient) as waiting, connect(impatient) as idle:
+        waiting.sendall(raw_request(TEXT, **LONG, n=64))
+        idle.sendall(HEALTH)
+        assert idle.recv(1000).startswith(b"HTTP/1.1 200")
+        for _ in range(2):
+            with connect(impatient) as silent:
+                wait_for_the_end(silent)
+        assert metrics(impatient)["vllm:num_requests_running"] == 1
+        idle.sendall(HEALTH)
+        assert idle.recv(1000).startswith(b"HTTP/1.1 200")
+    wait_until_idle(impatient)
+
+
+def test_a_client_that_stops_reading_is_dropped_and_its_memory_returns(impatient):
+    traffic = impatient.server.traffic
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.connect((impatient.base_url.host, impatient.base_url.port))
+        echoed = {"input": "a", "max_output_tokens": 1, "store": False, "metadata": {"a": "b" * 15_000_000}}
+        connection.sendall(raw_request("/v1/responses", **echoed))
+        assert connection.recv(12) == b"HTTP/1.1 200"
+        assert traffic.budget.used > 15_000_000
+        wait_until(lambda: traffic.budget.used == 0 and not traffic.answers)
+
+
+def test_at_the_cap_silent_connections_give_way_and_running_requests_do_not(llm):
+    with server_thread(llm, max_connections=8, client_timeout=3600) as client, ExitStack() as stack:
+        running = stack.enter_context(connect(client))
+        running.sendall(raw_request(TEXT, **LONG, n=64))
+        wait_until(lambda: metrics(client)["vllm:num_requests_running"])
+        silent = [stack.enter_context(connect(client)) for _ in range(40)]
+        for connection in silent[::2]:
+            connection.sendall(REQUEST[:-10])
+        for connection in silent[:30]:
+            wait_for_the_end(connection)
+        with client_for(client.base_url) as newcomer:
+            post(newcomer, TEXT, prompt="a", max_tokens=1)
+            wait_until(lambda: metrics(newcomer)["vllm:num_requests_running"] == 1)
+        assert len(client.server.server_state.connections) <= 9
+
+
+def test_when_all_places_are_at_work_newcomers_get_429_and_probes_are_answered(llm):
+    with server_thread(llm, max_connections=4) as client, ExitStack() as stack:
+        for _ in range(3):
+            stack.enter_context(connect(client)).sendall(raw_request(TEXT, **LONG, n=16))
+        wait_until(lambda: metrics(client)["vllm:num_requests_running"] == 3)
+        assert "3 requests" in error_of(client.post(TEXT, json={"prompt": "a"}), 429)["message"]
+        assert client.post(MESSAGES, json={}).json()["error"]["type"] == "rate_limit_error"
+        assert client.get("/health").status_code == client.get("/ready").status_code == 200
+
+
+def test_1100_silent_connections_do_not_take_down_a_server_with_1024_descriptors(tiny_folder, tmp_path):
+    def with_few_descriptors():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 1024))
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, connections.BACKLOG), hard))
+    flags = (tiny_folder, "--client-timeout", 3)
+    with (
+        server_process(tmp_path / "log", *flags, preexec_fn=with_few_descriptors) as (_, url),
+        client_for(url) as client,
+        ExitStack() as stack,
+    ):
+        silent = [stack.enter_context(connect(client)) for _ in range(1100)]
+        post(client, TEXT, prompt="a", max_tokens=1)
+        for connection in silent:
+            wait_for_the_end(connection)
+    assert "warning" not in (tmp_path / "log").read_text()
