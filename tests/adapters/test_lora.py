@@ -7,6 +7,7 @@ from core_engine import LLM, ConfigError, LoRARequest, RequestError
 from safetensors.torch import load_file, save_file
 
 from tests.adapters.made import SMALL, adapter, answered, scored
+from tests.engine.faults import fail_step
 from tests.tiny import tiny_checkpoint, tiny_tokenizer
 from tests.zoo.checkpoints import build
 
@@ -45,6 +46,14 @@ def assert_agrees(llm, made, tolerance=1e-3):
 
 def test_more_adapters_than_slots_agree_with_peft_in_one_batch(llm, kinds):
     assert_agrees(llm, kinds)
+
+
+def test_a_restarted_worker_gets_its_adapters_again(llm, kinds, monkeypatch):
+    requests = [request for request, _ in kinds[:2]]
+    expected = [answer[:2] for answer in answered(llm, *requests)]
+    fail_step(monkeypatch, 3)
+    assert [answer[:2] for answer in answered(llm, *requests)] == expected
+    assert llm.engine.stats().replicas[0].restarts == 1
 
 
 @pytest.mark.parametrize(

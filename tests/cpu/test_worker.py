@@ -7,6 +7,7 @@ import pytest
 import torch
 from core_engine.plugin import DeviceSpec, Placement
 from core_engine.testing import assert_conforms
+from core_engine_builtin import cgroups
 from core_engine_builtin.cpu.memory import available_memory
 from core_engine_builtin.cpu.recording import submit
 from core_engine_builtin.cpu.worker import CpuWorker
@@ -132,9 +133,7 @@ def v1(limit, used, cached):
 def test_available_memory_is_the_least_that_the_host_and_every_cgroup_leave(
     tmp_path, host_with_16_gb, membership, files, gigabytes
 ):
-    for name, value in (files | ({"proc/self/cgroup": membership} if membership else {})).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{value}\n")
+    write(tmp_path, files | ({"proc/self/cgroup": membership} if membership else {}))
     assert available_memory(tmp_path) == gigabytes * GB
 
 
@@ -143,3 +142,40 @@ def test_workers_on_one_host_share_its_memory_and_leave_it_room(monkeypatch):
     spec = DeviceSpec(dtype="float32", memory_utilization=0.5, placement=Placement(workers_on_host=4, threads=3))
     assert CpuWorker(spec=spec).cache_budget(worst_case=lambda: None) == GB
     assert torch.get_num_threads() == 3
+
+
+def write(root, files):
+    for name, value in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{value}\n")
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "workers", "expected"),
+    [
+        ("0::/", {}, 1, 16),
+        ("0::/", {"cpu.max": "max 100000"}, 1, 16),
+        ("0::/", {"cpu.max": "100000 100000"}, 1, 1),
+        ("0::/", {"cpu.max": "20000 100000"}, 1, 1),
+        ("0::/", {"cpu.max": "6400000 100000"}, 1, 16),
+        ("0::/pod/app", {"pod/cpu.max": "450000 100000", "pod/app/cpu.max": "800000 100000"}, 2, 2),
+        ("4:cpu,cpuacct:/docker/a1", {"cpu/cpu.cfs_quota_us": 150000, "cpu/cpu.cfs_period_us": 50000}, 1, 3),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 1, 16),
+    ],
+)
+def test_threads_are_no_more_than_every_cgroups_quota(tmp_path, membership, files, workers, expected):
+    write(tmp_path / "sys/fs/cgroup", files)
+    write(tmp_path, {"proc/self/cgroup": membership})
+    assert cgroups.within_cpu_quota(16, workers=workers, root=tmp_path) == expected
+
+
+@pytest.mark.parametrize(("variable", "expected"), [(None, 1), ("4", 4)])
+def test_a_worker_follows_the_quota_unless_its_threads_are_stated(tmp_path, monkeypatch, variable, expected):
+    write(tmp_path, {"cpu.max": "100000 100000"})
+    monkeypatch.setattr(cgroups, "binding_groups", lambda *_: [(tmp_path, 2)])
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    if variable:
+        monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    with threads(4):
+        CpuWorker(spec=DeviceSpec(dtype="float32"))
+        assert torch.get_num_threads() == expected

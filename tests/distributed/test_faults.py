@@ -1,15 +1,18 @@
 """Real engines that lose a process in mid-generation."""
 
 import asyncio
+import re
 import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
-from core_engine import AsyncLLM, EngineError, SamplingParams
+from core_engine import AsyncLLM, EngineError, SamplingParams, StructuredOutputs
 
 from tests.distributed.hosts import is_gone, wait_for
-from tests.distributed.models import GREEDY, PROMPTS, answers, assert_alike, workers
+from tests.distributed.models import GREEDY, PROMPTS, workers
+from tests.server.serving import client_for, metrics, server_process, wait_until
 from tests.tiny import tiny_checkpoint
 
 LENGTH = 100_000
@@ -50,7 +53,7 @@ async def last_of(stream):
 
 
 @pytest.mark.parametrize(("backend", "fault"), cases(("mp", signal.SIGSTOP)), indirect=["backend"])
-def test_losing_a_rank_fails_its_requests_and_ends_the_other_rank(backend, fault, tmp_path):
+def test_without_restarts_losing_a_rank_fails_its_requests_and_ends_the_other_rank(backend, fault, tmp_path):
     async def scenario(llm, ranks):
         stream = llm.generate("one", ENDLESS)
         await anext(stream)
@@ -61,32 +64,52 @@ def test_losing_a_rank_fails_its_requests_and_ends_the_other_rank(backend, fault
         with pytest.raises(EngineError, match="has stopped"):
             await last_of(llm.generate("one", GREEDY))
 
-    with long_llm(tmp_path, backend, tensor_parallel_size=2) as llm:
+    with long_llm(tmp_path, backend, tensor_parallel_size=2, max_restarts=0) as llm:
         ranks = workers(backend)
         asyncio.run(scenario(llm, ranks))
         wait_for(lambda: all(is_gone(rank.pid) for rank in ranks))
 
 
 @pytest.mark.parametrize(("backend", "fault"), cases(("mp", signal.SIGKILL)), indirect=["backend"])
-def test_another_replica_takes_over_the_requests_that_have_sent_nothing(backend, fault, tmp_path):
-    async def scenario(llm, replicas):
-        streams = [llm.generate("one", ENDLESS) for _ in replicas]
+@pytest.mark.parametrize("replicas", [2, pytest.param(1, marks=pytest.mark.slow)])
+def test_streams_go_on_unchanged_and_the_replica_comes_back(backend, fault, replicas, tmp_path, caplog):
+    common = {"max_tokens": 500, "seed": 1, "logprobs": 0}
+    kinds = [
+        SamplingParams(structured_outputs=StructuredOutputs(regex="[a-f]*x{2000}"), **common),
+        SamplingParams(n=2, ignore_eos=True, **common),
+    ]
+
+    async def outputs(llm, victim=None):
+        streams = [llm.generate(prompt, params) for params in kinds for prompt in PROMPTS[:2]]
         for stream in streams:
             await anext(stream)
-        replicas[0].suspend()  # What is routed to it from now on cannot be answered by it.
-        queued = [asyncio.create_task(last_of(llm.generate(prompt, GREEDY))) for prompt in PROMPTS * 2]
-        await asyncio.sleep(0)
-        replicas[0].send_signal(fault)
-        with pytest.raises(EngineError, match=FAULTS[fault]):
-            await last_of(streams[0])
-        results = await asyncio.gather(*queued)
-        assert not (await anext(streams[1])).finished
-        await streams[1].aclose()
-        return results
+        if victim:
+            victim.send_signal(fault)
+        return [(await last_of(stream)).outputs for stream in streams]
 
-    with long_llm(tmp_path, backend, data_parallel_size=2) as llm:
-        results = asyncio.run(scenario(llm, workers(backend)))
-    assert_alike(results, answers(tmp_path) * 2)
+    with long_llm(tmp_path, backend, data_parallel_size=replicas) as llm:
+        first, *_ = workers(backend)
+        assert asyncio.run(outputs(llm, first)) == asyncio.run(outputs(llm))
+        wait_for(lambda: sum(one.restarts for one in llm.engine.stats().replicas) == 1)
+        assert is_gone(first.pid) and len(workers(backend)) == replicas
+        assert re.search(FAULTS[fault], caplog.text)
+
+
+@pytest.mark.slow
+def test_a_server_shows_its_restarts_and_exits_when_its_worker_keeps_dying(tmp_path):
+    with (
+        server_process(tmp_path / "log", tiny_checkpoint(tmp_path), "--max-restarts", 1) as (server, url),
+        client_for(url) as client,
+    ):
+        children = psutil.Process(server.pid).children
+        children()[0].kill()
+        wait_until(lambda: client.get("/ready").status_code == 503)
+        assert client.get("/health").status_code == 200 and 'state="restarting"} 1.0' in client.get("/metrics").text
+        wait_until(lambda: client.get("/ready").status_code == 200)
+        assert metrics(client)["vllm:replica_restarts_total"] == 1
+        children()[0].kill()
+        assert server.wait(120) == 1
+    assert "max_restarts is 1" in (tmp_path / "log").read_text()
 
 
 def test_closing_an_engine_does_not_wait_for_a_stopped_worker(tmp_path):

@@ -39,7 +39,7 @@ def test_replicas_of_two_ranks_match_one_rank(backend, tmp_path):
 def test_an_awq_mistral_served_by_two_ranks_on_ray_answers_the_sdk_until_a_worker_dies(tmp_path):
     folder = awq_mistral(tmp_path)
     flags = ["--tensor-parallel-size", 2, "--distributed-executor-backend", "ray", "--dtype", "float32"]
-    with server_process(tmp_path / "log", folder, *flags, "--device", "cpu") as (server, url):
+    with server_process(tmp_path / "log", folder, *flags, "--device", "cpu", "--max-restarts", 0) as (server, url):
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", http_client=client_for(url))
         reply = client.completions.create(
             model=str(folder), prompt=PROMPTS, temperature=0, max_tokens=12, extra_body={"ignore_eos": True}

@@ -13,6 +13,7 @@ from core_engine.model.tower import Tower
 from core_engine_builtin.cpu.worker import CpuWorker
 from safetensors.torch import load_file, save_file
 
+from tests.engine.faults import fail_step
 from tests.images.families import logprobs, noise, saved
 from tests.images.test_families import SCORED, SMALL
 from tests.images.test_pictures import png_that_claims
@@ -62,6 +63,14 @@ def test_the_same_bits_in_any_batch_chunk_or_cache(checkpoint, name, monkeypatch
             assert list(map(bits, llm.generate(prompts, params))) == alone
         stats = llm.engine.stats()
     assert stats.images_encoded > 3 and (stats.preemptions or name == "qwen3_5")
+
+
+def test_a_restarted_worker_encodes_its_images_again(llm, monkeypatch):
+    prompt = about(noise(64, 64, 77))
+    _, expected = encodings(llm, prompt)
+    fail_step(monkeypatch, 2)
+    count, result = encodings(llm, prompt)
+    assert count == 1 and bits(result) == bits(expected)
 
 
 def test_an_image_is_encoded_once_wherever_it_stands(llm):

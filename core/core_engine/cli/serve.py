@@ -5,6 +5,7 @@ import json
 import os
 import re
 import socket
+import sys
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -96,6 +97,8 @@ def run(args: Namespace) -> int:
     options = engine_options(args)
     if args.lora_modules or args.lora_folder:
         options.setdefault("enable_lora", True)
+    if sys.platform == "linux" and not options.get("distributed_executor_backend"):
+        options.setdefault("isolate_workers", True)  # or a native crash would end the server, and a hang go unseen
     model_names = tuple(args.served_model_name or [options["model"]])
     settings = ServerSettings(
         model_names=model_names,

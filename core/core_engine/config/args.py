@@ -112,6 +112,9 @@ class EngineArgs:
     tensor_parallel_size: int = option(1, "How many workers share each layer.", minimum=1)
     data_parallel_size: int = option(1, "How many replicas of the model serve requests.", minimum=1)
     distributed_executor_backend: str | None = option(None, "The executor plugin: uni, mp, ray or another.")
+    isolate_workers: bool = option(
+        False, "Keep even one worker in a process of its own. serve does on Linux, unless an executor is named."
+    )
     worker_timeout: float = option(300.0, "Seconds after which a worker that owes a step counts as hung.", minimum=0.1)
     max_restarts: int = option(
         5, "How often in a row a replica whose workers die is restarted before it is given up.", minimum=0

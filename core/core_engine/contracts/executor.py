@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
-from core_engine.contracts.features import DATA_PARALLEL, TENSOR_PARALLEL
+from core_engine.contracts.features import DATA_PARALLEL, OWN_PROCESSES, TENSOR_PARALLEL
 from core_engine.contracts.options import Configurable
 from core_engine.contracts.step import Step, StepResult
 from core_engine.contracts.worker import DeviceSpec, Placement
@@ -49,11 +49,17 @@ class ExecutorSpec:
     num_replicas: int = 1
     timeout_seconds: float = 300.0
     """A worker that has not answered a step within this time counts as hung."""
+    isolated: bool = False
+    """No worker may live in the driver's process."""
 
     @property
     def features(self) -> frozenset[str]:
-        sizes = {TENSOR_PARALLEL: self.world_size, DATA_PARALLEL: self.num_replicas}
-        return frozenset(feature for feature, size in sizes.items() if size > 1)
+        needs = {
+            TENSOR_PARALLEL: self.world_size > 1,
+            DATA_PARALLEL: self.num_replicas > 1,
+            OWN_PROCESSES: self.isolated,
+        }
+        return frozenset(feature for feature, is_needed in needs.items() if is_needed)
 
 
 class Executor(Configurable, ABC):

@@ -35,4 +35,5 @@ TENSOR_PARALLEL = "tensor_parallel"
 
 # executor
 DATA_PARALLEL = "data_parallel"
+OWN_PROCESSES = "own_processes"
 REMOTE_DEVICES = "remote_devices"

@@ -113,6 +113,7 @@ def choose_backends(
         world_size=args.tensor_parallel_size,
         num_replicas=args.data_parallel_size,
         timeout_seconds=args.worker_timeout,
+        isolated=args.isolate_workers,
     )
 
     def block_size(attention: Any) -> int:

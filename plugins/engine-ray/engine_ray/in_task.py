@@ -29,7 +29,7 @@ def executor_in_task(spec: ExecutorSpec) -> Executor | None:
     if not session.is_initialized() or get_runtime_context().worker.mode != WORKER_MODE:
         return None
     workers = spec.world_size * spec.num_replicas
-    if workers == 1:
+    if workers == 1 and not spec.isolated:
         return LocalExecutor(spec=spec)
     held = _held()
     # Programs written for GPUs reserve one for each rank even where the ranks turn out to run on CPUs.

@@ -14,7 +14,7 @@ def core_engine_executor() -> list[Descriptor]:
             implementation="core_engine_builtin.executors.mp:MpExecutor",
             contract="1.0",
             priority=50,
-            features=frozenset({features.TENSOR_PARALLEL, features.DATA_PARALLEL}),
+            features=frozenset({features.TENSOR_PARALLEL, features.DATA_PARALLEL, features.OWN_PROCESSES}),
         ),
         Descriptor(
             name="external_launcher",
