@@ -39,7 +39,7 @@ class Workers:
         if self.fault == "hang":
             self.fleet.time += 300
         if self.fault:
-            raise EngineError(f"a {self.fault}\nTraceback (most recent call last):\n  a stack\nits last line")
+            raise EngineError(f"a {self.fault}\nTraceback (most recent call last):\n  a stack\nthe {self.fault} in short")
         return self._results.popleft()
 
     def check_health(self):

@@ -40,7 +40,7 @@ def run_scenario(seed):
         max_tokens=rng.choice([1, 3, 8, 64]),
         max_drafts=rng.choice([0, 0, 6]),
     )
-    accepted, aborted, unlucky, unsent = [], set(), set(), requests.copy()
+    accepted, aborted, unsent = [], set(), requests.copy()
     for _ in range(300):
         index, event = rng.randrange(len(fleet.replicas)), rng.random()
         if event < 0.06 and unsent and not fleet.dispatcher.failure:
@@ -50,10 +50,8 @@ def run_scenario(seed):
             aborted.add(victim := rng.choice(accepted))
             fleet.dispatcher.cancel(victim)
         elif 0.07 < event < 0.095:
-            fleet.workers[index].fault = fault = rng.choice(["crash", "crash", "hang"])
+            fleet.workers[index].fault = rng.choice(["crash", "crash", "hang"])
             fleet.failing_starts += rng.random() < 0.2
-            if fault == "hang":  # which cannot be told from one that a suspect causes
-                unlucky.update(requests)
         elif 0.1 < event < 0.3:
             fleet.next_timer()
         else:
@@ -65,7 +63,8 @@ def run_scenario(seed):
     for request in accepted:
         last = fleet.last(request)
         if isinstance(last, RequestError):
-            assert request in poisoned | unlucky and "a stack" not in str(last)
+            # A hang that meets a suspect cannot be told from one that it causes.
+            assert (request in poisoned or "hang" in str(last)) and "a stack" not in str(last)
             seen["blamed"] += 1
         elif isinstance(last, EngineError):
             assert last is fleet.dispatcher.failure
@@ -127,7 +126,7 @@ def test_requests_that_crash_workers_fail_alone_however_often_they_come(replicas
         before = len(fleet.deaths)
         fleet.submit(*others[:3], poison, *others[3:])
         fleet.drain()
-        assert isinstance(fleet.last(poison), RequestError) and "its last line" in str(fleet.last(poison))
+        assert isinstance(fleet.last(poison), RequestError) and "the crash in short" in str(fleet.last(poison))
         assert [fleet.last(one).outputs for one in others] == [alone(one).outputs for one in others]
         assert len(fleet.deaths) - before == 2
     assert {stats.state for stats in fleet.stats()} == {"ready"}
