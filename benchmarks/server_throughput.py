@@ -1,6 +1,6 @@
 """Streaming clients' throughput as a share of the offline batch's, on the same prompts.
 
-    python benchmarks/server_throughput.py MODEL [--clients 32] [engine flags]
+    python -m benchmarks.server_throughput MODEL [--clients 32] [engine flags]
 
 The clients run on this machine and take CPU time from the model, so two kinds are timed: bare sockets, which read
 every chunk and parse at the end, and httpx as in `bench --url`. Exits 1 if the bare ones are below the target.
@@ -11,36 +11,18 @@ import asyncio
 import json
 import re
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from core_engine import LLM, SamplingParams
 from core_engine.cli.engine_flags import add_engine_arguments, engine_options
 from core_engine.cli.load_test import Load, measure, prompts_of
 
+from benchmarks.served import serving
+
 TARGET = 0.85
-
-
-@contextmanager
-def serving(arguments: list[str]) -> Iterator[str]:
-    with tempfile.NamedTemporaryFile() as log:
-        command = [str(Path(sys.executable).with_name("core-engine")), "serve", *arguments, "--port", "0"]
-        with subprocess.Popen(command, stderr=log) as server:
-            try:
-                while not (url := re.search(r"serving .* at (http://\S+)", Path(log.name).read_text())):
-                    if server.poll() is not None:
-                        sys.exit(Path(log.name).read_text())
-                    time.sleep(0.2)
-                yield url[1]
-            finally:
-                server.terminate()
 
 
 def offline_rate(llm: LLM, load: Load) -> float:
@@ -88,10 +70,10 @@ def main() -> int:
     add_engine_arguments(engine_parser)
 
     rounds = []
-    with LLM(**engine_options(engine_parser.parse_args(engine_flags))) as llm, serving(engine_flags) as url:
+    with LLM(**engine_options(engine_parser.parse_args(engine_flags))) as llm, serving(engine_flags) as server:
         for number in range(args.rounds + 1):  # they take turns, so that a busy machine slows all
             sizes = {"prompt_words": args.prompt_words, "output_tokens": args.output_tokens}
-            load = Load(url=url, num_requests=args.clients, concurrency=args.clients, seed=number, **sizes)
+            load = Load(url=server.url, num_requests=args.clients, concurrency=args.clients, seed=number, **sizes)
             offline, bare = offline_rate(llm, load), asyncio.run(bare_rate(load))
             full = httpx_rate(replace(load, seed=number + args.rounds + 1))  # prompts that the server has not cached
             label = f"round {number}" if number else "warm-up"
