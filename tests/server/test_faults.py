@@ -7,10 +7,14 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from core_engine import AsyncLLM, EngineError, logs
 from core_engine.engine.engine import Engine
+from core_engine.runner.host import WorkerHost
+from prometheus_client.parser import text_string_to_metric_families
 
+from tests.engine.faults import fail_step
 from tests.server.serving import (
     CHAT,
     INPUT,
@@ -18,10 +22,15 @@ from tests.server.serving import (
     PATIENCE,
     RESPONSES,
     TEXT,
+    client_for,
     error_of,
+    events,
     metrics,
     post,
+    server_process,
     server_thread,
+    stream,
+    streamed_texts,
     wait_until,
     wait_until_idle,
 )
@@ -62,6 +71,46 @@ def test_requests_that_outlast_the_shutdown_get_an_error_in_their_shape(llm):
             for body in (response.json(), json.loads(data[-1])):
                 assert "shutting down" in body["error"]["message"]
                 assert body["error"]["type"] == ("api_error" if path == MESSAGES else "server_error")
+
+
+def test_a_stream_does_not_see_a_crash_but_the_metrics_and_the_log_do(tiny_folder, monkeypatch, caplog):
+    body = INPUT[TEXT] | {"max_tokens": 20, "seed": 0, "ignore_eos": True}
+    with AsyncLLM(tiny_folder, max_model_len=128) as llm, server_thread(llm) as client:
+        expected = streamed_texts(stream(client, TEXT, **body))
+        fail_step(monkeypatch, 5)
+        assert streamed_texts(stream(client, TEXT, **body)) == expected
+        counts = metrics(client)
+        assert counts["vllm:replica_restarts_total"] == 1
+        assert counts["vllm:inter_token_latency_seconds_count"] == 2 * 19
+
+        launch = WorkerHost.launch
+        monkeypatch.setattr(
+            WorkerHost, "launch", lambda host, step: 1 / 0 if 319 in step.token_ids else launch(host, step=step)
+        )
+        message = error_of(client.post(TEXT, json={"prompt": [7, 319]}), 400)["message"]
+        assert "ran alone" in message and "Traceback" not in message and "Traceback" in caplog.text
+        post(client, TEXT, prompt=[7], max_tokens=1)
+
+
+@pytest.mark.slow
+def test_one_of_two_replicas_is_killed_and_comes_back(tiny_folder, tmp_path):
+    def count(name, **labels):
+        samples = (
+            one for family in text_string_to_metric_families(client.get("/metrics").text) for one in family.samples
+        )
+        return sum(one.value for one in samples if one.name == f"vllm:{name}" and labels.items() <= one.labels.items())
+
+    body = {"prompt": ["a", "b"], "max_tokens": 2000, "seed": 0, "ignore_eos": True}
+    flags = (tiny_folder, "--data-parallel-size", 2, "--distributed-executor-backend", "mp")
+    with server_process(tmp_path / "log", *flags) as (process, url), client_for(url) as client:
+        with client.stream("POST", TEXT, json=body | {"stream": True}) as response:
+            max(psutil.Process(process.pid).children(recursive=True), key=lambda child: child.memory_info().rss).kill()
+            wait_until(lambda: count("replica_state", state="restarting") == 1)
+            assert client.get("/ready").status_code == client.get("/health").status_code == 200
+            texts = streamed_texts(events(response.read().decode()))
+        wait_until(lambda: count("replica_state", state="ready") == 2)
+        assert count("replica_restarts_total") == 1
+        assert texts == streamed_texts([post(client, TEXT, **body)])
 
 
 def test_an_engine_that_is_not_ready_is_still_alive(client, monkeypatch):

@@ -153,6 +153,13 @@ def test_every_api_has_the_same_limits_metrics_and_log(llm, path):
     assert sum(f"POST {path} 200" in line and "completion_tokens=5" in line for line in lines) == 2
 
 
+def test_a_short_request_does_not_wait_for_anothers_2000_prompts(client):
+    with unread_request(client, **LONG | {"prompt": ["a"] * 2000, "max_tokens": 40}):
+        post(client, PATH, prompt="b", max_tokens=1)
+        assert metrics(client)["vllm:num_requests_waiting"] > 0
+    wait_until_idle(client)
+
+
 def test_metrics_count_what_was_served(client):
     wait_until_idle(client)
     body = {"prompt": list(range(100, 200)), "max_tokens": 5, "ignore_eos": True}
@@ -254,8 +261,8 @@ def test_sigterm_lets_running_requests_finish_and_then_exits(tiny_folder, tmp_pa
         assert process.wait(PATIENCE) == 0
 
 
-def test_when_a_worker_dies_requests_get_errors_health_fails_and_the_server_exits(tiny_folder, tmp_path):
-    arguments = (tiny_folder, "--distributed-executor-backend", "mp")
+def test_when_the_engine_gives_up_requests_get_errors_health_fails_and_the_server_exits(tiny_folder, tmp_path):
+    arguments = (tiny_folder, "--distributed-executor-backend", "mp", "--max-restarts", 0)
     with (
         server_process(tmp_path / "log", *arguments) as (process, url),
         client_for(url) as client,
@@ -267,6 +274,6 @@ def test_when_a_worker_dies_requests_get_errors_health_fails_and_the_server_exit
         max(psutil.Process(process.pid).children(recursive=True), key=lambda child: child.memory_info().rss).kill()
 
         assert whole.result().status_code == 503
-        assert client.get("/health").status_code == 503
+        assert client.get("/health").status_code == client.get("/ready").status_code == 503
         assert events(streamed.read().decode())[-1]["error"]["type"] == "server_error"
         assert process.wait(PATIENCE) == 1

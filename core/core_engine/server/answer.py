@@ -117,6 +117,7 @@ class Answer(ABC):
     def _weighed(self) -> tuple[list[list[int]], SamplingParams]:
         self.service.engine.require_generator()
         prompts, params = self.prepare()
+        self.memory.add(weights.of_settings(params), "send fewer bad_words")
         token_ids = []
         for ids in prompts:
             weight = weights.of_generation(len(ids), params, self.service.engine.max_model_len)

@@ -45,15 +45,14 @@ def of_generation(prompt_tokens: int, params: SamplingParams, max_model_len: int
     sequence = SEQUENCE + _GRAMMAR * bool(has_grammar) + kept * _REPEATED_TOKEN
     sequence += max(longest, 1) * (_OUTPUT_TOKEN + _of_position(params.logprobs))
     scored = params.n * kept * _of_position(params.prompt_logprobs)  # computed once, but written for each sample
-    return kept * _REPEATED_TOKEN + width * sequence + scored + _of_settings(params)
+    return kept * _REPEATED_TOKEN + width * sequence + scored
 
 
 def _of_position(top: int | None) -> int:
     return 0 if top is None else _POSITION + (top + 1) * _LOGPROB
 
 
-def _of_settings(params: SamplingParams) -> int:
-    """Each prompt gets its own copy."""
+def of_settings(params: SamplingParams) -> int:
+    """A request's prompts share them."""
     entries = len(params.logit_bias or ()) + len(params.stop_token_ids or ()) + 4 * len(params.bad_words or ())
-    pointers = len(params.allowed_token_ids or ()) + len(params.stop or ())
-    return entries * _SETTING + pointers * 9 + sum(map(len, params.bad_words or ())) * _BAD_WORD_CHARACTER
+    return entries * _SETTING + sum(map(len, params.bad_words or ())) * _BAD_WORD_CHARACTER
