@@ -1,5 +1,7 @@
 """Checks and tokenizes requests on the caller's thread, and does there whatever grows with their size."""
 
+from __future__ import annotations
+
 import hashlib
 import itertools
 import random
