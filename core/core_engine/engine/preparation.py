@@ -35,6 +35,7 @@ class CheckedParams:
 
     params: SamplingParams
     eos_token_ids: frozenset[int]
+    ignored_eos_ids: frozenset[int]
     stops: StopStrings | None
     stop_tokens: Mapping[int, str]
     bad_words: BadWords | None
@@ -81,9 +82,11 @@ class Preparer:
         if plan and plan.grammar and params.allowed_token_ids:
             raise RequestError("allowed_token_ids cannot be combined with tools or a structured output; give one")
         encode, grammar = partial(self.prompts.encode, add_special_tokens=False), grammar_of(params)
+        endings = self.eos_token_ids.union(plan.end_ids if plan else ())
         result = CheckedParams(
             params=params,
-            eos_token_ids=frozenset() if params.ignore_eos else self.eos_token_ids.union(plan.end_ids if plan else ()),
+            eos_token_ids=frozenset() if params.ignore_eos else endings,
+            ignored_eos_ids=endings if params.ignore_eos else frozenset(),
             stops=StopStrings(params.stop) if params.stop else None,
             stop_tokens={self._special_ids[stop]: stop for stop in params.stop or () if stop in self._special_ids},
             bad_words=BadWords(params.bad_words, encode, vocab_size) if params.bad_words else None,
