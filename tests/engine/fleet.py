@@ -39,7 +39,9 @@ class Workers:
         if self.fault == "hang":
             self.fleet.time += 300
         if self.fault:
-            raise EngineError(f"a {self.fault}\nTraceback (most recent call last):\n  a stack\nthe {self.fault} in short")
+            raise EngineError(
+                f"a {self.fault}\nTraceback (most recent call last):\n  a stack\nthe {self.fault} in short"
+            )
         return self._results.popleft()
 
     def check_health(self):
