@@ -39,7 +39,9 @@ def fused_graph(bert: Any) -> bytes:
     """In ONNX Runtime's own fused operators for BERT, so that its speed does not hang on what an exporter leaves."""
     from onnx import TensorProto, helper, numpy_helper
 
-    nodes, constants, eps = [], [], {"epsilon": bert.config.layer_norm_eps}
+    nodes: list[Any] = []
+    constants: list[Any] = []
+    eps = {"epsilon": bert.config.layer_norm_eps}
 
     def node(kind: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> list[str]:
         names = [one if isinstance(one, str) else f"weight{len(nodes)}.{place}" for place, one in enumerate(inputs)]
@@ -65,7 +67,8 @@ def fused_graph(bert: Any) -> bytes:
         [mixed] = node("Attention", x, weight, bias, lengths, num_heads=bert.config.num_attention_heads)
         [x] = add_and_norm(mixed, x, layer.attention.output)
         up = layer.intermediate.dense
-        [x] = add_and_norm(*node("BiasGelu", *node("MatMul", x, up.weight.T), up.bias), x, layer.output)
+        [inner] = node("BiasGelu", *node("MatMul", x, up.weight.T), up.bias)
+        [x] = add_and_norm(inner, x, layer.output)
 
     inputs = [
         helper.make_tensor_value_info(n, TensorProto.INT32, ["texts", "tokens"]) for n in ("ids", "types", "mask")
@@ -111,7 +114,9 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[32], help="of the other two")
     parser.add_argument("--rounds", type=int, default=1, help="the engines take turns, and each one's best counts")
+    parser.add_argument("--cpu-time", action="store_true", help="count the process's time, for a busy machine")
     args = parser.parse_args()
+    clock = time.process_time if args.cpu_time else time.perf_counter
 
     model, texts = SentenceTransformer(args.model, device="cpu"), mixed_texts(args.texts)
     engines: dict[str, Embed] = {}
@@ -124,9 +129,9 @@ def main() -> None:
     for _ in range(args.rounds):
         for name, embed in engines.items():
             embed(texts[:8])
-            start = time.perf_counter()
+            start = clock()
             vectors[name] = np.array(embed(texts))
-            seconds[name] = min(seconds[name], time.perf_counter() - start)
+            seconds[name] = min(seconds[name], clock() - start)
 
     lengths, first = list(map(len, model.tokenizer(texts, truncation=True)["input_ids"])), next(iter(engines))
     print(f"{len(texts):,} texts of {min(lengths)} to {max(lengths)} tokens, {sum(lengths):,} in all", end="")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from core_engine.contracts.libraries import LibraryCall
-from core_engine.registry.drift.arguments import ArgumentReader, Arguments
+from core_engine.registry.drift.arguments import ArgumentReader, Arguments, Place
 from core_engine.registry.drift.excuses import Excuses
 from core_engine.registry.drift.fit import Fit, fit
 from core_engine.registry.drift.guards import Guards
@@ -52,7 +52,7 @@ class CallJudge:
             return "call", None
         match callees[0], self._inference.values(call, scope) if isinstance(callees[0], Definition) else ():
             case Definition(name="LibraryCall"), [LibraryCall() as declared]:
-                keywords = dict.fromkeys(declared.keywords, (call, scope.tree))
+                keywords: dict[str, Place] = dict.fromkeys(declared.keywords, (call, scope.tree))
                 return "declaration", self._declared(
                     declared, Arguments(declared.positional, keywords), call, scope, None
                 )
@@ -75,8 +75,8 @@ class CallJudge:
             case Definition() | Method():
                 return self._function(callee, arguments, call, scope, tested)
             case AnyClass(cls):
-                judgement = self._function(cls, arguments + _THE_REST, call, scope, None, may_fail=False)
-                return replace(judgement, message=f"{cls.name}() may be any subclass", tested=None)
+                judgement = self._function(cls, _THE_REST, call, scope, None)
+                return Judgement(judgement.module, judgement.target, "unverified", f"{cls.name}() may be any subclass")
             case Instance():
                 methods = [
                     one for one in self._inference.attribute(callee, "__call__") if not isinstance(one, Instance)
@@ -116,42 +116,35 @@ class CallJudge:
             return Judgement(module, declared.target, "unverified", f"{name}() is not installed")
         if found is Gap.MISSING:
             return Judgement(module, declared.target, "mismatched", f"{name}() does not exist")
+        if tested:
+            return Judgement(module, declared.target, "changed", tested.absence(name))
         return Judgement(module, declared.target, "unverified", f"{name}() cannot be read from source")
 
     def _function(
-        self,
-        callee: Definition | Method,
-        arguments: Arguments,
-        call: ast.Call,
-        scope: Scope,
-        tested: Tested | None,
-        *,
-        may_fail: bool = True,
+        self, callee: Definition | Method, arguments: Arguments, call: ast.Call, scope: Scope, tested: Tested | None
     ) -> Judgement:
         function = callee.function if isinstance(callee, Method) else callee
+        tested = tested if tested and tested.function == function.name else None
         found = self._fit(callee, arguments)
-        parameters, changes, now = found.parameters, [], None
+        parameters = found.parameters
         home = parameters.home if parameters and self._package.is_library(parameters.home) else function.module.name
-        if parameters and not parameters.presumed and not arguments.more_positional:
-            passed = parameters.keywords if arguments.more_keywords else {*arguments.keywords, *arguments.possible}
-            now = Tested.of(top_of(home), function.name, parameters, arguments.positional, passed)
-            if tested and tested.function == function.name:
-                found = replace(found, faults=found.faults + tested.shifts(parameters, arguments.positional))
-                changes = tested.changes(now)
+        if tested and parameters and (shifts := tested.shifts(parameters, arguments.positional)):
+            found = found.adding(shifts)
         if function.is_class and self._package.owns(function.module.name):
             for method in unimplemented(self._package, function)[:1]:
-                found, home = (
-                    Fit(None, [*found.faults, f"lacks the abstract method {method.name}()"]),
-                    method.module.name,
-                )
-        if found.faults:
-            excuse = self._excuse(callee, arguments, call, scope) if may_fail else "perhaps"
-            found = Fit(parameters, doubts=[f"{found.faults[0]}, but it {excuse}"]) if excuse else found
-            found = replace(found, faults=[_written_elsewhere(fault, arguments, call) for fault in found.faults])
+                home = method.module.name
+                found = Fit(None, [*found.faults, f"lacks the abstract method {method.name}()"])
+        guards = replace(self._guards, library=top_of(function.module.name))
+        if found.faults and (excuse := self._excuse(callee, arguments, call, scope, guards)):
+            is_meant = self._guard(callee, arguments, call, scope, replace(guards, plain=True))
+            tested, suspicions = (None, []) if is_meant else (tested, found.faults)
+            found = Fit(parameters, doubts=[f"{found.faults[0]}, but it {excuse}"], suspicions=suspicions)
+        found = replace(found, faults=[_written_elsewhere(fault, arguments, call) for fault in found.faults])
+        now = Tested.of(top_of(home), function.name, found, arguments)
         judgement = replace(Judgement.of(function, found), tested=now)
         if self._package.owns(judgement.module):  # a subclass, or a wrapper that passes its keywords on
             judgement = replace(judgement, module=home)
-        if changes and not found.faults:
+        if tested and not found.faults and (changes := tested.changes(now, found, arguments)):
             return replace(judgement, verdict="changed", message=f"{function.name}() {'; '.join(changes)}")
         return judgement
 
@@ -163,20 +156,24 @@ class CallJudge:
         receiver = class_of(holder) if is_exact(holder) and not isinstance(holder, Super) else Gap.UNREADABLE
         return fit(sources, callee.function, arguments, bound=isinstance(holder, Instance | Super), receiver=receiver)
 
-    def _excuse(self, callee: Definition | Method, arguments: Arguments, call: ast.Call, scope: Scope) -> str | None:
-        guards = self._guards.given(top_of((callee.function if isinstance(callee, Method) else callee).module.name))
+    def _guard(
+        self, callee: Definition | Method, arguments: Arguments, call: ast.Call, scope: Scope, guards: Guards
+    ) -> str | None:
         if guards.protect(call, scope.tree, "TypeError"):
             return f"is {GUARDED}"
         if _is_chosen_behind_a_guard(call.func, scope, guards):
             return f"is chosen {GUARDED}"
         places = arguments.keywords.items()
         guarded = [word for word, (node, tree) in places if guards.protect(node, tree, "TypeError")]
-        if (
-            guarded
-            and self._fit(callee, arguments).faults
-            and not self._fit(callee, arguments.doubting(guarded)).faults
-        ):
-            return f"is added {GUARDED}"
+        if guarded and self._fit(callee, arguments).faults:
+            return None if self._fit(callee, arguments.doubting(guarded)).faults else f"is added {GUARDED}"
+        return None
+
+    def _excuse(
+        self, callee: Definition | Method, arguments: Arguments, call: ast.Call, scope: Scope, guards: Guards
+    ) -> str | None:
+        if guard := self._guard(callee, arguments, call, scope, guards):
+            return guard
         is_open = isinstance(callee, Method) and not is_exact(callee.receiver)
         if is_open and isinstance(call.func, ast.Attribute) and self._excuses.is_narrowed(call.func.value, scope):
             return "may be of another type"
