@@ -28,7 +28,7 @@ from core_engine.server.process import room_for_connections
 from benchmarks.served import HOST, Served, send, serving, watch_health, written
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FLAGS = ("--distributed-executor-backend", "mp", "--max-num-seqs", "32", "--kv-cache-memory-bytes", "512M")
+FLAGS = ("--max-num-seqs", "32", "--kv-cache-memory-bytes", "512M")
 GAP_RATIO, HEALTH_SECONDS, GROWTH = 3, 0.2, 1.1
 SENDERS, SLOW_READERS, SILENT = 2, 2, 1100
 PATIENCE_SECONDS = 8
