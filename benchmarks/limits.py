@@ -2,7 +2,8 @@
 
     python -m benchmarks.limits [--only WORD]
 
-The model is a tiny random one, so that the time and the memory are the server's own. Linux only. Exits 1 if a request
+The model is a tiny random one, so that the cost is the server's own. Times are CPU seconds of the server and its
+worker, and memory is the growth of the server's peak. Linux only. Exits 1 if a request
 within a limit fails or is out of proportion, or if one beyond it is not refused quickly.
 """
 
@@ -11,7 +12,6 @@ import asyncio
 import resource
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -119,15 +119,19 @@ def peak_bytes(server: Served) -> int:
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
+def cpu_seconds(server: Served) -> float:
+    return sum(sum(one.cpu_times()[:2]) for one in (server.process, *server.process.children()))
+
+
 async def trial(server: Served, request: bytes) -> Trial:
     Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # the peak begins anew
     before, health = peak_bytes(server), [0.0]
-    watching, started = asyncio.create_task(watch_health(server.port, health)), time.monotonic()
+    watching, started = asyncio.create_task(watch_health(server.port, health)), cpu_seconds(server)
     status = await send(server.port, request)
-    seconds = time.monotonic() - started
+    seconds = cpu_seconds(server) - started
     await asyncio.sleep(0.1)  # a poll that was held up ends
     watching.cancel()
-    return Trial(status, seconds, (peak_bytes(server) - before) / MIB, max(health))
+    return Trial(status, seconds, max(peak_bytes(server) - before, 0) / MIB, max(health))
 
 
 def problems_of(tenth: Trial, full: Trial, over: Trial) -> list[str]:
@@ -144,8 +148,8 @@ def problems_of(tenth: Trial, full: Trial, over: Trial) -> list[str]:
 def try_all(flags: list[str], limits: list[Limit]) -> int:
     failures = 0
     with serving(flags) as server:
-        cap = server.process.memory_info().data + CAP_BYTES
-        server.process.rlimit(resource.RLIMIT_DATA, (cap, cap))
+        for process in (server.process, *server.process.children()):
+            process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + CAP_BYTES,) * 2)
         for limit in limits:
             asyncio.run(trial(server, written(limit.path, limit.body(max(limit.size // 100, 1)))))  # what is made once
             sizes = (limit.size // 10, limit.size, limit.size * 10)

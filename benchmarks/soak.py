@@ -145,7 +145,8 @@ async def kill_workers(server: Served, http: httpx.AsyncClient, record: Record) 
         return sum(map(float, counts))
 
     for due in itertools.count(time.monotonic() + 20, 60):
-        await asyncio.sleep(due - time.monotonic())
+        # Never straight after a restart: a request that is being retried alone would get the blame.
+        await asyncio.sleep(max(due - time.monotonic(), 20))
         before = await restarts()
         record.restarts.append(span := [time.monotonic(), float("inf")])
         max(server.process.children(recursive=True), key=lambda child: child.memory_info().rss).kill()
