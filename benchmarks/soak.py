@@ -28,7 +28,7 @@ from core_engine.server.process import room_for_connections
 from benchmarks.served import HOST, Served, send, serving, watch_health, written
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FLAGS = ("--distributed-executor-backend", "mp", "--max-num-seqs", "32", "--kv-cache-memory-bytes", "512M")
+FLAGS = ("--max-num-seqs", "32", "--kv-cache-memory-bytes", "512M")
 GAP_RATIO, HEALTH_SECONDS, GROWTH = 3, 0.2, 1.1
 SENDERS, SLOW_READERS, SILENT = 2, 2, 1100
 PATIENCE_SECONDS = 8
@@ -145,7 +145,8 @@ async def kill_workers(server: Served, http: httpx.AsyncClient, record: Record) 
         return sum(map(float, counts))
 
     for due in itertools.count(time.monotonic() + 20, 60):
-        await asyncio.sleep(due - time.monotonic())
+        # Never straight after a restart: a request that is being retried alone would get the blame.
+        await asyncio.sleep(max(due - time.monotonic(), 20))
         before = await restarts()
         record.restarts.append(span := [time.monotonic(), float("inf")])
         max(server.process.children(recursive=True), key=lambda child: child.memory_info().rss).kill()

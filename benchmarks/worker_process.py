@@ -15,7 +15,8 @@ import httpx
 import psutil
 from core_engine.cli.load_test import Load
 
-from benchmarks.server_throughput import bare_rate, serving
+from benchmarks.served import serving
+from benchmarks.server_throughput import bare_rate
 
 ROUNDS = 3
 
@@ -39,9 +40,9 @@ def main() -> None:
     with ExitStack() as stack:
         for name, flag in {"in the server": "--no-isolate-workers", "apart": "--isolate-workers"}.items():
             started = time.perf_counter()
-            urls[name] = stack.enter_context(serving([*sys.argv[1:], flag]))
+            served = stack.enter_context(serving([*sys.argv[1:], flag]))
             print(f"{name}: serving after {time.perf_counter() - started:.1f} s")
-            servers[name] = max(psutil.Process().children(), key=lambda child: child.create_time())
+            urls[name], servers[name] = served.url, served.process
         for clients, tokens in ((1, 128), (32, 32)):
             rates: dict[str, list[float]] = {name: [] for name in urls}
             for seed in range(ROUNDS + 1):  # they take turns, so that a busy machine slows both

@@ -126,7 +126,7 @@ def run(args: Namespace) -> int:
 
         on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         settings = replace(settings, loopback_host=args.host if on_loopback else None)
-        with without_long_pauses(), AsyncLLM(**options) as llm:
+        with AsyncLLM(**options) as llm, without_long_pauses():
             with _blaming_the_address(args.host, args.port):
                 listener.listen()  # fails if another server was loading for the same port, and finished first
             Server(llm, settings).run([listener])

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 from urllib.parse import quote
 
 from fastapi import Request, Response
@@ -74,7 +75,7 @@ class Gate:
         await _read_body(exchange, Request(scope, receive), self._max_body_bytes)
         silence: asyncio.Queue[Message] = asyncio.Queue()
         with self._traffic.answering(lambda: asyncio.ensure_future(self._app(scope, silence.get, send))) as answer:
-            disconnect = asyncio.ensure_future(receive())  # nothing else can follow the body
+            disconnect: asyncio.Future[Any] = asyncio.ensure_future(receive())  # nothing else can follow the body
             exchange.cleanup.callback(disconnect.cancel)
             await asyncio.wait([answer, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if not answer.done() and not exchange.answered:  # a whole answer also ends in a disconnect

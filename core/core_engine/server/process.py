@@ -1,13 +1,13 @@
 """What a process that does nothing but serve may change about itself."""
 
 import gc
-import importlib
 import resource
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from core_engine.collector import importing_libraries
+import psutil
+
 from core_engine.contracts.errors import ConfigError
 from core_engine.logs import logging_in_background
 from core_engine.server.settings import ServerSettings
@@ -35,11 +35,12 @@ def room_for_connections(asked: int | None) -> int:
 
 @contextmanager
 def without_long_pauses() -> Iterator[None]:
-    """Enter it before the model loads: what exists by then is never collected, and a replica must be."""
-    with importing_libraries():
-        importlib.import_module("core_engine.engine.engine")
+    """Enter it once the model has loaded."""
     usual = sys.getswitchinterval()
-    gc.freeze()  # a full collection would stop every thread to walk the libraries' objects
+    # A full collection stops every thread to walk the libraries' objects. Frozen ones are left out, and so never freed,
+    # which a worker in this process must be when it is restarted.
+    if psutil.Process().children():
+        gc.freeze()
     sys.setswitchinterval(SWITCH_SECONDS)
     try:
         with logging_in_background():
