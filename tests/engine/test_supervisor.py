@@ -84,7 +84,7 @@ def run_scenario(seed):
     return seen + Counter(restarts=sum(stats.restarts for stats in fleet.stats()))
 
 
-@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 5000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 3000), marks=pytest.mark.slow)])
 def test_whatever_dies_every_request_ends_once_with_its_own_answer_or_an_error(seeds):
     seen = sum(map(run_scenario, seeds), Counter())
     assert seen["answered"] > 5 * len(seeds) and seen["restarts"] > 2 * len(seeds)

@@ -113,10 +113,11 @@ class Engine:
     def stats(self) -> EngineStats:
         each = [replica.stats() for replica in self._replicas]
         names = [field.name for field in fields(EngineStats) if field.name != "replicas"]
-        total = EngineStats(**{name: sum(getattr(stats, name) for stats in each) for name in names})
+        total = EngineStats(replicas=self._supervisor.stats())
+        for name in names:
+            setattr(total, name, sum(getattr(stats, name) for stats in each))
         # Requests still in an inbox, or waiting for their grammar, are waiting too.
-        waiting = max(0, self._dispatcher.unfinished - total.running)
-        return replace(total, waiting=waiting, replicas=self._supervisor.stats())
+        return replace(total, waiting=max(0, self._dispatcher.unfinished - total.running))
 
     def close(self) -> None:
         if os.getpid() != self._pid:

@@ -100,7 +100,7 @@ class Forward:
         self._replays.clear()
 
     def _replay(self, key: tuple[int, bool], run: Callable[[], None]) -> Callable[[], None]:
-        self._replays[key] = self._replays.pop(key, None) or self._worker.capture(run=run)
+        self._replays[key] = self._replays.pop(key) if key in self._replays else self._worker.capture(run=run)
         if len(self._replays) > RECORDINGS_KEPT and not self._at_start_up:
             del self._replays[next(iter(self._replays))]
         return self._replays[key]
