@@ -15,7 +15,7 @@ import httpx
 import psutil
 from core_engine.cli.load_test import Load
 
-from benchmarks.served import serving
+from benchmarks.served import Served, serving
 from benchmarks.server_throughput import bare_rate
 
 ROUNDS = 3
