@@ -115,3 +115,16 @@ def test_dimensions_shorten_the_vectors_of_a_cosine_and_are_refused_by_a_cross_e
     assert [one["score"] for one in post(client, "/score", **body)["data"]] == [one.outputs.score for one in expected]
     refusal = reranker[1].post("/score", json=body)
     assert refusal.status_code == 400 and "are for embeddings" in refusal.text
+
+
+def test_inputs_and_their_vectors_are_weighed_and_carry_their_key_and_priority(embedder, monkeypatch):
+    llm, _ = embedder
+    real, seen = AsyncLLM.submit, []
+    monkeypatch.setattr(AsyncLLM, "submit", lambda self, requests: seen.extend(requests) or real(self, requests))
+    with server_thread(llm, api_keys=("other", "key"), request_memory_bytes=2**20) as client:
+        client.headers.update(KEY)
+        for inputs in (["a"] * 100, "a " * 5000):
+            refused = client.post("/v1/embeddings", json={"input": inputs, "truncate_prompt_tokens": -1})
+            assert error_of(refused, 400)["code"] == "request_too_large"
+        post(client, "/v1/rerank", query="a", documents=["b"], priority=7)
+    assert {(request.owner, request.priority) for request in seen} == {("1", 7)}

@@ -22,9 +22,11 @@ from tests.server.serving import (
     RESPONSES,
     SERVE,
     client_for,
+    connect,
     events,
     metrics,
     post,
+    raw_request,
     run_command,
     server_process,
     server_thread,
@@ -50,13 +52,9 @@ def reply_of(path, tokens, **fields):
 @contextmanager
 def unread_request(client, path=PATH, **body):
     """A running request whose client reads nothing, and hangs up at the end."""
-    content = json.dumps(body)
-    head = (
-        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(content)}"
-    )
     wait_until_idle(client)
-    with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
-        connection.sendall(f"{head}\r\n\r\n{content}".encode())
+    with connect(client) as connection:
+        connection.sendall(raw_request(path, **body))
         wait_until(lambda: metrics(client)["vllm:num_requests_running"])
         yield
 
@@ -155,6 +153,13 @@ def test_every_api_has_the_same_limits_metrics_and_log(llm, path):
     assert sum(f"POST {path} 200" in line and "completion_tokens=5" in line for line in lines) == 2
 
 
+def test_a_short_request_does_not_wait_for_anothers_2000_prompts(client):
+    with unread_request(client, **LONG | {"prompt": ["a"] * 2000, "max_tokens": 40}):
+        post(client, PATH, prompt="b", max_tokens=1)
+        assert metrics(client)["vllm:num_requests_waiting"] > 0
+    wait_until_idle(client)
+
+
 def test_metrics_count_what_was_served(client):
     wait_until_idle(client)
     body = {"prompt": list(range(100, 200)), "max_tokens": 5, "ignore_eos": True}
@@ -169,6 +174,7 @@ def test_metrics_count_what_was_served(client):
         "prefix_cache_queries_total": 200,
         "prefix_cache_hits_total": cached,
         "num_preemptions_total": 0,
+        "request_queue_time_seconds_count": 2,
         "time_to_first_token_seconds_count": 2,
         "inter_token_latency_seconds_count": 8,
         "e2e_request_latency_seconds_count": 2,
@@ -226,6 +232,8 @@ def test_a_taken_port_is_reported_before_the_model_is_looked_at(tmp_path):
         ("--chat-template", "absent.jinja"),
         ("--chat-template", "{% if %}"),
         ("--api-key", ""),
+        ("--request-memory-bytes", "2"),
+        ("--max-connections", str(2**31)),
         ("--allowed-origins", "[*]"),
         ("--ssl-certfile", "absent.pem"),
         ("--ssl-keyfile", "key.pem"),
@@ -253,8 +261,8 @@ def test_sigterm_lets_running_requests_finish_and_then_exits(tiny_folder, tmp_pa
         assert process.wait(PATIENCE) == 0
 
 
-def test_when_a_worker_dies_requests_get_errors_health_fails_and_the_server_exits(tiny_folder, tmp_path):
-    arguments = (tiny_folder, "--distributed-executor-backend", "mp")
+def test_when_the_engine_gives_up_requests_get_errors_health_fails_and_the_server_exits(tiny_folder, tmp_path):
+    arguments = (tiny_folder, "--distributed-executor-backend", "mp", "--max-restarts", 0)
     with (
         server_process(tmp_path / "log", *arguments) as (process, url),
         client_for(url) as client,
@@ -266,7 +274,7 @@ def test_when_a_worker_dies_requests_get_errors_health_fails_and_the_server_exit
         max(psutil.Process(process.pid).children(recursive=True), key=lambda child: child.memory_info().rss).kill()
 
         assert whole.result().status_code == 503
-        assert client.get("/health").status_code == 503
+        assert client.get("/health").status_code == client.get("/ready").status_code == 503
         assert events(streamed.read().decode())[-1]["error"]["type"] == "server_error"
         assert process.wait(PATIENCE) == 1
 

@@ -5,21 +5,37 @@ from __future__ import annotations
 import hashlib
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from numbers import Integral
 from typing import cast
-
-import numpy as np
 
 from core_engine.chat.constraints.calls import ReplyGrammar
 from core_engine.chat.plan import ReplyParams, ReplyPlan
 from core_engine.config.sampling import SamplingParams, StructuredOutputs
+from core_engine.contracts.errors import RequestError
 from core_engine.contracts.step import DrawSettings, IntArray
 from core_engine.engine.adapters import Adapter
 from core_engine.engine.bad_words import BadWords
 from core_engine.engine.images.placed import PlacedImage
+from core_engine.engine.output.stop_strings import StopStrings
 from core_engine.engine.pooling.task import PoolingTask
+
+
+def grammar_of(params: SamplingParams) -> tuple[StructuredOutputs | None, ReplyGrammar | None]:
+    """A structured output, and the grammar of a chat's reply around it. Either may be missing."""
+    if isinstance(params, ReplyParams) and params.plan and not params.structured_outputs:
+        return params.plan.answer, params.plan.grammar
+    return cast(StructuredOutputs | None, params.structured_outputs), None
+
+
+def checked_claim(owner: object, priority: object) -> tuple[str, int]:
+    if not isinstance(owner, str):
+        raise RequestError(f"owner must be a string, not {owner!r:.100}")
+    if not isinstance(priority, Integral) or not -(2**63) <= int(priority) < 2**63:
+        raise RequestError("priority must be an integer of at most 64 bits; a lower one runs sooner")
+    return owner, int(priority)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -35,10 +51,17 @@ class Request:
     eos_token_ids: frozenset[int]
     """Empty with `ignore_eos`."""
     ignored_eos_ids: frozenset[int] = frozenset()
+    stops: StopStrings | None = None
     stop_tokens: Mapping[int, str] = field(default_factory=dict)
     """The stop strings that are special tokens, which the text may lack."""
     bad_words: BadWords | None = None
+    allowed: IntArray | None = None
+    """`allowed_token_ids` as a mask."""
+    grammar_key: bytes = b""
+    """The same for requests that have the same grammar."""
     cache_salt: str = ""
+    prefix_keys: Sequence[int] = ()
+    """For the router."""
     adapter: Adapter | None = None
     processed_logprobs: bool = False
     spans: tuple[range, ...] = ()
@@ -47,6 +70,12 @@ class Request:
     """For a pooling model, where `max_tokens` is 0."""
     stream: bool = False
     images: tuple[PlacedImage, ...] = ()
+    owner: str = ""
+    """Whose it is, such as an API key. Owners get equal shares of the engine."""
+    group: int = 0
+    """The same for the prompts of one call. An owner's calls get equal parts of its share."""
+    priority: int = 0
+    """Lower runs sooner."""
     arrival_time: float = field(default_factory=time.monotonic)
 
     @property
@@ -56,10 +85,7 @@ class Request:
 
     @cached_property
     def grammar(self) -> tuple[StructuredOutputs | None, ReplyGrammar | None]:
-        """A structured output, and the grammar of a chat's reply around it. Either may be missing."""
-        if self.plan and not self.params.structured_outputs:
-            return self.plan.answer, self.plan.grammar
-        return cast(StructuredOutputs | None, self.params.structured_outputs), None
+        return grammar_of(self.params)
 
     @property
     def width(self) -> int:
@@ -74,15 +100,6 @@ class Request:
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
         return tuple(sorted(self.eos_token_ids.union(self.params.stop_token_ids or ())))
-
-    @cached_property
-    def allowed(self) -> IntArray | None:
-        """`allowed_token_ids` as a mask."""
-        if not (ids := self.params.allowed_token_ids):
-            return None
-        bits = np.zeros(32 * -(-self.vocab_size // 32), np.bool_)
-        bits[ids] = True
-        return np.packbits(bits, bitorder="little").view(np.int32)
 
     @cached_property
     def draw_settings(self) -> DrawSettings:

@@ -1,6 +1,7 @@
 """A request's progress on one replica, and the outputs that report it."""
 
 import time
+from array import array
 from dataclasses import replace
 from os.path import commonprefix
 
@@ -19,13 +20,15 @@ class Generation:
         self.request = request
         self.is_processed = False
         """Whether a logits processor wants its rows."""
-        self.jobs: set[Job] = set()
+        self.jobs: dict[Job, None] = {}
         self.completions = [Completion(request, detokenizer, masks)]
         """Every one that may yet be returned. Beam search keeps its best first."""
         self.cached_tokens: int | None = None
         self.prompt_logprobs: list[dict[int, Logprob] | None] = [None]
         self.pooled: list[float] | None = None
         self._detokenizer = detokenizer if request.params.detokenize else None
+        self.first_scheduled_time: float | None = None
+        self._token_times = array("d")
         self._first_token_time: float | None = None
         self._last_token_time: float | None = None
 
@@ -35,12 +38,17 @@ class Generation:
         owed = self.request.params.prompt_logprobs is not None and scored < len(self.request.prompt_token_ids)
         return scored - 1 if owed else None
 
+    def mask_streams(self) -> list[MaskStream]:
+        return [masks for one in self.completions for masks in (one.masks, one.reply and one.reply.grammar) if masks]
+
     def add_prompt_scores(self, scores: list[Scores]) -> None:
         self.prompt_logprobs += [logprob_table(position, self._detokenizer) for position in scores]
 
     def note_token(self) -> None:
         self._last_token_time = time.monotonic()
         self._first_token_time = self._first_token_time or self._last_token_time
+        new = max(len(completion.token_ids) for completion in self.completions) - len(self._token_times)
+        self._token_times.extend([self._last_token_time] * new)
 
     def finish(self, reason: str) -> None:
         """End what has not ended. Before the fork, one completion stands for all."""
@@ -73,6 +81,8 @@ class Generation:
             pooled=self.pooled,
             metrics=RequestMetrics(
                 arrival_time=request.arrival_time,
+                first_scheduled_time=self.first_scheduled_time,
+                token_times=self._token_times[:],
                 first_token_time=self._first_token_time,
                 last_token_time=self._last_token_time,
             ),

@@ -1,7 +1,9 @@
 """What the ways of choosing tokens have in common."""
 
+import time
 from abc import abstractmethod
 from collections import abc
+from itertools import chain
 
 import numpy as np
 
@@ -21,7 +23,7 @@ class DecodingJob(Job):
         self.sequences = [sequence]
         self.num_sequences = num_sequences
         self.may_guess = True
-        generation.jobs.add(self)
+        generation.jobs[self] = None
 
     @abstractmethod
     def completion(self, sequence: Sequence) -> Completion: ...
@@ -41,6 +43,7 @@ class DecodingJob(Job):
     def admitted(self, cached_tokens: int) -> None:
         if self.generation.cached_tokens is None:
             self.generation.cached_tokens = cached_tokens
+            self.generation.first_scheduled_time = time.monotonic()
 
     def ready(self, sequence: Sequence) -> bool:
         masks = self.completion(sequence).masks
@@ -62,7 +65,7 @@ class DecodingJob(Job):
         position = len(completion.token_ids) + len(unconfirmed)
         banned = request.stop_ids if completion.must_go_on(position) else ()
         if request.bad_words:
-            banned += request.bad_words.banned_after([*completion.token_ids, *unconfirmed])
+            banned += request.bad_words.banned_after(chain(reversed(unconfirmed), reversed(completion.token_ids)))
         return Draw(
             row=row,
             settings=settings,
@@ -75,4 +78,4 @@ class DecodingJob(Job):
 
     def end(self) -> None:
         self.scheduler.remove(self)
-        self.generation.jobs.remove(self)
+        del self.generation.jobs[self]

@@ -43,7 +43,7 @@ class PoolingRequest(QueuedRequest):
         "truncate": _CUT,
         "truncation_side": Unsupported("the checkpoint's tokenizer says which side is cut"),
     }
-    harmless: ClassVar[frozenset[str]] = frozenset(("priority", "mm_processor_kwargs", "media_io_kwargs"))
+    harmless: ClassVar[frozenset[str]] = frozenset(("mm_processor_kwargs", "media_io_kwargs"))
 
     truncate_prompt_tokens: int | None = None
     dimensions: StrictInt | None = None
