@@ -55,8 +55,8 @@ def settings_from(monkeypatch):
         ("Host", "127.0.0.1.page.test", "--allowed-hosts"),
     ],
 )
-def test_a_web_page_is_refused_on_every_route_but_health(client, header, value, flag):
-    paths = {*client.get("/openapi.json").json()["paths"], "/openapi.json", "/nowhere"} - {"/health"}
+def test_a_web_page_is_refused_on_every_route_but_the_probes(client, header, value, flag):
+    paths = {*client.get("/openapi.json").json()["paths"], "/openapi.json", "/nowhere"} - {"/health", "/ready"}
     for path in paths:
         for method in ("GET", "POST", "OPTIONS"):
             response = client.request(method, path, headers={header: value}, json=INPUT.get(path))
