@@ -8,6 +8,10 @@ import pytest
 SLOW_SECONDS = 3600
 SECONDS_TO_LET_GO = 10
 LIMIT = pytest.StashKey()
+WITHOUT_SELF_TEST = (
+    *("tests/chat/", "tests/engine/", "tests/gguf_files/test_families", "tests/families/test_caches"),
+    *("tests/model/test_architectures", "tests/testing/test_architecture", "tests/zoo/"),
+)
 
 
 def pytest_configure(config):
@@ -15,6 +19,15 @@ def pytest_configure(config):
     # A shell starts a background job with SIGINT ignored. Children inherit that, but not a handler.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def self_test_only_where_it_adds_something(request):
+    """It takes about half a second for each new shape of model."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.nodeid.startswith(WITHOUT_SELF_TEST):
+            patch.setenv("CORE_ENGINE_SKIP_SELF_TEST", "1")
+        yield
 
 
 def pytest_itemcollected(item):

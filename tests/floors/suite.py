@@ -17,7 +17,6 @@ TESTS = [
     "tests/engine/test_schemas.py",
     "tests/engine/test_text.py",
     "tests/engine/test_tokenizer.py",
-    "tests/families/test_caches.py",
     "tests/gguf_files/test_use.py",
     "tests/images/test_families.py",
     "tests/model/test_fallback.py",

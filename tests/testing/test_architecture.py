@@ -45,7 +45,13 @@ def statuses(report):
     return {result.case: result.status for result in report.results}
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+QUICK = ("bert", "gemma4", "gpt_oss", "qwen3_5")
+"""Four that are unlike each other. tests/zoo compares every family with transformers."""
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
+)
 def test_every_built_in_architecture_conforms(name):
     report = check("architecture", name)
     if all("has no model type" in result.detail for result in report.results):

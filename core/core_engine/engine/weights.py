@@ -56,12 +56,12 @@ class Weights:
             for name, tensor in _checked_pairs(named_tensors):
                 self._on_workers(partial(WorkerHost.stage_weight, name=name, tensor=SentTensor.of(tensor)))
             self._on_workers(WorkerHost.check_staged_weights)
+            if not was_asleep:
+                self._unload()
         except BaseException:
             self._on_workers(partial(WorkerHost.settle_staged_weights, commit=False))
             raise
         self._are_replaced = True
-        if not was_asleep:
-            self._unload()
         self._on_workers(partial(WorkerHost.settle_staged_weights, commit=True))
         if not was_asleep:
             self.wake_up(None)

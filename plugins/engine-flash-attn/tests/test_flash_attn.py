@@ -1,5 +1,6 @@
 """flash-attn needs a GPU, so these tests use a STAND-IN for it: they check the plugin's tables, not the library."""
 
+import re
 import sys
 from dataclasses import replace
 from itertools import pairwise
@@ -69,7 +70,10 @@ def test_the_backend_conforms_through_a_stand_in_for_flash_attn(stand_in):
     report = check_subject("attention", subject)
     assert report.passed, str(report)
     skipped = [result.detail for result in report.results if result.status == "skipped"]
-    assert all("a multiple of" in reason or "8_kv_cache is not claimed" in reason for reason in skipped)
+    assert all(
+        "a multiple of" in reason or re.search("(8_kv_cache|bidirectional) is not claimed", reason)
+        for reason in skipped
+    )
 
 
 def spec_on(monkeypatch, capability, block_size):

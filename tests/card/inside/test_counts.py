@@ -12,7 +12,7 @@ from tests.gpu.test_generation import generate, prompts_of
 from tests.zoo.checkpoints import LAYERS
 
 FAMILIES = sorted(plugin.name for plugin in discover().of_kind("architecture") if plugin.origin.built_in)
-FAMILIES.remove("transformers")
+FAMILIES = [name for name in FAMILIES if name not in ("transformers", "bert")]  # an encoder does not decode
 SMALL = {"max_model_len": 32, "max_num_seqs": 2, "max_num_batched_tokens": 4, "kv_cache_memory_bytes": 2**24}
 SAMPLED = {"temperature": 0.8, "top_k": 20, "top_p": 0.9}
 STEPS = 2
