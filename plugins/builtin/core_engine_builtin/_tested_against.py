@@ -71,6 +71,7 @@ SIGNATURES = {
     'core_engine_builtin.cpu.recording:_run torch.get_num_threads': {'library': 'torch', 'release': 'torch 2.13.0+cpu', 'function': 'get_num_threads'},
     'core_engine_builtin.cpu.worker: import torch.None': {'library': 'torch', 'release': 'torch 2.13.0+cpu'},
     'core_engine_builtin.cpu.worker: import torch.Tensor': {'library': 'torch', 'release': 'torch 2.13.0+cpu'},
+    'core_engine_builtin.cpu.worker:CpuWorker.__init__ torch.get_num_threads': {'library': 'torch', 'release': 'torch 2.13.0+cpu', 'function': 'get_num_threads'},
     'core_engine_builtin.cpu.worker:CpuWorker.__init__ torch.set_num_threads': {'library': 'torch', 'release': 'torch 2.13.0+cpu', 'function': 'set_num_threads', 'positional': ['num']},
     'core_engine_builtin.cpu.worker:CpuWorker.fingerprint torch.backends': {'library': 'torch', 'release': 'torch 2.13.0+cpu'},
     'core_engine_builtin.cpu.worker:CpuWorker.fingerprint torch.backends.cpu': {'library': 'torch', 'release': 'torch 2.13.0+cpu'},
