@@ -84,7 +84,7 @@ def checking_core(ranges: Ranges) -> Iterator[set[str]]:
     """Refuses a library that the core's calls do not fit, once the body has ended.
 
     Of the optional ones, only those count that the body adds to the set which it is given.
-    The first survey takes about as long as importing torch and transformers, so another process makes it meanwhile.
+    The first survey takes longer than importing torch and transformers, so another process makes it meanwhile.
     """
     wanted: set[str] = set()
 

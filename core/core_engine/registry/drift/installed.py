@@ -10,7 +10,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from core_engine.collector import collector_paused
 from core_engine.registry import cache
 from core_engine.registry.drift.uses import Use
 from core_engine.registry.source.files import ModuleFile, installed_file, installed_modules, installed_path, top_of
@@ -32,9 +31,8 @@ class InstalledPackage:
     def uses(self, entries: Sequence[str] = ()) -> list[Use]:
         """In these modules and those that they import; without any, in the whole package."""
         if (uses := self.recall(entries)) is None:
-            with collector_paused():  # the syntax trees are millions of objects, and all are kept
-                modules = self._survey.reachable(entries) if entries else self._survey.package.modules()
-                uses = self._uses[tuple(entries)] = self._survey.uses(modules)
+            modules = self._survey.reachable(entries) if entries else self._survey.package.modules()
+            uses = self._uses[tuple(entries)] = self._survey.uses(modules)
             cache.write(self._key(entries), {"read": self._read, "uses": [vars(use) for use in uses]})
         return uses
 
