@@ -114,9 +114,7 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[32], help="of the other two")
     parser.add_argument("--rounds", type=int, default=1, help="the engines take turns, and each one's best counts")
-    parser.add_argument("--cpu-time", action="store_true", help="count the process's time, for a busy machine")
     args = parser.parse_args()
-    clock = time.process_time if args.cpu_time else time.perf_counter
 
     model, texts = SentenceTransformer(args.model, device="cpu"), mixed_texts(args.texts)
     engines: dict[str, Embed] = {}
@@ -129,9 +127,9 @@ def main() -> None:
     for _ in range(args.rounds):
         for name, embed in engines.items():
             embed(texts[:8])
-            start = clock()
+            start = time.perf_counter()
             vectors[name] = np.array(embed(texts))
-            seconds[name] = min(seconds[name], clock() - start)
+            seconds[name] = min(seconds[name], time.perf_counter() - start)
 
     lengths, first = list(map(len, model.tokenizer(texts, truncation=True)["input_ids"])), next(iter(engines))
     print(f"{len(texts):,} texts of {min(lengths)} to {max(lengths)} tokens, {sum(lengths):,} in all", end="")

@@ -26,17 +26,15 @@ def sample(options: argparse.Namespace) -> float:
     registry = discover(args.plugin_options)
     choices = choose_backends(registry, args, describe_model(args, registry))
     worker = registry.load("worker", choices.names["worker"])(spec=choices.device)
-    clock = time.process_time if options.cpu_time else time.perf_counter
-    start = clock()
+    start = time.perf_counter()
     self_test(registry, choices.names, choices.kernels, choices.setup, worker)
-    return clock() - start
+    return time.perf_counter() - start
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_engine_arguments(parser)
     parser.add_argument("--samples", type=int, default=3)
-    parser.add_argument("--cpu-time", action="store_true", help="for a busy host, with OMP_NUM_THREADS=1")
     parser.add_argument("--once", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.once:

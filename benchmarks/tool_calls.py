@@ -3,14 +3,10 @@
 import argparse
 import statistics
 import time
-from collections.abc import Callable
 from os.path import commonprefix
 from typing import Any
-from unittest.mock import patch
 
 from core_engine import LLM, RequestOutput, SamplingParams
-from core_engine.engine.output.completion import Completion
-from core_engine.engine.structured.grammar import Grammar
 
 CITIES = ["Oslo", "Rome", "Lima", "Cairo", "Perth"]
 LETTER = "Send ann@example.com an email that invites her to dinner on Friday, in three sentences."
@@ -49,41 +45,6 @@ def decoding(llm: LLM, rounds: int, batch: int, parser: str | None) -> None:
     print(f"({constrained / free - 1:+.1%})")
 
 
-def share(llm: LLM, parser: str | None) -> None:
-    """Processor time within one run, which other programs on the machine disturb far less than the clock."""
-    spent: list[float] = []
-
-    def counted(function: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*arguments: Any) -> Any:
-            start = time.thread_time()
-            try:
-                return function(*arguments)
-            finally:
-                spent.append(time.thread_time() - start)
-
-        return run
-
-    def run(max_tokens: int) -> tuple[float, int]:
-        spent.clear()
-        params, start = SamplingParams(temperature=0, max_tokens=max_tokens), time.process_time()
-        options: dict[str, Any] = {"tool_choice": "required" if parser else "auto", "tool_call_parser": parser}
-        [result] = llm.chat([{"role": "user", "content": LETTER}], params, False, tools=TOOLS, **options)
-        assert max_tokens == 1 or (result.outputs[0].message or {}).get("tool_calls"), "the model called no tool"
-        return time.process_time() - start, len(result.outputs[0].token_ids)
-
-    with (
-        patch.object(Grammar, "mask", counted(Grammar.mask)),
-        patch.object(Completion, "append", counted(Completion.append)),
-    ):
-        [_, (start, _), (whole, count)] = run(1), run(1), run(80)
-    step, held = 1000 * (whole - start) / (count - 1), 1000 * sum(spent) / count
-    print(
-        f"{parser or 'own format'}, {count} tokens: masks and following take {held:.2f} ms of {step:.1f} a token",
-        end=" ",
-    )
-    print(f"({held / step:.1%})", flush=True)
-
-
 def loop(llm: LLM, turns: int) -> None:
     messages: list[Any] = []
     known: list[int] = []
@@ -107,7 +68,7 @@ def loop(llm: LLM, turns: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("decoding", "share", "loop"))
+    parser.add_argument("what", choices=("decoding", "loop"))
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--tool-call-parser", help="demand a call in this format, in place of the model's own")
     parser.add_argument("--batch", type=int, default=1)
@@ -116,9 +77,6 @@ def main() -> None:
     with LLM(args.model, max_model_len=4096, kv_cache_memory_bytes=2**29) as llm:
         if args.what == "loop":
             loop(llm, 20)
-        elif args.what == "share":
-            for name in (args.tool_call_parser,) if args.tool_call_parser else (None, "qwen3_xml"):
-                share(llm, name)
         else:
             decoding(llm, args.rounds, args.batch, args.tool_call_parser)
 
