@@ -125,3 +125,10 @@ def test_after_kill_9_a_second_run_does_only_the_rest(batch, long_model, tmp_pat
     assert status == 0 and "has 5 of 6 results already" in messages and " 3,000 new tokens" in messages
     assert set(before) < set(output.read_text().splitlines())
     assert [body["choices"] for body in bodies(results)] == [body["choices"] for body in bodies(whole)]
+
+
+def test_samples_may_not_repeat_prompt_logprobs_without_bound(batch):
+    scored = {"prompt": [5] * 1000, "max_tokens": 1, "echo": True, "logprobs": 20}
+    status, (many, one), _ = batch([line("many", TEXT, **scored, n=128), line("one", TEXT, **scored)])
+    assert status == 1 and one["error"] is None
+    assert "repeat 2667000 prompt logprobs, and the limit is 2000000" in many["error"]["message"]

@@ -12,6 +12,7 @@ from fastapi.responses import StreamingResponse
 
 from core_engine.chat.template import ChatPrompt
 from core_engine.config.sampling import SamplingParams
+from core_engine.contracts.errors import RequestError
 from core_engine.engine.async_llm import ResultStream
 from core_engine.engine.outputs import RequestOutput
 from core_engine.engine.request import Request
@@ -22,6 +23,7 @@ from core_engine.server.errors import ApiError, as_api_error
 from core_engine.server.fields import GenerationRequest
 from core_engine.server.metrics import Progress
 from core_engine.server.service import Service
+from core_engine.server.settings import MAX_REPEATED_LOGPROBS
 from core_engine.server.traffic import Exchange
 
 Json = dict[str, Any]
@@ -104,7 +106,15 @@ class Answer(ABC):
         )
 
     def requests(self) -> list[Request]:
-        return self._checked(*self._weighed())
+        """For a line of a file. Prompt logprobs are written for every sample, so a short one could fill the memory."""
+        token_ids, params = self._weighed()
+        entries = 0 if params.prompt_logprobs is None else params.prompt_logprobs + 1
+        if (repeated := (params.n - 1) * sum(map(len, token_ids)) * entries) > MAX_REPEATED_LOGPROBS:
+            raise RequestError(
+                f"the samples would repeat {repeated} prompt logprobs, and the limit is {MAX_REPEATED_LOGPROBS}; "
+                "score the prompt in a request with n=1"
+            )
+        return self._checked(token_ids, params)
 
     def usage(self) -> Usage:
         results = list(self.latest.values())  # the event loop may be adding to it
