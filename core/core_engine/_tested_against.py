@@ -334,6 +334,8 @@ SIGNATURES = {
     'core_engine.loaders.weight_files:_SafetensorsFile.__init__ safe_open': {'library': 'safetensors', 'release': 'safetensors 0.8.0', 'function': 'safe_open', 'positional': ['filename', 'framework', 'device'], 'keywords': ['backend', 'framework']},
     'core_engine.loaders.weight_files:_SafetensorsFile.__init__ self._file.keys': {'library': 'safetensors', 'release': 'safetensors 0.8.0', 'function': 'safe_open.keys'},
     'core_engine.loaders.weight_files:_SafetensorsFile.read self._file.get_tensor': {'library': 'safetensors', 'release': 'safetensors 0.8.0', 'function': 'safe_open.get_tensor', 'positional': ['name']},
+    'core_engine.machine: import psutil.None': {'library': 'psutil', 'release': 'psutil 7.2.2'},
+    'core_engine.machine:available_memory psutil.virtual_memory': {'library': 'psutil', 'release': 'psutil 7.2.2', 'function': 'virtual_memory'},
     'core_engine.model.adapters: import torch.None': {'library': 'torch', 'release': 'torch 2.13.0+cpu'},
     'core_engine.model.adapters:AdapterSites.add down.new_empty': {'library': 'torch', 'release': 'torch 2.13.0+cpu', 'function': 'TensorBase.new_empty'},
     'core_engine.model.adapters:AdapterSites.add down.new_zeros': {'library': 'torch', 'release': 'torch 2.13.0+cpu', 'function': 'TensorBase.new_zeros'},

@@ -1,6 +1,6 @@
 """All that a plugin imports from core-engine. Importing it does not import torch."""
 
-from core_engine import layouts, usual
+from core_engine import layouts, machine, usual
 from core_engine.contracts import features
 from core_engine.contracts.architecture import Architecture, ArchitectureSpec
 from core_engine.contracts.attention import NULL_BLOCK, AttentionBackend, AttentionBatch, AttentionSpec
@@ -138,5 +138,6 @@ __all__ = [
     "features",
     "hookimpl",
     "layouts",
+    "machine",
     "usual",
 ]

@@ -5,10 +5,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from core_engine.plugin import DeviceSpec, Placement
+from core_engine.plugin import DeviceSpec, Placement, machine
 from core_engine.testing import assert_conforms
-from core_engine_builtin import cgroups
-from core_engine_builtin.cpu.memory import available_memory
 from core_engine_builtin.cpu.recording import submit
 from core_engine_builtin.cpu.worker import CpuWorker
 
@@ -134,11 +132,11 @@ def test_available_memory_is_the_least_that_the_host_and_every_cgroup_leave(
     tmp_path, host_with_16_gb, membership, files, gigabytes
 ):
     write(tmp_path, files | ({"proc/self/cgroup": membership} if membership else {}))
-    assert available_memory(tmp_path) == gigabytes * GB
+    assert machine.available_memory(tmp_path) == gigabytes * GB
 
 
 def test_workers_on_one_host_share_its_memory_and_leave_it_room(monkeypatch):
-    monkeypatch.setattr("core_engine_builtin.cpu.worker.available_memory", lambda: 16 * GB)
+    monkeypatch.setattr(machine, "available_memory", lambda: 16 * GB)
     spec = DeviceSpec(dtype="float32", memory_utilization=0.5, placement=Placement(workers_on_host=4, threads=3))
     assert CpuWorker(spec=spec).cache_budget(worst_case=lambda: None) == GB
     assert torch.get_num_threads() == 3
@@ -166,13 +164,13 @@ def write(root, files):
 def test_threads_are_no_more_than_every_cgroups_quota(tmp_path, membership, files, workers, expected):
     write(tmp_path / "sys/fs/cgroup", files)
     write(tmp_path, {"proc/self/cgroup": membership})
-    assert cgroups.within_cpu_quota(16, workers=workers, root=tmp_path) == expected
+    assert machine.within_cpu_quota(16, workers=workers, root=tmp_path) == expected
 
 
 @pytest.mark.parametrize(("variable", "expected"), [(None, 1), ("4", 4)])
 def test_a_worker_follows_the_quota_unless_its_threads_are_stated(tmp_path, monkeypatch, variable, expected):
     write(tmp_path, {"cpu.max": "100000 100000"})
-    monkeypatch.setattr(cgroups, "binding_groups", lambda *_: [(tmp_path, 2)])
+    monkeypatch.setattr(machine, "_binding_groups", lambda *_: [(tmp_path, 2)])
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     if variable:
         monkeypatch.setenv("OMP_NUM_THREADS", variable)

@@ -5,9 +5,12 @@ import random
 import tracemalloc
 
 import pytest
+from core_engine import machine
+from core_engine.cli import serve
 from core_engine.engine.prompts import Prompts
 from core_engine.server.budget import Budget, Reservation
 from core_engine.server.errors import ApiError
+from core_engine.server.lifecycle import Server
 
 from tests.server.serving import (
     CHAT,
@@ -20,6 +23,7 @@ from tests.server.serving import (
     metrics,
     post,
     raw_request,
+    run_command,
     server_thread,
     wait_until,
     wait_until_idle,
@@ -79,6 +83,18 @@ def test_a_large_request_waits_for_room_while_small_ones_are_served(llm):
         wait_until(lambda: reserved(client) == 0)
         wait_until_idle(client)
         post(client, TEXT, **large, stop=[chr(code) for code in range(32, 127)])
+
+
+@pytest.mark.parametrize(
+    ("free", "flags", "expected"),
+    [(64_000, (), 2048), (1000, (), 250), (0, (), 64), (1000, ("--request-memory-bytes", "4G"), 4096)],
+)
+def test_the_default_budget_fits_the_memory_that_is_free(tiny_folder, monkeypatch, free, flags, expected):
+    sizes = []
+    monkeypatch.setattr(machine, "available_memory", lambda: free * MIB)
+    monkeypatch.setattr(Server, "run", lambda self, _: sizes.append(self.traffic.budget.size))
+    run_command(serve, tiny_folder, "--port", 0, "--no-isolate-workers", "--kv-cache-memory-bytes", "1M", *flags)
+    assert sizes == [expected * MIB]
 
 
 def test_a_body_takes_room_only_as_it_comes(client):

@@ -17,7 +17,7 @@ from core_engine.cli.engine_flags import add_engine_arguments, engine_options, s
 from core_engine.cli.lora_flags import add_lora_arguments, lora_modules
 from core_engine.cli.tls_flags import add_tls_arguments, tls_context
 from core_engine.contracts.errors import ConfigError
-from core_engine.server.process import room_for_connections, without_long_pauses
+from core_engine.server.process import room_for_connections, room_for_requests, without_long_pauses
 from core_engine.server.settings import ServerSettings
 
 _KEY_VARIABLES = ("CORE_ENGINE_API_KEY", "VLLM_API_KEY")
@@ -47,9 +47,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     flag("allowed-hosts", "Names that it may be called by, beside localhost.", nargs="+", default=(), metavar="HOST")
     flag(
         "request-memory-bytes",
-        "Memory for all requests and their answers, of which one may take half. Default: 2G.",
+        "Memory for all requests and their answers, of which one may take half. Default: 2G, or a quarter of the "
+        "memory that is free once the model has loaded, if that is less.",
         type=size,
-        default=ServerSettings.request_memory_bytes,
         metavar="N",
     )
     flag("max-pending-requests", "Answer 429 while this many prompts are in hand.", type=_integer(1), metavar="N")
@@ -101,6 +101,7 @@ def run(args: Namespace) -> int:
         options.setdefault("enable_lora", True)
     if sys.platform == "linux" and not options.get("distributed_executor_backend"):
         options.setdefault("isolate_workers", True)  # or a native crash would end the server, and a hang go unseen
+    budget = _budget(args.request_memory_bytes)
     model_names = tuple(args.served_model_name or [options["model"]])
     settings = ServerSettings(
         model_names=model_names,
@@ -111,7 +112,6 @@ def run(args: Namespace) -> int:
         allowed_origins=_listed("--allowed-origins", args.allowed_origins),
         allowed_hosts=_listed("--allowed-hosts", args.allowed_hosts),
         chat=chat_settings(args),
-        request_memory_bytes=_budget(args.request_memory_bytes),
         max_pending_requests=args.max_pending_requests,
         max_connections=room_for_connections(args.max_connections),
         client_timeout=args.client_timeout,
@@ -128,6 +128,7 @@ def run(args: Namespace) -> int:
         on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         settings = replace(settings, loopback_host=args.host if on_loopback else None)
         with AsyncLLM(**options) as llm, without_long_pauses():
+            settings = replace(settings, request_memory_bytes=budget or room_for_requests())
             with _blaming_the_address(args.host, args.port):
                 listener.listen()  # fails if another server was loading for the same port, and finished first
             Server(llm, settings).run([listener])
@@ -170,8 +171,8 @@ def _metrics_key(given: str | None) -> str | None:
     return given and given.strip()
 
 
-def _budget(given: int) -> int:
-    if given < 2**20:
+def _budget(given: int | None) -> int | None:
+    if given is not None and given < 2**20:
         raise ConfigError(f"--request-memory-bytes is {given}, too little for a request; give 1M or more, such as 2G")
     return given
 

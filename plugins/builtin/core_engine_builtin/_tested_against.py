@@ -46,8 +46,6 @@ SIGNATURES = {
     'core_engine_builtin.cpu.kernels:CpuKernels.scale_add lend': {'library': 'torch', 'release': 'torch 2.13.0+cpu', 'function': '_to_dlpack', 'positional': ['data', 'dl_device', 'copy'], 'defaults': {'copy': 'None', 'dl_device': 'None'}},
     'core_engine_builtin.cpu.kernels:CpuKernels.soft_cap lend': {'library': 'torch', 'release': 'torch 2.13.0+cpu', 'function': '_to_dlpack', 'positional': ['data', 'dl_device', 'copy'], 'defaults': {'copy': 'None', 'dl_device': 'None'}},
     'core_engine_builtin.cpu.kernels:_optional lend': {'library': 'torch', 'release': 'torch 2.13.0+cpu', 'function': '_to_dlpack', 'positional': ['data', 'dl_device', 'copy'], 'defaults': {'copy': 'None', 'dl_device': 'None'}},
-    'core_engine_builtin.cpu.memory: import psutil.None': {'library': 'psutil', 'release': 'psutil 7.2.2'},
-    'core_engine_builtin.cpu.memory:available_memory psutil.virtual_memory': {'library': 'psutil', 'release': 'psutil 7.2.2', 'function': 'virtual_memory'},
     'core_engine_builtin.cpu.packing: import torch.None': {'library': 'torch', 'release': 'torch 2.13.0+cpu'},
     'core_engine_builtin.cpu.packing: import torch.Tensor': {'library': 'torch', 'release': 'torch 2.13.0+cpu'},
     'core_engine_builtin.cpu.packing: import torch.utils.dlpack.to_dlpack': {'library': 'torch', 'release': 'torch 2.13.0+cpu'},

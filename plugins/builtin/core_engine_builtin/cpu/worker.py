@@ -5,14 +5,13 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from core_engine.plugin import Capture, DeviceSpec, Worker
+from core_engine.plugin import Capture, DeviceSpec, Worker, machine
 from torch import Tensor
 
-from core_engine_builtin.cgroups import within_cpu_quota
 from core_engine_builtin.cpu import RECORDING
 from core_engine_builtin.cpu.collectives import GlooCollectives
 from core_engine_builtin.cpu.isa import choose_isa
-from core_engine_builtin.cpu.memory import available_memory, return_free_memory
+from core_engine_builtin.cpu.memory import return_free_memory
 from core_engine_builtin.cpu.recording import record, submit
 
 CACHE_SHARE = 0.5
@@ -28,7 +27,8 @@ class CpuWorker(Worker):
         if spec.placement.threads is not None:
             torch.set_num_threads(spec.placement.threads)
         elif "OMP_NUM_THREADS" not in os.environ:  # torch counts the host's cores
-            torch.set_num_threads(within_cpu_quota(torch.get_num_threads(), workers=spec.placement.workers_on_host))
+            workers = spec.placement.workers_on_host
+            torch.set_num_threads(machine.within_cpu_quota(torch.get_num_threads(), workers=workers))
         if spec.world_size > 1:
             self._collectives = GlooCollectives(spec)
 
@@ -45,7 +45,7 @@ class CpuWorker(Worker):
     def cache_budget(self, *, worst_case: Callable[[], None]) -> int:
         return_free_memory()
         share = CACHE_SHARE * self.spec.memory_utilization / self.spec.placement.workers_on_host
-        return int(available_memory() * share)
+        return int(machine.available_memory() * share)
 
     def all_reduce(self, *, tensor: Tensor) -> None:
         submit(partial(self._collectives.all_reduce, tensor))

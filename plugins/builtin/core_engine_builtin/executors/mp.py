@@ -6,9 +6,8 @@ import sys
 from contextlib import ExitStack
 from tempfile import TemporaryDirectory
 
-from core_engine.plugin import ExecutorSpec, Placement, RemoteExecutor, RemoteWorker, WorkerProcess
+from core_engine.plugin import ExecutorSpec, Placement, RemoteExecutor, RemoteWorker, WorkerProcess, machine
 
-from core_engine_builtin.cgroups import within_cpu_quota
 from core_engine_builtin.executors.cores import share_of, usable_cores
 
 
@@ -28,7 +27,7 @@ class MpExecutor(RemoteExecutor):
         for rank in range(spec.world_size):
             index = spec.replica * spec.world_size + rank
             share = share_of(cores, index=index, workers=total)
-            threads = _capped(within_cpu_quota(share.threads, workers=total))
+            threads = _capped(machine.within_cpu_quota(share.threads, workers=total))
             ours, theirs = map(cleanup.enter_context, socket.socketpair())
             process = WorkerProcess(connection=theirs, threads=threads, cpus=share.cpus if on_cpu else ())
             cleanup.callback(process.kill)
