@@ -1,8 +1,10 @@
 """Admission by cost."""
 
+import asyncio
 import gc
 import random
 import tracemalloc
+from contextlib import ExitStack, closing
 
 import pytest
 from core_engine import machine
@@ -11,6 +13,8 @@ from core_engine.engine.prompts import Prompts
 from core_engine.server.budget import Budget, Reservation
 from core_engine.server.errors import ApiError
 from core_engine.server.lifecycle import Server
+from core_engine.server.settings import ServerSettings
+from core_engine.server.traffic import Traffic
 
 from tests.server.serving import (
     CHAT,
@@ -112,6 +116,19 @@ def test_one_key_cannot_take_the_room_of_another():
         Reservation(budget, 0).add(1, "")
     assert refusal.value.status == 429
     Reservation(budget, 1).add(25, "")
+
+
+def test_one_key_cannot_take_every_place_with_small_requests():
+    traffic = Traffic(ServerSettings(model_names=("tiny",), api_keys=("a", "b"), max_connections=16))
+    with closing(asyncio.new_event_loop()) as loop:
+        for _ in range(2):  # the places return
+            with ExitStack() as held:
+                for _ in range(7):
+                    held.enter_context(traffic.answering(0, loop.create_future))
+                with pytest.raises(ApiError, match="this key has 7 requests") as refusal:
+                    held.enter_context(traffic.answering(0, loop.create_future))
+                assert refusal.value.status == 429
+                held.enter_context(traffic.answering(1, loop.create_future))
 
 
 @pytest.mark.parametrize("by_key", [False, True])

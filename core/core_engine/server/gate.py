@@ -74,7 +74,7 @@ class Gate:
         self._traffic.open(exchange, key)
         await _read_body(exchange, Request(scope, receive), self._max_body_bytes)
         silence: asyncio.Queue[Message] = asyncio.Queue()
-        with self._traffic.answering(lambda: asyncio.ensure_future(self._app(scope, silence.get, send))) as answer:
+        with self._traffic.answering(key, lambda: asyncio.ensure_future(self._app(scope, silence.get, send))) as answer:
             disconnect: asyncio.Future[Any] = asyncio.ensure_future(receive())  # nothing else can follow the body
             exchange.cleanup.callback(disconnect.cancel)
             await asyncio.wait([answer, disconnect], return_when=asyncio.FIRST_COMPLETED)

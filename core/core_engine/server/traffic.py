@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -53,11 +54,13 @@ class Exchange:
 
 class Traffic:
     def __init__(self, settings: ServerSettings) -> None:
-        self.budget = Budget(settings.request_memory_bytes, by_key=len(set(settings.api_keys)) > 1)
+        self._has_several_keys = len(set(settings.api_keys)) > 1
+        self.budget = Budget(settings.request_memory_bytes, by_key=self._has_several_keys)
         self.is_draining = False
         self.answers: set[asyncio.Future[None]] = set()
         # The other connections stay free for probes, and to tell new clients to come back.
         self._most_answers = settings.max_connections * 7 // 8
+        self._answers_by: Counter[int] = Counter()
         self._lanes = [
             Lanes(ThreadPoolExecutor(LIGHT_THREADS, "core-engine-light"), ThreadPoolExecutor(1, "core-engine-heavy"))
             for _ in settings.api_keys or [None]
@@ -68,18 +71,23 @@ class Traffic:
         exchange.cleanup.callback(exchange.memory.close)
 
     @contextmanager
-    def answering(self, start: Callable[[], asyncio.Future[None]]) -> Iterator[asyncio.Future[None]]:
+    def answering(self, key: int, start: Callable[[], asyncio.Future[None]]) -> Iterator[asyncio.Future[None]]:
         if self.is_draining:
             raise shutting_down()
         if len(self.answers) >= self._most_answers:
             message = f"the server is answering {self._most_answers} requests, which is its limit; try again shortly"
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
+        if self._has_several_keys and (held := self._answers_by[key]) >= self._most_answers - len(self.answers):
+            message = f"this key has {held} requests in the server, and the other places are kept; try again shortly"
+            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
         self.answers.add(answer := start())
+        self._answers_by[key] += 1
         try:
             yield answer
         finally:
             answer.cancel()
             self.answers.remove(answer)
+            self._answers_by[key] -= 1
 
     def cut_off(self) -> None:
         for answer in self.answers:
