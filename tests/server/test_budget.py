@@ -1,13 +1,20 @@
 """Admission by cost."""
 
+import asyncio
 import gc
 import random
 import tracemalloc
+from contextlib import ExitStack, closing
 
 import pytest
+from core_engine import machine
+from core_engine.cli import serve
 from core_engine.engine.prompts import Prompts
 from core_engine.server.budget import Budget, Reservation
 from core_engine.server.errors import ApiError
+from core_engine.server.lifecycle import Server
+from core_engine.server.settings import ServerSettings
+from core_engine.server.traffic import Traffic
 
 from tests.server.serving import (
     CHAT,
@@ -20,6 +27,7 @@ from tests.server.serving import (
     metrics,
     post,
     raw_request,
+    run_command,
     server_thread,
     wait_until,
     wait_until_idle,
@@ -81,6 +89,18 @@ def test_a_large_request_waits_for_room_while_small_ones_are_served(llm):
         post(client, TEXT, **large, stop=[chr(code) for code in range(32, 127)])
 
 
+@pytest.mark.parametrize(
+    ("free", "flags", "expected"),
+    [(64_000, (), 2048), (1000, (), 250), (0, (), 64), (1000, ("--request-memory-bytes", "4G"), 4096)],
+)
+def test_the_default_budget_fits_the_memory_that_is_free(tiny_folder, monkeypatch, free, flags, expected):
+    sizes = []
+    monkeypatch.setattr(machine, "available_memory", lambda: free * MIB)
+    monkeypatch.setattr(Server, "run", lambda self, _: sizes.append(self.traffic.budget.size))
+    run_command(serve, tiny_folder, "--port", 0, "--no-isolate-workers", "--kv-cache-memory-bytes", "1M", *flags)
+    assert sizes == [expected * MIB]
+
+
 def test_a_body_takes_room_only_as_it_comes(client):
     with connect(client) as connection:
         connection.sendall(raw_request(TEXT, prompt="a" * 10**6)[:5000])
@@ -96,6 +116,19 @@ def test_one_key_cannot_take_the_room_of_another():
         Reservation(budget, 0).add(1, "")
     assert refusal.value.status == 429
     Reservation(budget, 1).add(25, "")
+
+
+def test_one_key_cannot_take_every_place_with_small_requests():
+    traffic = Traffic(ServerSettings(model_names=("tiny",), api_keys=("a", "b"), max_connections=16))
+    with closing(asyncio.new_event_loop()) as loop:
+        for _ in range(2):  # the places return
+            with ExitStack() as held:
+                for _ in range(7):
+                    held.enter_context(traffic.answering(0, loop.create_future))
+                with pytest.raises(ApiError, match="this key has 7 requests") as refusal:
+                    held.enter_context(traffic.answering(0, loop.create_future))
+                assert refusal.value.status == 429
+                held.enter_context(traffic.answering(1, loop.create_future))
 
 
 @pytest.mark.parametrize("by_key", [False, True])
