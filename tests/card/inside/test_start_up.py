@@ -72,7 +72,7 @@ def test_one_pinned_buffer_for_all_uploads_stops_the_engine(folder, monkeypatch)
         buffer = buffers.setdefault((values.shape, values.dtype), values.pin_memory())
         return buffer.copy_(values).to(self.device, non_blocking=True)
 
-    with LLM(folder, **SMALL) as llm:
+    with LLM(folder, max_restarts=0, **SMALL) as llm:
         monkeypatch.setattr(Transfers, "upload", upload)
         with pytest.raises(EngineError, match="written again before the card had read it"):
             generate(llm, prompts_of(2), 4)

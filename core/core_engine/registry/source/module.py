@@ -120,6 +120,8 @@ class Module:
                         yield name, imported
             case ast.Assign([ast.Attribute(ast.Name(holder), name)]):
                 yield f"{holder}.{name}", Gap.UNREADABLE
+            case ast.Expr(ast.Call(ast.Name("setattr"), [ast.Name(holder), ast.Constant(str(name)), _])):
+                yield f"{holder}.{name}", Gap.UNREADABLE
             case ast.Assign([ast.Name(name)], value):
                 yield name, value
             case ast.AnnAssign(ast.Name(name), annotation, value):
