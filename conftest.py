@@ -2,12 +2,13 @@
 
 import os
 import signal
+from collections import Counter
 
 import pytest
 
 SLOW_SECONDS = 3600
 SECONDS_TO_LET_GO = 10
-LIMIT = pytest.StashKey()
+LIMIT, CASES_SEEN = pytest.StashKey(), pytest.StashKey()
 WITHOUT_SELF_TEST = (
     *("tests/chat/", "tests/engine/", "tests/gguf_files/test_families", "tests/families/test_caches"),
     *("tests/model/test_architectures", "tests/testing/test_architecture", "tests/zoo/"),
@@ -31,6 +32,11 @@ def self_test_only_where_it_adds_something(request):
 
 
 def pytest_itemcollected(item):
+    if thinned := item.get_closest_marker("thinned"):
+        seen = item.config.stash.setdefault(CASES_SEEN, Counter())
+        if seen[item.function] % thinned.args[0]:
+            item.add_marker(pytest.mark.slow)
+        seen[item.function] += 1
     if item.get_closest_marker("slow") and not item.get_closest_marker("timeout"):
         item.add_marker(pytest.mark.timeout(SLOW_SECONDS))
 

@@ -42,6 +42,7 @@ def with_tools(text):
     return {"messages": [user(text), call({"city": text}), result(text)], "tools": [tool(text)]}
 
 
+@pytest.mark.thinned(3)
 def test_ordinary_conversations_get_the_ids_of_the_template_and_the_tokenizer(loaded):
     llm, oracle, has_tools, _ = loaded
     conversations = [{"messages": messages} for messages in ORDINARY]
@@ -73,6 +74,7 @@ def test_a_template_that_wants_parts_gets_text_as_a_part(templates, roomy_model,
 
 
 @pytest.mark.parametrize("name", ["gemma4", "gptoss", "lfm2", "llama3_1", "qwen2_5", "qwen3_5_think", "smollm2"])
+@pytest.mark.thinned(3)
 def test_a_history_from_openais_sdk_has_the_same_ids_in_chat_and_on_the_server(templates, roomy_model, tmp_path, name):
     template = re.sub(r"strftime_now\([^)]*\)", "'today'", templates[name])
     markers = sorted({*SPECIAL.findall(template), "<think>", "<tool_call>", "<tool_response>"})

@@ -86,6 +86,7 @@ def test_the_file_ends_in_the_order_of_the_input_with_what_standard_output_would
     assert sorted(path.name for path in output.parent.iterdir()) == ["in.jsonl", "out.jsonl"]
 
 
+@pytest.mark.slow
 def test_after_kill_9_a_second_run_does_only_the_rest(generate, long_model, output, tmp_path):
     lines = [{"prompt": "slow", "max_tokens": 1500}, *LINES]
     generate(lines, *FLAGS, "--output", tmp_path / "whole.jsonl")

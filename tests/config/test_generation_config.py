@@ -53,6 +53,7 @@ def tokens(folder, params=None, **options):
     ],
     ids=lambda settings: next(iter(settings)),
 )
+@pytest.mark.thinned(3)
 def test_generate_without_parameters_samples_as_the_checkpoint_says(stating, stated, meant):
     plain, expected = tokens(stating()), tokens(stating(), SamplingParams(**meant))
     assert tokens(stating(**stated)) == expected != plain
@@ -151,6 +152,7 @@ USUAL = {
 
 
 @pytest.mark.parametrize("family", USUAL)
+@pytest.mark.thinned(2)
 def test_the_settings_that_checkpoints_usually_have_start(stating, family):
     assert tokens(stating(bos_token_id=0, transformers_version="4.45.0", **USUAL[family]))
 

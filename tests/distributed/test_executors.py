@@ -40,6 +40,7 @@ def test_two_steps_larger_than_any_socket_buffer_may_be_in_flight(backend):
     ("device_type", "history"),
     [("cpu", ["launch", "finish", "launch", "finish"]), ("cuda", ["launch", "launch", "finish", "finish"])],
 )
+@pytest.mark.thinned(2)
 def test_only_a_device_that_runs_on_its_own_launches_a_step_ahead(backend, device_type, history):
     with running(backend, device_type=device_type) as executor:
         executor.submit(step=methodcaller("echo", 1))

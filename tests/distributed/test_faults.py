@@ -53,6 +53,7 @@ async def last_of(stream):
 
 
 @pytest.mark.parametrize(("backend", "fault"), cases(("mp", signal.SIGSTOP)), indirect=["backend"])
+@pytest.mark.slow
 def test_without_restarts_losing_a_rank_fails_its_requests_and_ends_the_other_rank(backend, fault, tmp_path):
     async def scenario(llm, ranks):
         stream = llm.generate("one", ENDLESS)

@@ -33,6 +33,7 @@ def on_the_cluster(request, cluster):
     request.node.stash[HOST_OF_TEST] = cluster
 
 
+@pytest.mark.slow
 def test_the_workers_take_the_cluster_s_gpu_and_its_backends(tmp_path):
     folder = tiny_checkpoint(tmp_path, dtype=torch.bfloat16, num_hidden_layers=1)
     logging.basicConfig(level=logging.INFO, handlers=[log := BufferingHandler(1000)], force=True)

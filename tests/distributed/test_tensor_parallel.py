@@ -18,6 +18,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("backend", "name"), CASES, indirect=["backend"])
+@pytest.mark.thinned(3)
 def test_two_ranks_match_one_and_listen_on_loopback_only(backend, name, tmp_path):
     folder = CHECKPOINTS[name](tmp_path)
     with LLM(folder, tensor_parallel_size=2, distributed_executor_backend=backend, **SMALL) as llm:
@@ -36,6 +37,7 @@ def test_replicas_of_two_ranks_match_one_rank(backend, tmp_path):
 
 
 @pytest.mark.usefixtures("on_ray")
+@pytest.mark.slow
 def test_an_awq_mistral_served_by_two_ranks_on_ray_answers_the_sdk_until_a_worker_dies(tmp_path):
     folder = awq_mistral(tmp_path)
     flags = ["--tensor-parallel-size", 2, "--distributed-executor-backend", "ray", "--dtype", "float32"]

@@ -93,6 +93,7 @@ PLACES = [
 
 
 @pytest.mark.parametrize(("model_type", "name"), PLACES)
+@pytest.mark.thinned(5)
 def test_one_nan_in_any_weight_is_an_error_on_every_instruction_set(checkpoint, isa, model_type, name):
     with LLM(spoil(checkpoint(model_type), name), **SMALL) as llm:
         assert_fails(llm, SOUND, max_tokens=1, logit_bias=None)
@@ -113,6 +114,7 @@ def test_soft_caps_and_routers_in_transformers_modules_hide_no_nan(checkpoint, m
 
 
 @pytest.mark.parametrize("name", ["llama-awq", "qwen2-nf4-double-skip-list", "gpt2-int8"])
+@pytest.mark.thinned(5)
 def test_rounding_inputs_for_packed_weights_hides_no_nan(isa, name, tmp_path):
     def spoil_first_norm(tensors):
         tensors[min(key for key in tensors if key.endswith(("input_layernorm.weight", "ln_1.weight")))][3] = torch.nan
@@ -169,6 +171,7 @@ def test_only_the_request_that_meets_a_nan_fails(damaged, healthy, settings):
     ],
     ids=lambda settings: next(iter(settings)),
 )
+@pytest.mark.thinned(2)
 def test_no_setting_hides_one_nan_logit(checkpoint, settings):
     with LLM(spoil(checkpoint(), "lm_head.weight", (BAD, 3)), **SMALL) as llm:
         assert_fails(llm, SOUND, **settings)
@@ -191,6 +194,7 @@ def test_a_stream_raises_before_any_token_that_was_drawn_from_nan(one_bad_token)
 
 
 @pytest.mark.parametrize(("step", "cached"), [(64, 0), (24, 0), (8, 16), (1, 16)])
+@pytest.mark.thinned(2)
 def test_only_chunks_before_the_nan_enter_the_prefix_cache(one_bad_token, healthy, step, cached):
     with LLM(one_bad_token, max_num_batched_tokens=step, **SMALL) as llm:
         assert_fails(llm, SPOILT)
@@ -240,6 +244,7 @@ def test_a_guessed_token_that_gives_nan_does_not_fail_a_sound_request(one_bad_to
 
 
 @pytest.mark.parametrize("part", ["k_proj", "v_proj"])
+@pytest.mark.thinned(5)
 def test_overflowing_float16_names_bfloat16_which_then_works(checkpoint, isa, part):
     folder = checkpoint()
     edit_tensors(folder, lambda tensors: tensors[f"model.layers.0.self_attn.{part}.weight"].mul_(50_000))

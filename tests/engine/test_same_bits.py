@@ -42,6 +42,7 @@ def mixed_requests(count):
         ("qwen2", {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 1}, 33),
     ],
 )
+@pytest.mark.thinned(2)
 def test_200_mixed_requests_in_a_tiny_pool_equal_each_alone_in_a_large_one(tmp_path, model_type, config, blocks):
     folder = tiny_checkpoint(tmp_path, model_type, torch.bfloat16, **config)
     prompts, params = mixed_requests(200)

@@ -38,6 +38,7 @@ def answer_of(folder, **options):
     ],
     ids=str,
 )
+@pytest.mark.thinned(2)
 def test_new_weights_give_the_bits_of_their_own_checkpoint_and_use_no_old_block(tmp_path, model_type, options):
     old, new = (tiny_checkpoint(tmp_path / str(seed), model_type, seed=seed) for seed in range(2))
     with LLM(old, **SMALL | options) as llm:
@@ -60,6 +61,7 @@ def test_updates_of_some_tensors_add_up(tmp_path):
 
 @pytest.mark.parametrize("stored_twice", [False, True])
 @pytest.mark.parametrize("listing", ["named_parameters", "state_dict"])
+@pytest.mark.thinned(3)
 def test_a_tied_head_follows_the_embedding(tmp_path, stored_twice, listing):
     old, new = (tiny_checkpoint(tmp_path / str(seed), seed=seed, tie_word_embeddings=True) for seed in range(2))
     if stored_twice:

@@ -39,6 +39,7 @@ def rows(monkeypatch):
 
 
 @pytest.mark.parametrize("case", [*STATES, SHARED, WINDOWED, LATENT])
+@pytest.mark.thinned(2)
 def test_batches_chunks_hits_preemption_guesses_and_threads_change_no_bit(checkpoint, case, threads):  # noqa: F811
     folder, options = checkpoint(case)[0], {"dtype": "bfloat16", "block_size": 4, "max_model_len": 56}
     prompts, params = mixed_requests(60)

@@ -41,6 +41,7 @@ def packed_copy(checkpoint, case, tmp_path):
 
 
 @every_family
+@pytest.mark.thinned(3)
 def test_the_pytorch_bodies_give_the_same_answer_on_another_device(checkpoint, case):
     folder, model = checkpoint(case)
     driver = Driver(folder, worker=PretendAccelerator(spec=DeviceSpec(dtype="float32")))
@@ -51,6 +52,7 @@ def test_the_pytorch_bodies_give_the_same_answer_on_another_device(checkpoint, c
 
 
 @every_family
+@pytest.mark.thinned(3)
 def test_quantized_weights_match_on_one_rank_and_on_two(checkpoint, case, tmp_path):
     packed, expected = packed_copy(checkpoint, case, tmp_path)
     assert_close(Driver(packed, method=Fields, **CPU).logprobs(PROMPT), expected)
@@ -79,6 +81,7 @@ def test_stacked_experts_are_quantized_on_load(checkpoint, case):
 
 
 @every_family
+@pytest.mark.thinned(4)
 def test_beams_are_those_of_a_search_over_transformers_logits(checkpoint, case):
     folder, model = checkpoint(case)
     width, beams = 3, [(0.0, [])]

@@ -10,6 +10,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 @pytest.mark.parametrize("name", [DENSE, pytest.param(EXPERTS, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_granite_chats_by_default_and_agrees_with_transformers(name):
     with LLM(name) as llm:
         assert llm.engine.model.architecture == "granite"

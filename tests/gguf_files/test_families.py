@@ -114,6 +114,7 @@ def converted(llama_cpp, tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.thinned(3)
 def test_a_converted_family_agrees_with_transformers(converted, case):
     files, failures = converted
     if case not in files:

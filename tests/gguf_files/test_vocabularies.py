@@ -16,6 +16,7 @@ OTHERS = ["gpt-2", "mpt", "refact", "deepseek-llm", "command-r", "qwen35", "gemm
 
 
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
+@pytest.mark.thinned(2)
 def test_token_ids_equal_llama_cpps(llama_cpp, name):
     path = llama_cpp / "models" / f"ggml-vocab-{name}.gguf"
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)

@@ -51,6 +51,7 @@ def assert_matches_transformers(model, backend, tokens=TOKENS):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.thinned(3)
 def test_tiny_awkward_models_match_transformers(tmp_path, name):
     model_type, settings = MODELS[name]
     folder = tiny_checkpoint(tmp_path, model_type, **AWKWARD | settings)
@@ -70,6 +71,7 @@ def test_16_bit_weights_stay_close_with_either_type_of_activations(tmp_path, mod
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("model", [SMOLLM2, "openai-community/gpt2"])
+@pytest.mark.thinned(3)
 def test_real_models_match_transformers(model, backend):
     text = "The capital of France is Paris, and the capital of Italy is Rome."
     assert_matches_transformers(model, backend, AutoTokenizer.from_pretrained(model).encode(text))

@@ -39,6 +39,7 @@ def one_construction_at_a_time(monkeypatch):
         ("olmoe", 2, {"num_experts": 4, "num_experts_per_tok": 2}),
     ],
 )
+@pytest.mark.thinned(2)
 def test_ranks_together_match_transformers_dense_and_packed(tmp_path, model_type, size, settings):
     dense = tiny_checkpoint(tmp_path / "dense", model_type, **UNEVEN | settings)
     packed = quantized_pair(dense, scattered=True)

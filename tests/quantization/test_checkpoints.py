@@ -27,12 +27,14 @@ LAYER = "model.layers.0.self_attn.o_proj"
 
 @pytest.mark.parametrize("kernels", ["reference", "auto"])
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.thinned(3)
 def test_float32_gives_the_logits_of_the_librarys_own_weights(name, kernels, tmp_path):
     with small_llm(copy_of(name, tmp_path), dtype="float32", kernel_backend=kernels) as llm:
         assert_gives(llm, **expected_of(name))
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in WITH_EXPERTS])  # rounding can change an expert
+@pytest.mark.thinned(2)
 def test_the_fast_path_stays_near_them(name, tmp_path):
     with small_llm(copy_of(name, tmp_path)) as llm:
         assert_gives(llm, **expected_of(name), tolerance=0.3)

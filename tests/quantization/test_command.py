@@ -77,6 +77,7 @@ def other_python(tmp_path_factory):
     return folder / "bin" / "python"
 
 
+@pytest.mark.slow
 def test_another_environment_writes_the_checkpoint_without_having_the_engine(command, other_python, tmp_path, capfd):
     (tmp_path / "text.txt").write_text("The quick brown fox. " * 100)
     out = tmp_path / "new" / "model"
@@ -97,6 +98,7 @@ def test_a_library_that_fails_leaves_an_empty_folder_empty(command, tmp_path, ca
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_an_interruption_leaves_no_folder_and_no_writer(command, ending, tmp_path):
     words = command(tmp_path / "out", "--bits", 3, "--calibration-tokens", 16)
     # A job that a shell put in the background inherits an ignored SIGINT.

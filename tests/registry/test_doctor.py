@@ -48,6 +48,7 @@ def test_no_plugin_spoils_the_others_or_the_json(site):
             assert problem["remedy"]
 
 
+@pytest.mark.slow
 def test_a_plugin_that_hangs_is_ended_and_reported(site, doctor):
     site.entry_point("early", "import time; time.sleep(999)")
     site.plugin("late", f"{SOUND}\nimport time; time.sleep(999)")
@@ -78,6 +79,7 @@ def test_a_sound_plugin_without_its_device_is_unavailable_with_its_calls_verifie
         ("def plan(indptr): pass\nimport acme_kernels", "No module named 'acme_kernels'"),
     ],
 )
+@pytest.mark.thinned(3)
 def test_drift_is_reported_where_the_device_is_missing(site, doctor, library, problem):
     site.acme(library)
     site.acme_user(devices=("tpu",))

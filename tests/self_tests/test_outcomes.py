@@ -114,6 +114,7 @@ def test_a_pass_does_not_outlive_the_code(site, model, runs, change):
     assert len(runs) == 2
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_written_only_costs_time(site, model, runs, monkeypatch):
     monkeypatch.setenv(FOLDER_VARIABLE, str(model / "config.json"))
     assert answer(model) == answer(model) and len(runs) == 2

@@ -50,6 +50,7 @@ def test_without_a_fault_start_up_gets_as_far_as_the_weights(models, model_type)
 
 
 @pytest.mark.parametrize(("model_type", "source"), faults.KERNELS.values(), ids=faults.KERNELS)
+@pytest.mark.thinned(2)
 def test_kernels(site, models, model_type, source):
     site.plugin(source=source, kind="kernels")
     with refused("kernels") as caught:
@@ -80,6 +81,7 @@ def test_kernels_for_encoders(site, models, source):
 
 
 @pytest.mark.parametrize(("model_type", "source"), faults.ATTENTION.values(), ids=faults.ATTENTION)
+@pytest.mark.thinned(2)
 def test_attention(site, models, model_type, source):
     site.plugin(source=source, features=EVERYTHING)
     with refused("attention") as caught:
@@ -163,6 +165,7 @@ def test_quantizing_on_load(site, models):
     caught.match("changed by")
 
 
+@pytest.mark.slow
 def test_a_sum_over_ranks_that_stops_after_one_buffer(site, weightless, monkeypatch):
     source = faults.before("all_reduce", "a.tensor = a.tensor[:, :65536]")
     site.plugin(source=source, kind="worker", features={features.TENSOR_PARALLEL})

@@ -96,6 +96,7 @@ EXPERTS = "layers[2].sublayers[1] (Experts) is the first that differs"
         ("spec = replace(spec, logit_multiplier=1.1)", "every layer and the final norm agree"),
     ],
 )
+@pytest.mark.thinned(3)
 def test_a_planted_mistake_fails_with_its_place_and_cause(run, mistake, cause):
     report = run(mistake, match="mixtral with")
     assert not report.passed

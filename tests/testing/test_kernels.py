@@ -149,6 +149,7 @@ WRONG_BODIES = [
 
 
 @pytest.mark.parametrize(("method", "wrong", "case", "detail"), WRONG_BODIES, ids=[bug[2] for bug in WRONG_BODIES])
+@pytest.mark.thinned(3)
 def test_a_wrong_optional_operation_fails_its_smallest_case(method, wrong, case, detail):
     descriptor, kernels = template("kernels")
     setattr(kernels, method, lambda self, **given: wrong(partial(getattr(Kernels, method), self), given))

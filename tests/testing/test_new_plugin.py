@@ -80,6 +80,7 @@ def test_a_new_plugin_passes_check(site, kind, capsys):
 
 
 @pytest.mark.parametrize("kind", FLAGS)
+@pytest.mark.thinned(7)
 def test_its_own_test_passes(site, sources, kind):
     runpy.run_path(str(sources / kind / "tests" / f"test_engine_my_first_1_{kind}.py"))[
         "test_it_conforms_to_its_contract"
@@ -87,6 +88,7 @@ def test_its_own_test_passes(site, sources, kind):
 
 
 @pytest.mark.parametrize("kind", ["attention", "kernels", "worker", "executor"])
+@pytest.mark.thinned(2)
 def test_it_generates_what_the_built_in_backends_do(site, model, kind, capsys):
     expected = generate(capsys, model)
     assert expected.strip()

@@ -47,6 +47,7 @@ def test_the_core_fits_the_installed_libraries():
         ("huggingface_hub", "try_to_load_from_cache", "incompatible"),
     ],
 )
+@pytest.mark.thinned(3)
 def test_a_release_of_one_of_the_core_s_libraries_is_judged(doctor, tmp_path, package, word, expected):
     release = write_wheel(tmp_path, package, metadata.version(package), renamed(package, word))
     code, result, _ = doctor("--against", release)
@@ -79,6 +80,7 @@ def test_start_up_refuses_a_library_that_the_core_would_miscall_once_weights_are
     assert re.search(r"core-engine cannot use its libraries\n.*has no 'regex_to_lark'.*, line", done.stderr)
 
 
+@pytest.mark.slow
 def test_a_torchvision_for_another_torch_is_named_by_doctor_and_by_start_up(site, weightless):
     """A stand-in that fails as the real one does."""
     failing = "import torch\ntorch.library.register_fake('torchvision::nms')(print)"
