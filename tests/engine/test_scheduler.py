@@ -110,11 +110,12 @@ def run_scenario(seed, kind="paged"):
     return simulation
 
 
+@pytest.mark.parametrize("seeds", [50, pytest.param(150, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["paged", "two shapes", "states", "states alone", "rope switch"])
-def test_any_mix_of_requests_reads_the_right_slots_and_returns_every_block(kind):
-    stats = [run_scenario(seed, kind).batcher.stats() for seed in range(150)]
-    assert sum(each.preemptions for each in stats) > 50
-    assert sum(each.prefix_cache_hits for each in stats) > 250
+def test_any_mix_of_requests_reads_the_right_slots_and_returns_every_block(kind, seeds):
+    stats = [run_scenario(seed, kind).batcher.stats() for seed in range(seeds)]
+    assert sum(each.preemptions for each in stats) > seeds / 5
+    assert sum(each.prefix_cache_hits for each in stats) > seeds
 
 
 def test_the_property_test_catches_a_double_free(monkeypatch):

@@ -138,6 +138,7 @@ def test_a_use_that_survives_the_upgrade_is_no_fault(site, program):
         ("def __getattr__(name): pass", "acme.plan(kv=1)"),
         ("from elsewhere import wrap\n@wrap\ndef plan(kv): pass", "acme.plan(kv=1)"),
         ("def plan(kv=0): pass", "def run(given): acme.plan(**given)"),
+        ("class A:\n    def __init__(self): pass\nsetattr(A, '__init__', lambda self, kv: None)", "acme.A(kv=1)"),
         ("def plan(): pass", "try: acme.plan(kv=1)\nexcept TypeError: pass"),
     ],
 )
