@@ -38,7 +38,9 @@ def build_app(llm: AsyncLLM, settings: ServerSettings) -> FastAPI:
     for kind in (HTTPException, RequestValidationError):  # the gate answers for every other error
         app.add_exception_handler(kind, _handle_error)
     body_bytes = MAX_BODY_BYTES_WITH_IMAGES if llm.engine.model.spec.vision else MAX_BODY_BYTES
-    app.add_middleware(Gate, settings, traffic, _error_response, body_bytes)
+    app.add_middleware(
+        Gate, settings=settings, traffic=traffic, error_response=_error_response, max_body_bytes=body_bytes
+    )
     if settings.allowed_origins:
         app.add_middleware(CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods="*", allow_headers="*")
 
