@@ -20,7 +20,7 @@ from core_engine.server import weights
 from core_engine.server.bodies import json_response
 from core_engine.server.budget import Reservation
 from core_engine.server.errors import ApiError, as_api_error
-from core_engine.server.fields import GenerationRequest
+from core_engine.server.fields import GenerationRequest, QueuedRequest
 from core_engine.server.metrics import Progress
 from core_engine.server.service import Service
 from core_engine.server.settings import MAX_REPEATED_LOGPROBS
@@ -38,21 +38,33 @@ class Usage(NamedTuple):
     completion: int
 
 
-class Answer(ABC):
-    """A dialect says how its request becomes prompts, and how `latest` is written, whole or as server-sent events."""
+class QueuedAnswer:
+    """What every request to the engine has, whether it generates or pools: an id, a key and its share of memory."""
 
     id_prefix: ClassVar[str]
 
-    def __init__(self, service: Service, body: GenerationRequest, num_prompts: int = 1) -> None:
+    def __init__(self, service: Service, body: QueuedRequest, num_prompts: int) -> None:
         self.service = service
         self.id, self.key, self.created = "", 0, int(time.time())
         self.latest: dict[int, RequestOutput] = {}
         """By prompt. The engine's results are cumulative."""
         self.memory = Reservation()
+        self._request, self._num_prompts = body, num_prompts
+
+    def admit(self, cleanup: ExitStack, key: int = 0) -> None:
+        admission = self.service.admit(self._request, self._num_prompts, key)
+        self.id, self.key = self.id_prefix + cleanup.enter_context(admission), key
+
+
+class Answer(QueuedAnswer, ABC):
+    """A dialect says how its request becomes prompts, and how `latest` is written, whole or as server-sent events."""
+
+    _request: GenerationRequest
+
+    def __init__(self, service: Service, body: GenerationRequest, num_prompts: int = 1) -> None:
+        super().__init__(service, body, num_prompts)
         self._adapter = service.check_model(body.model)
         self.model = body.model if self._adapter else service.name
-        self._request = body
-        self._num_prompts = num_prompts
         self._images: Sequence[Any] = ()
 
     @abstractmethod
@@ -73,10 +85,6 @@ class Answer(ABC):
 
     @abstractmethod
     def last_events(self, error: ApiError | None) -> Iterator[bytes]: ...
-
-    def admit(self, cleanup: ExitStack, key: int = 0) -> None:
-        admission = self.service.admit(self._request, self._num_prompts, key)
-        self.id, self.key = self.id_prefix + cleanup.enter_context(admission), key
 
     async def respond(self, exchange: Exchange) -> Response:
         self.admit(exchange.cleanup, exchange.key)

@@ -2,23 +2,21 @@
 
 import asyncio
 import base64
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import fields
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from fastapi import Response
 
 from core_engine.config.pooling import PoolingParams
 from core_engine.contracts.errors import RequestError
-from core_engine.engine.outputs import RequestOutput
 from core_engine.engine.pooling.calls import Call, PoolingCalls
 from core_engine.engine.request import Request
 from core_engine.server import weights
-from core_engine.server.answer import Json
+from core_engine.server.answer import Json, QueuedAnswer
 from core_engine.server.apis.pooling.request import (
     EmbeddingRequest,
     InputRequest,
@@ -27,7 +25,6 @@ from core_engine.server.apis.pooling.request import (
     ScoreRequest,
 )
 from core_engine.server.bodies import json_response
-from core_engine.server.budget import Reservation
 from core_engine.server.metrics import Progress
 from core_engine.server.service import Service
 from core_engine.server.settings import LONG_TEXT_CHARACTERS, MAX_BODY_BYTES
@@ -36,27 +33,16 @@ from core_engine.server.traffic import Exchange
 _REMEDY = "send fewer or shorter inputs"
 
 
-class PoolingAnswer(ABC):
+class PoolingAnswer(QueuedAnswer, ABC):
     """As `Answer`, for a request that generates nothing and so is never streamed."""
 
-    id_prefix: ClassVar[str]
-
-    def __init__(self, service: Service, body: PoolingRequest, num_inputs: int) -> None:
-        self.service = service
-        self.id, self.key, self.created = "", 0, int(time.time())
-        self.latest: dict[int, RequestOutput] = {}
-        self.memory = Reservation()
-        self._request, self._num_inputs = body, num_inputs
+    _request: PoolingRequest
 
     @abstractmethod
     def call(self, params: PoolingParams) -> Call[Any]: ...
 
     @abstractmethod
     def content(self, outputs: list[Any]) -> Json: ...
-
-    def admit(self, cleanup: ExitStack, key: int = 0) -> None:
-        admission = self.service.admit(self._request, self._num_inputs, key)
-        self.id, self.key = self.id_prefix + cleanup.enter_context(admission), key
 
     async def respond(self, exchange: Exchange) -> Response:
         self.admit(exchange.cleanup, exchange.key)
