@@ -1,1 +1,1 @@
-"""Times core-engine beside llama.cpp, OpenVINO and transformers. Start it with `run`."""
+"""Times core-engine beside llama.cpp. Start it with `run`."""

@@ -1,45 +1,95 @@
 """The tokens a second that this machine's bandwidth and arithmetic allow, as limits.c measures them."""
 
 import subprocess
-import sys
 from pathlib import Path
+from typing import NamedTuple
 
+import gguf
 from transformers import AutoConfig
 
-HELD_BITS = {16: 12.2, 4: 4.5}
-"""For each weight as core-engine holds it, with its share of the tables or scales."""
+from benchmarks.compare.workloads import Workload
+
+HELD_BYTES = 12.2 / 8
+"""Of a 16-bit weight, as core-engine holds it."""
 
 
-class Limits:
-    def __init__(self, checkpoint: Path, bits: int, avx2: bool, cache: Path) -> None:
-        self.bits, self.program = bits, cache / "limits"
-        processor = "-march=haswell" if avx2 else "-march=native"
-        source = Path(__file__).with_suffix(".c")
-        subprocess.run(["cc", "-O2", processor, "-fopenmp", source, "-o", self.program], check=True)
+class Peaks(NamedTuple):
+    """Bytes and operations a second."""
 
-        config = AutoConfig.from_pretrained(checkpoint)
-        attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
-        layer = config.hidden_size * (attention + 3 * config.intermediate_size)
-        self.layer_weights: int = config.num_hidden_layers * layer
-        # The last layer stops at attention for a prompt's earlier tokens.
-        last_projections = config.hidden_size * (attention - config.num_attention_heads * config.head_dim)
-        self.prompt_weights: int = self.layer_weights - layer + last_projections
-        self.head_weights: int = config.vocab_size * config.hidden_size
+    memory: float
+    floats: float
+    int8: float
 
-    def tokens_a_second(self, workload: str) -> float:
-        """Measures afresh, as a shared host's limits move by the minute. Attention and its cache are left out."""
-        report = subprocess.run([self.program], check=True, capture_output=True, text=True).stdout
-        print(f"{workload}, limits: {' '.join(report.split())}", file=sys.stderr)
-        peaks = {name: float(rate) * 1e9 for name, rate, _ in map(str.split, report.splitlines())}
-        if workload in ("decode", "long"):
-            bits_read = self.layer_weights * HELD_BITS[self.bits] + self.head_weights * HELD_BITS[16]
-            return peaks["memory"] * 8 / bits_read
 
+class Machine:
+    def __init__(self, cache: Path) -> None:
+        self.program, source = cache / "limits", Path(__file__).with_suffix(".c")
+        subprocess.run(["cc", "-O2", "-march=native", "-fopenmp", source, "-o", self.program], check=True)
+
+    def peaks(self) -> Peaks:
+        """Measures afresh, as a shared host's limits move by the minute."""
+        report = subprocess.check_output([self.program], text=True)
+        rates = {name: float(rate) * 1e9 for name, rate, _ in map(str.split, report.splitlines())}
+        return Peaks(rates["memory"], max(rates["float32"], rates.get("bf16", 0)), rates["int8"])
+
+
+class Matrix(NamedTuple):
+    """What one token uses of a weight."""
+
+    weights: float
+    bytes: float
+    packed: bool
+
+    def arithmetic_seconds(self, peaks: Peaks) -> float:
         # 16-bit integers go at half the rate of bytes.
-        dense_peak = max(peaks["float32"], peaks.get("bf16", 0), peaks["int8"] / 2)
-        layer_peak = peaks["int8"] if self.bits == 4 else dense_peak
-        prompt_seconds = 2 * self.prompt_weights / layer_peak
-        if workload == "prefill":
-            return 1 / prompt_seconds
-        # A batch counts only its new tokens, and has a token of prompt for each.
-        return 1 / (prompt_seconds + 2 * self.layer_weights / layer_peak + 2 * self.head_weights / dense_peak)
+        return 2 * self.weights / (peaks.int8 if self.packed else max(peaks.floats, peaks.int8 / 2))
+
+
+class Costs:
+    """The least that a model's steps need. Whatever is in doubt is left out, so a share of the limit errs low."""
+
+    def __init__(self, folder: Path, file: Path) -> None:
+        self.config = config = AutoConfig.from_pretrained(folder)
+        matrices = {tensor.name: self._matrix(tensor) for tensor in gguf.GGUFReader(file).tensors}
+        self.head = matrices.get("output.weight", matrices["token_embd.weight"])
+        self.layers = [matrix for name, matrix in matrices.items() if name.startswith("blk.")]
+        # A prompt's earlier tokens need little of the last layer.
+        last = f"blk.{config.num_hidden_layers - 1}."
+        self.last_layer = [matrix for name, matrix in matrices.items() if name.startswith(last)]
+
+        kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+        self.windows = [config.sliding_window for kind in kinds if kind == "sliding_attention"]
+        self.windows += [config.max_position_embeddings] * kinds.count("full_attention")
+        self.head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        self.state_values = sum(
+            config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+            for kind in kinds
+            if kind == "linear_attention"
+        )
+
+    def _matrix(self, tensor: gguf.ReaderTensor) -> Matrix:
+        share = self.config.num_experts_per_tok / int(tensor.shape[-1]) if "_exps." in tensor.name else 1
+        packed = tensor.tensor_type.name not in ("F32", "F16", "BF16")
+        size = tensor.n_bytes if packed else tensor.n_elements * HELD_BYTES
+        return Matrix(share * tensor.n_elements, share * size, packed)
+
+    def tokens_a_second(self, workload: Workload, peaks: Peaks) -> float:
+        layers, last_layer = (sum(m.arithmetic_seconds(peaks) for m in part) for part in (self.layers, self.last_layer))
+        weight_bytes = self.head.bytes + sum(matrix.bytes for matrix in self.layers)
+
+        def keys(position: int) -> int:
+            return sum(min(position + 1, window) for window in self.windows)
+
+        def mixing_seconds(position: int) -> float:
+            attention = 4 * keys(position) * self.config.num_attention_heads * self.head_dim
+            return float(attention + 6 * self.state_values) / peaks.floats
+
+        def step_seconds(position: int) -> float:
+            cache_bytes = 4 * keys(position) * self.config.num_key_value_heads * self.head_dim + 4 * self.state_values
+            arithmetic = layers + self.head.arithmetic_seconds(peaks) + mixing_seconds(position)
+            reading = (weight_bytes + workload.sequences * cache_bytes) / peaks.memory
+            return float(max(workload.sequences * arithmetic, reading))
+
+        prompt = sum(layers - last_layer + mixing_seconds(position) for position in range(workload.prompt))
+        steps = sum(step_seconds(workload.prompt + step) for step in range(workload.new - 1))
+        return workload.counted / (steps + (0 if workload.decodes else workload.sequences * prompt))

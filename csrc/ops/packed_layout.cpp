@@ -80,12 +80,11 @@ PackedLayout::PackedLayout(const PackedSource& source, bool wants_exact) {
 
 void PackedLayout::choose_coding(const PackedSource& source) {
     const int bits = source.bits;
-    // A weight that needs none of the contract's optional features keeps the codings, and so the bits, that it has
-    // always had.
+    // A weight that needs none of the contract's optional features has no halves, and at least four bits a code.
     const bool basic = !source.floats && !source.offsets && !source.super_scales && size_of(source.scales.type) > 1;
     const int parts = !basic && halves_save_padding(source) ? 2 : 1;
     if (bits > 4)
-        format.coding = {bits, bits, bits == 6 ? 2 : 1, bits == 8 && !basic};
+        format.coding = {bits, bits, bits == 6 ? 2 : 1};
     else if (source.floats)
         format.coding = {4, 5, parts};
     else if (!source.code_book.empty())

@@ -7,7 +7,7 @@ namespace engine {
 namespace {
 
 // Without VNNI, products are summed in 16 bits. That holds levels of four bits. It holds five or six if the sum WRAPS:
-// it starts from the zero point's share, and so ends in range. Eight take two passes.
+// it starts from the zero point's share, and so ends in range.
 struct ShortDot {
     static constexpr bool WHOLE_BYTES = false;
     static constexpr int ROWS = 2;
@@ -19,56 +19,66 @@ struct ShortDot {
         return pinned(Ints(WrappingShorts(sum) + WrappingShorts(multiply_byte_pairs(weights, x))));
     }
     template <bool WRAPS>
-    static INLINE Ints total(Ints sum, Ints offset, int pass) {
-        if (pass) return multiply_short_pairs(sum, 0x00100010 + Ints{});
+    static INLINE Ints total(Ints sum, Ints offset, int) {
         return multiply_short_pairs(sum, 0x00010001 + Ints{}) + (WRAPS ? Ints{} : offset);
     }
 };
 
-template <int PARTS, int PLANES>
+// Levels of eight bits would overflow ShortDot, so they are multiplied as 16-bit integers: a word's even bytes in one
+// pass and its odd bytes in another. The inputs get 16 bits for nothing.
+struct WideDot {
+    template <bool>
+    static INLINE Ints start(Ints, Ints weights, Ints x) {
+        return multiply_short_pairs(weights, x);
+    }
+    static INLINE Ints add(Ints sum, Ints weights, Ints x) { return pinned(sum + multiply_short_pairs(weights, x)); }
+    template <bool>
+    static INLINE Ints total(Ints sum, Ints offset, int pass) {
+        return pass ? sum : sum + offset;
+    }
+};
+
+template <int PARTS, int PASSES>
 struct QuantizedChunk {
     struct Part {
         int32_t offset;  // -sum(values), times the zero point if all columns share it; two shorts if the sum wraps
         float sum;       // of the rounded inputs
     };
 
-    int8_t values[PLANES][CHUNK];  // whole, or as a low and a high digit of -8 to 8
+    int8_t values[WORDS][PASSES][4];  // four bytes or two shorts
     float scale;
     Part parts[PARTS];
 };
 
 // The arithmetic of one format. Every tile is built from it, and so gives the same bits.
-template <class Dot, Coding CODING, Shift SHIFT>
+template <class ByteDot, Coding CODING, Shift SHIFT>
 struct Scheme {
-    static constexpr int BITS = CODING.bits, PARTS = CODING.parts, PART_WORDS = WORDS / PARTS, ROWS = Dot::ROWS;
-    static constexpr int PASSES = Dot::WHOLE_BYTES || CODING.level_bits < 8 ? 1 : 2;
-    static constexpr int CENTER = CODING.center();
-    static constexpr bool OFFSET = SHIFT == OFFSETS, WRAPS = !Dot::WHOLE_BYTES && CENTER;
-    static constexpr int PLANES = CODING.splits_inputs ? PASSES : 1;
-    using Inputs = QuantizedChunk<PARTS, PLANES>;
+    static constexpr int BITS = CODING.bits, PARTS = CODING.parts, PART_WORDS = WORDS / PARTS, ROWS = ByteDot::ROWS;
+    static constexpr bool WIDE = !ByteDot::WHOLE_BYTES && CODING.level_bits == 8;
+    static constexpr int PASSES = WIDE ? 2 : 1, CENTER = CODING.center();
+    static constexpr bool OFFSET = SHIFT == OFFSETS, WRAPS = !ByteDot::WHOLE_BYTES && CENTER;
+    static constexpr float LARGEST_INPUT = WIDE ? INT16_MAX : INT8_MAX;
+    static constexpr Headers USUAL_HEADERS = usual_headers(CODING, SHIFT);
+    using Dot = std::conditional_t<WIDE, WideDot, ByteDot>;
+    using Inputs = QuantizedChunk<PARTS, PASSES>;
 
-    static INLINE Ints inputs(const Inputs& x, int word, int pass) {
-        return splat_word(x.values[pass % PLANES] + 4 * word);
-    }
-    static INLINE Ints of_pass(Ints bytes, int pass) {
-        return PASSES > PLANES ? bytes >> 4 * pass & LOW_NIBBLES : bytes;
-    }
-    static INLINE Ints table(const PackedFormat& format, int pass) { return of_pass(load<Ints>(format.levels), pass); }
+    static INLINE Ints inputs(const Inputs& x, int word, int pass) { return splat_word(x.values[word][pass]); }
+    static INLINE Ints table(const PackedFormat& format) { return load<Ints>(format.levels); }
 
-    // The bytes that a pass multiplies.
+    // What a pass multiplies.
     static INLINE Ints levels(const byte* codes, int word, int column, Ints table, int pass) {
-        const Ints four = load_codes<BITS>(codes, word, column);
-        return CODING.looks_up() ? look_up(table, four) : of_pass(four, pass);
+        const Ints four = load_codes<BITS>(codes, word, column), bytes = CODING.looks_up() ? look_up(table, four) : four;
+        return !WIDE ? bytes : pass ? Ints(WrappingShorts(bytes) >> 8) : bytes & 0x00ff00ff;
     }
 
-    static INLINE Ints zeros(const FactorReader& reader, GroupPlace place, int v) {
+    static INLINE Ints zeros(const auto& reader, GroupPlace place, int v) {
         return SHIFT == ZEROS ? reader.zeros(place, v) : Ints{};
     }
 
     static INLINE Ints offset(Ints zeros, const Inputs& x, int part) {
         if (OFFSET && !CENTER) return Ints{};
         const Ints shared = splat_word(&x.parts[part].offset);
-        return SHIFT == ZEROS ? multiply_short_pairs(zeros, shared) : shared;
+        return SHIFT != ZEROS ? shared : WIDE ? zeros * shared : multiply_short_pairs(zeros, shared);
     }
 
     static INLINE Ints add(Ints sum, bool first, Ints offset, Ints levels, Ints x) {
@@ -90,15 +100,20 @@ struct Scheme {
             Floats peaks{}, totals[PARTS]{};
             UNROLLED_FOR (int i = 0; i < CHUNK; i += LANES) peaks = larger(magnitude(load<Floats>(x + i)), peaks);
             const float peak = reduce_max(peaks);
-            const Floats inverse = splat(peak > 1e-30f ? 127 / peak : 0);
+            const Floats inverse = splat(peak > 1e-30f ? LARGEST_INPUT / peak : 0);
             UNROLLED_FOR (int i = 0; i < CHUNK; i += LANES) {
                 const Floats shifted = fma(load<Floats>(x + i), inverse, splat(ROUNDER));
-                const Ints whole = Ints(Words(shifted) & 0xffff);
-                store_low_bytes(out->values[0] + i, PLANES == 2 ? ((whole + 8) & 15) - 8 : Ints(shifted));
-                if constexpr (PLANES == 2) store_low_bytes(out->values[1] + i, (whole + 8) >> 4);
+                if constexpr (WIDE) {
+                    Words by_pass;
+                    UNROLLED_FOR (int at = 0; at < LANES; at++)
+                        by_pass[at] = Words(shifted)[at / 4 * 4 + at % 2 * 2 + at / 2 % 2];
+                    store(&out->values[i / 4], __builtin_convertvector(by_pass, Halves));
+                } else {
+                    store_low_bytes(reinterpret_cast<int8_t*>(&out->values) + i, Ints(shifted));
+                }
                 totals[i * PARTS / CHUNK] += shifted - ROUNDER;
             }
-            out->scale = peak * (format.unit / 127);
+            out->scale = peak * (format.unit / LARGEST_INPUT);
             UNROLLED_FOR (int part = 0; part < PARTS; part++) {
                 const float sum = reduce_sum(totals[part]);
                 if (sum != sum) {  // an input that is not finite must spoil the result, as it would in floats
@@ -108,7 +123,7 @@ struct Scheme {
                 }
                 const int32_t high = WRAPS ? -zero * int32_t(reduce_sum(totals[part] * second_pairs)) : 0;
                 const int32_t low = -zero * int32_t(sum) - high;
-                out->parts[part] = {WRAPS ? high << 16 | (low & 0xffff) : low, sum * peak * (1.f / 127)};
+                out->parts[part] = {WRAPS ? high << 16 | (low & 0xffff) : low, sum * peak * (1 / LARGEST_INPUT)};
             }
         }
     }
@@ -121,7 +136,7 @@ struct HeldChunk {
     Factors factors[S::PARTS];  // the first HELD_VECTORS of each
 
     INLINE void unpack(const PackedFormat& format, const byte* codes, int first, int pass) {
-        const Ints table = S::table(format, pass);
+        const Ints table = S::table(format);
         UNROLLED_FOR (int v = 0; v < HELD_VECTORS; v++)
             UNROLLED_FOR (int word = 0; word < WORDS; word++)
                 weights[word][v] = S::levels(codes, word, (first + v) * LANES, table, pass);

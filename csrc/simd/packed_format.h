@@ -41,20 +41,19 @@ constexpr CodePieces CODE_PIECES(BITS);
 
 struct Coding {
     int bits;
-    int level_bits;              // more than `bits` if a code is looked up in a table
-    int parts;                   // of a chunk, each with scales of its own
-    bool splits_inputs = false;  // where bytes take two passes, those are over the inputs' nibbles, not the levels'
+    int level_bits;  // more than `bits` if a code is looked up in a table
+    int parts;       // of a chunk, each with scales of its own
 
     constexpr bool looks_up() const { return level_bits != bits; }
     // The zero point about which a part's products fit 16 bits, for levels that would not fit otherwise.
     constexpr int center() const { return level_bits == 5 || level_bits == 6 ? 1 << (level_bits - 1) : 0; }
-    constexpr bool takes_zeros() const { return parts == 1 && !looks_up() && !center() && !splits_inputs; }
+    constexpr bool takes_zeros() const { return parts == 1 && !looks_up() && !center(); }
     bool operator==(const Coding&) const = default;
 };
 
 // Those that have kernels.
 constexpr Coding CODINGS[] = {{2, 2, 2}, {3, 3, 2},       {4, 4, 1}, {4, 4, 2}, {5, 5, 1}, {6, 6, 2},
-                              {8, 8, 1}, {8, 8, 1, true}, {4, 5, 1}, {4, 5, 2}, {4, 8, 1}};
+                              {8, 8, 1}, {4, 5, 1}, {4, 5, 2}, {4, 8, 1}};
 
 // What a product adds to its levels: one integer, an integer for each group and column, or such a float.
 enum Shift { SHARED_ZERO, ZEROS, OFFSETS };
@@ -70,7 +69,24 @@ struct Field {
     int at = -1;
 
     explicit operator bool() const { return at >= 0; }
+    bool operator==(const Field&) const = default;
 };
+
+struct Headers {
+    Field scales{}, zeros{}, offsets{};       // in a group's header
+    Field super_scales{}, super_offsets{};  // in a super group's
+
+    bool operator==(const Headers&) const = default;
+};
+
+// The headers that most files of a coding have. A tile may have a faster copy for them.
+constexpr Headers usual_headers(Coding coding, Shift shift) {
+    using enum Number;
+    if (shift == OFFSETS) return {{u8, 0}, {}, {u8, PANEL}, {f16, 0}, {f16, 2 * PANEL}};
+    if (shift == ZEROS) return {.scales = {f16, 0}, .zeros = {u8, 2 * PANEL}};
+    if (coding.level_bits == 5 && coding.looks_up()) return {.scales = {e8m0, 0}};
+    return coding.parts == 2 ? Headers{.scales = {i8, 0}, .super_scales = {f16, 0}} : Headers{.scales = {f16, 0}};
+}
 
 // Byte offsets in a panel.
 struct GroupPlace {
@@ -82,11 +98,9 @@ struct ChunkPlace {
     GroupPlace parts[2];
 };
 
-struct PackedFormat {
+struct PackedFormat : Headers {
     Coding coding;
     Shift shift;
-    Field scales, zeros, offsets;       // in a group's header
-    Field super_scales, super_offsets;  // in a super group's
     int shared_zero;                    // without `zeros`
     const float* code_book;             // or null
     uint8_t levels[LINE];               // the code book in steps of `unit` above `shared_zero`, repeated every 16

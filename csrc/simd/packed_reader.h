@@ -43,6 +43,8 @@ struct Factors {
     Floats scales[PANEL_VECTORS], offsets[PANEL_VECTORS];
 };
 
+// The headers may be KNOWN while compiling.
+template <const Headers* KNOWN = nullptr>
 class FactorReader {
 public:
     INLINE FactorReader(const PackedFormat& format, const byte* panel) : format_(format), panel_(panel) {
@@ -53,14 +55,14 @@ public:
     template <bool OFFSET>
     INLINE void read(GroupPlace place, int center, Factors& out) {
         const byte* header = panel_ + place.header;
-        each_vector(format_.scales, header, [&](int v, Floats scales) { out.scales[v] = scales; });
-        if (format_.super_scales) {
+        each_vector(headers().scales, header, [&](int v, Floats scales) { out.scales[v] = scales; });
+        if (headers().super_scales) {
             if (place.super_header != super_header_) read_super(place.super_header);
             UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) out.scales[v] *= super_.scales[v];
         }
         if (!OFFSET) return;
         read_offsets(header, out);
-        if (!format_.zeros && center == format_.shared_zero) return;
+        if (!headers().zeros && center == format_.shared_zero) return;
         UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++)
             out.offsets[v] = fma(to_floats(center - zeros(place, v)) * format_.unit, out.scales[v], out.offsets[v]);
     }
@@ -68,23 +70,28 @@ public:
     // Call it after `read`.
     INLINE void read_offsets(const byte* header, Factors& out) const {
         UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) out.offsets[v] = Floats{};
-        if (format_.offsets)
-            each_vector(format_.offsets, header, [&](int v, Floats offsets) { out.offsets[v] = offsets; });
-        if (format_.super_offsets)
+        if (headers().offsets)
+            each_vector(headers().offsets, header, [&](int v, Floats offsets) { out.offsets[v] = offsets; });
+        if (headers().super_offsets)
             UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) out.offsets[v] *= super_.offsets[v];
     }
 
     INLINE Ints zeros(GroupPlace place, int v) const {
-        if (!format_.zeros) return format_.shared_zero + Ints{};
-        return widen_bytes(panel_ + place.header + format_.zeros.at + v * LANES);
+        if (!headers().zeros) return format_.shared_zero + Ints{};
+        return widen_bytes(panel_ + place.header + headers().zeros.at + v * LANES);
     }
 
 private:
+    INLINE const Headers& headers() const {
+        if constexpr (KNOWN != nullptr) return *KNOWN;
+        return format_;
+    }
+
     INLINE void read_super(uint32_t header) {
         super_header_ = header;
-        each_vector(format_.super_scales, panel_ + header, [&](int v, Floats scales) { super_.scales[v] = scales; });
-        if (format_.super_offsets)
-            each_vector(format_.super_offsets, panel_ + header,
+        each_vector(headers().super_scales, panel_ + header, [&](int v, Floats scales) { super_.scales[v] = scales; });
+        if (headers().super_offsets)
+            each_vector(headers().super_offsets, panel_ + header,
                         [&](int v, Floats offsets) { super_.offsets[v] = offsets; });
     }
 
@@ -96,7 +103,7 @@ private:
 
 // One copy for all the tiles that can afford a call.
 template <bool OFFSET>
-__attribute__((noinline)) void read_factors(FactorReader& reader, GroupPlace place, int center, Factors& out) {
+__attribute__((noinline)) void read_factors(FactorReader<>& reader, GroupPlace place, int center, Factors& out) {
     reader.read<OFFSET>(place, center, out);
 }
 

@@ -1,5 +1,5 @@
-// The packed tile for a few rows, one after another, with the same bits. It keeps the sums in registers instead of the
-// weights, and so takes about half the time for a lone row, which a core that is shared with another thread needs.
+// The packed tile for 16 registers, which cannot hold a chunk's weights. It keeps two rows' sums for a whole panel in
+// them instead. A chunk's first rows unpack its weights, and leave them in memory if there are more rows.
 #pragma once
 
 #include "simd/packed.h"
@@ -7,66 +7,112 @@
 namespace engine {
 namespace {
 
-constexpr int MOST_LONE_ROWS = 3;
-
 template <class S>
-void packed_row(const PackedTile& tile, int row) {
-    constexpr int LINES = S::BITS * PANEL * CHUNK / 8 / LINE, STEPS = S::PASSES * WORDS;
-    const PackedSlab slab = tile.weights;
-    const PackedFormat& format = *slab.format;
-    FactorReader reader(format, slab.panel);
-    float* const out = tile.sums + row * PANEL;
-    Floats totals[PANEL_VECTORS]{};
-    UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++)
-        if (tile.resume) totals[v] = load<Floats>(out + v * LANES);
-    const byte* fetched = slab.panel + slab.places[0].codes - LINE;
-    for (int c = 0; c < slab.chunks; c++) {
-        const ChunkPlace& place = slab.places[c];
-        const byte* codes = slab.panel + place.codes;
-        const auto& x = reinterpret_cast<const S::Inputs*>(tile.x)[c * tile.rows + row];
-        // Only near prefetches: on Zen 3, fetching `ahead` as well costs a tenth of the bandwidth.
-        for (; fetched < codes; fetched += LINE) prefetch_near(fetched);
-        fetched = codes + LINES * LINE;
-        UNROLLED_FOR (int part = 0; part < S::PARTS; part++) {
-            Factors factors;
-            UNROLLED_FOR (int pass = 0; pass < S::PASSES; pass++) {
-                const Ints table = S::table(format, pass);
-                Ints sums[PANEL_VECTORS]{};
-                UNROLLED_FOR (int step = 0; step < S::PART_WORDS; step++) {
-                    const int done = pass * WORDS + part * S::PART_WORDS + step;
-                    UNROLLED_FOR (int line = done * LINES / STEPS; line < (done + 1) * LINES / STEPS; line++)
-                        prefetch_near(codes + line * LINE);
-                    // Nibbles that share bytes follow one another.
-                    const int word = S::PARTS == 1 ? step / 2 + step % 2 * WORDS / 2 : part * S::PART_WORDS + step;
-                    const Ints input = S::inputs(x, word, pass);
-                    UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) {
-                        const Ints offset = S::offset(Ints{}, x, part);  // a sum starts from it only without zeros
-                        sums[v] =
-                            S::add(sums[v], step == 0, offset, S::levels(codes, word, v * LANES, table, pass), input);
-                    }
-                }
-                if (pass == 0) reader.read<S::OFFSET>(place.parts[part], S::CENTER, factors);
-                UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++)
-                    totals[v] = S::finish(totals[v], sums[v], S::zeros(reader, place.parts[part], v), factors, v, x,
-                                          part, pass);
+struct RowChunk {
+    static constexpr int STEPS = S::PASSES * S::PART_WORDS, LINES = S::BITS * PANEL * CHUNK / 8 / LINE;
+
+    Ints weights[S::PARTS][STEPS][PANEL_VECTORS], zeros[PANEL_VECTORS];
+    Factors factors[S::PARTS];
+
+    // Nibbles that share bytes follow one another.
+    static constexpr int word_at(int part, int step) {
+        const int at = step / S::PASSES;
+        return S::PARTS == 1 && S::BITS == 4 ? at / 2 + at % 2 * WORDS / 2 : part * S::PART_WORDS + at;
+    }
+
+    // Adds a part's products to `out`. `ready` is called before its factors are needed.
+    template <int ROWS, class Weights, class Ready>
+    INLINE void multiply(const S::Inputs* x, int part, Floats (*out)[PANEL_VECTORS], Weights weights_at, Ready ready) {
+        Ints sums[ROWS][PANEL_VECTORS]{};
+        UNROLLED_FOR (int step = 0; step < STEPS; step++) {
+            Ints inputs[ROWS];
+            UNROLLED_FOR (int r = 0; r < ROWS; r++) inputs[r] = S::inputs(x[r], word_at(part, step), step % S::PASSES);
+            UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) {
+                const Ints levels = pinned(weights_at(step, v));
+                UNROLLED_FOR (int r = 0; r < ROWS; r++)  // a sum starts from an offset only without zeros
+                    sums[r][v] = S::add(sums[r][v], step == 0, S::offset(Ints{}, x[r], part), levels, inputs[r]);
             }
         }
+        ready();
+        UNROLLED_FOR (int r = 0; r < ROWS; r++) {
+            const typename S::Inputs row = x[r];  // a copy, which the stores cannot be taken to change
+            UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++)
+                store(&out[r][v],
+                      S::finish(load<Floats>(&out[r][v]), sums[r][v], zeros[v], factors[part], v, row, part, 0));
+        }
     }
-    UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) store(out + v * LANES, totals[v]);
+
+    template <int ROWS, bool KEEPS>
+    INLINE void first_rows(const PackedSlab& slab, int c, auto& reader, const S::Inputs* x,
+                           Floats (*out)[PANEL_VECTORS]) {
+        const ChunkPlace& place = slab.places[c];
+        const byte* codes = slab.panel + place.codes;
+        const Ints table = S::table(*slab.format);
+        // Only near prefetches: on Zen 3, fetching further ahead as well costs a tenth of the bandwidth.
+        for (const byte* header = c ? slab.panel + slab.places[c - 1].codes + LINES * LINE : codes - LINE;
+             header < codes; header += LINE)
+            prefetch_near(header);
+        UNROLLED_FOR (int part = 0; part < S::PARTS; part++) {
+            const auto unpack = [&](int step, int v) __attribute__((always_inline)) {
+                const int done = part * STEPS + step, all = S::PARTS * STEPS;
+                UNROLLED_FOR (int line = done * LINES / all; line < (done + 1) * LINES / all; line++)
+                    if (v == 0) prefetch_near(codes + line * LINE);
+                const Ints levels = S::levels(codes, word_at(part, step), v * LANES, table, step % S::PASSES);
+                if constexpr (KEEPS) weights[part][step][v] = levels;
+                return levels;
+            };
+            multiply<ROWS>(x, part, out, unpack, [&]() __attribute__((always_inline)) {
+                reader.template read<S::OFFSET>(place.parts[part], S::CENTER, factors[part]);
+                UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) zeros[v] = S::zeros(reader, place.parts[part], v);
+            });
+        }
+    }
+
+    template <int ROWS>
+    INLINE void more_rows(const S::Inputs* x, Floats (*out)[PANEL_VECTORS]) {
+        asm volatile("" : "+m"(*this));  // or the compiler hoists the weights' loads, only to spill them
+        UNROLLED_FOR (int part = 0; part < S::PARTS; part++)
+            multiply<ROWS>(x, part, out, [&](int step, int v) { return weights[part][step][v]; }, [] {});
+    }
+};
+
+// With USUAL the headers' types are constants, which saves a lone row a fifth of its instructions.
+template <class S, bool USUAL>
+void row_tile(const PackedTile& shared_tile) {
+    const PackedTile tile = shared_tile;  // copies, which the stores below cannot be taken to change
+    FactorReader<USUAL ? &S::USUAL_HEADERS : nullptr> reader(*tile.weights.format, tile.weights.panel);
+    const auto* x = reinterpret_cast<const S::Inputs*>(tile.x);
+    auto* out = reinterpret_cast<Floats(*)[PANEL_VECTORS]>(tile.sums);
+    for (int i = 0; !tile.resume && i < tile.rows * PANEL; i += LANES) store(tile.sums + i, pinned(Ints{}));
+
+    if (tile.rows == 1) {
+        Floats totals[1][PANEL_VECTORS];
+        UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) totals[0][v] = load<Floats>(tile.sums + v * LANES);
+        for (int c = 0; c < tile.weights.chunks; c++) {
+            RowChunk<S> chunk;
+            chunk.template first_rows<1, false>(tile.weights, c, reader, x + c, totals);
+        }
+        UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) store(tile.sums + v * LANES, totals[0][v]);
+        return;
+    }
+    RowChunk<S> chunk;
+    for (int c = 0; c < tile.weights.chunks; c++, x += tile.rows) {
+        for (int at = 0; tile.rows > MAX_TILE_ROWS && at < tile.step; at += LINE)
+            prefetch(tile.ahead + c * tile.step + at);
+        chunk.template first_rows<2, true>(tile.weights, c, reader, x, out);
+        int r = 2;
+        ROLLED_FOR (; r + 2 <= tile.rows; r += 2) chunk.template more_rows<2>(x + r, out + r);
+        if (r < tile.rows) chunk.template more_rows<1>(x + r, out + r);
+    }
 }
 
-Isa with_packed_row(Isa isa) {
-    isa.packed = [](const PackedFormat& format) {
-        PackedKernel kernel = packed_kernel<ShortDot>(format);
-        with_scheme<ShortDot>(format, [&]<class S> {
-            kernel.tile = [](const PackedTile& tile) {
-                if (tile.rows > MOST_LONE_ROWS) return packed_tile<S>(tile);
-                for (int row = 0; row < tile.rows; row++) packed_row<S>(tile, row);
-            };
-        });
-        return kernel;
-    };
-    return isa;
+inline PackedKernel row_kernel(const PackedFormat& format) {
+    PackedKernel kernel{};
+    with_scheme<ShortDot>(format, [&]<class S> {
+        const bool usual = static_cast<const Headers&>(format) == S::USUAL_HEADERS;
+        kernel = {sizeof(typename S::Inputs), S::quantize, usual ? row_tile<S, true> : row_tile<S, false>};
+    });
+    return kernel;
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ def load(path: str) -> Generate:
         params.n_threads = params.n_threads_batch = len(os.sched_getaffinity(0))
         return llama.llama_init_from_model(model, params)
 
-    single, many = new_context(1, 4096), new_context(32, 256)
+    single, many = new_context(1, 4096), new_context(8, 256)
     cached: list[int] = []  # the prompt whose keys and values `single` holds
 
     def run(context: Any, rows: list[tuple[int, int, int, bool]]) -> list[int]:

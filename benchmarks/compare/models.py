@@ -1,8 +1,10 @@
-"""Models with a published family's shapes and random weights, and their GGUF files from llama.cpp's own converter."""
+"""The models that are timed, each as a transformers folder and as GGUF files from llama.cpp's converter and quantizer."""
 
 # ruff: noqa: C408
 
+import ctypes
 import json
+import os
 import subprocess
 import sys
 import tarfile
@@ -10,9 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SIXTEEN_BITS = "F16", "BF16"
+PUBLISHED = {"smollm2": SMOLLM2, "granite-moe": "ibm-granite/granite-3.1-1b-a400m-instruct"}
 
 
 def every(period: int, last: str, others: str, layers: int) -> list[str]:
@@ -27,8 +32,10 @@ def sizes(width: int, inner: int, layers: int, heads: int, kv_heads: int, vocabu
     )  # fmt: skip
 
 
-# Those that end in "-cut" keep a large model's kinds of layer, with fewer layers or experts.
+# A published family's sizes, for random weights. Those that end in "-cut" keep a large model's kinds of layer, with
+# fewer layers or experts.
 SHAPES = {
+    "llama-1b": ("llama", sizes(2048, 8192, 16, 32, 8, 128256) | dict(head_dim=64)),
     "qwen3-0.6b": ("qwen3", sizes(1024, 3072, 28, 16, 8, 151936) | dict(head_dim=128)),
     "qwen3-moe-cut": ("qwen3_moe", sizes(2048, 6144, 6, 32, 4, 49152) | dict(
         head_dim=128, num_experts=48, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True)),
@@ -47,7 +54,29 @@ SHAPES = {
 }  # fmt: skip
 
 
-def write_folder(name: str, folder: Path) -> None:
+def folder_of(name: str, cache: Path) -> Path:
+    folder = cache / name
+    if not (folder / "ready").exists():
+        if name in SHAPES:
+            write_random(name, folder)
+        else:
+            snapshot_download(PUBLISHED[name], local_dir=folder, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+        (folder / "ready").touch()
+    return folder
+
+
+def gguf_of(name: str, file_type: str, cache: Path) -> Path:
+    path, partial = cache / f"{name}.{file_type}.gguf", cache / f"{name}.partial"
+    if not path.exists():
+        source = folder_of(name, cache) if file_type in SIXTEEN_BITS else gguf_of(name, "F16", cache)
+        print(f"Writing {path.name}, once.", file=sys.stderr)
+        with (cache / "gguf.log").open("w") as log:
+            subprocess.run([sys.executable, "-m", __name__, source, partial, file_type], stderr=log, check=True)
+        partial.rename(path)
+    return path
+
+
+def write_random(name: str, folder: Path) -> None:
     """With SmolLM2's tokenizer, padded to the family's vocabulary: the converter drops rows that no token names."""
     kind, settings = SHAPES[name]
     torch.manual_seed(0)
@@ -78,15 +107,26 @@ def convert(folder: Path, path: Path, file_type: str) -> None:
     from conversion import ModelBase, ModelType, get_model_architecture, get_model_class
 
     kind = get_model_class(get_model_architecture(ModelBase.load_hparams(folder, False), ModelType.TEXT))
-    kind.set_vocab = kind._set_vocab_gpt2
-    kind.get_vocab_base_pre = lambda *_: "smollm"
-    kind.no_mtp = True
+    if folder.name not in PUBLISHED or PUBLISHED[folder.name] == SMOLLM2:
+        kind.set_vocab = kind._set_vocab_gpt2
+        kind.get_vocab_base_pre = lambda *_: "smollm"
+        kind.no_mtp = True
     with torch.inference_mode():
         kind(folder, gguf.LlamaFileType[f"MOSTLY_{file_type}"], path).write()
+
+
+def quantize(source: Path, path: Path, file_type: str) -> None:
+    import gguf
+    import llama_cpp
+
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = gguf.LlamaFileType[f"MOSTLY_{file_type}"]
+    if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(path), ctypes.byref(params)):
+        sys.exit(f"llama.cpp could not write {file_type}")
 
 
 if __name__ == "__main__":
     # A process of its own, as the converter needs the gguf package that lies beside it.
     home = converter(Path(sys.argv[1]).parent)
     sys.path[:0] = [str(home), str(home / "gguf-py")]
-    convert(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])
+    (convert if sys.argv[3] in SIXTEEN_BITS else quantize)(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])
