@@ -17,25 +17,35 @@ nanobind_add_module(_native NOMINSIZE
   ops/packed_matrix.cpp ops/packed_writer.cpp ops/recurrent.cpp ops/routing.cpp ops/rowwise.cpp
   bindings/low_rank.cpp ops/low_rank.cpp
   runtime/memory.cpp runtime/team.cpp
-  simd/isa.cpp simd/portable.cpp)
+  simd/instruction_set.cpp)
 target_include_directories(_native PRIVATE .)
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 # A compiler that may fuse a multiply with an add could do so for one tile shape and not for another.
 target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
+# Compiles simd/FIRST.cpp, which defines the InstructionSet of each of `names`, with the flags that follow.
+function(instruction_set names)
+  list(GET names 0 first)
+  target_sources(_native PRIVATE simd/${first}.cpp)
+  set_property(SOURCE simd/${first}.cpp PROPERTY COMPILE_OPTIONS ${ARGN})
+  set(INSTRUCTION_SETS ${INSTRUCTION_SETS} ${names} PARENT_SCOPE)
+endfunction()
+
+instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX2 -mavx2 -mfma -mf16c)
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  target_sources(_native PRIVATE simd/avx2.cpp simd/avx512.cpp simd/avx512_vnni.cpp simd/avx512_bf16.cpp)
-  set_property(SOURCE simd/avx2.cpp PROPERTY COMPILE_OPTIONS ${AVX2})
-  set_property(SOURCE simd/avx512.cpp PROPERTY COMPILE_OPTIONS ${AVX512})
-  set_property(SOURCE simd/avx512_vnni.cpp PROPERTY COMPILE_OPTIONS ${AVX512} -mavx512vnni)
-  set_property(SOURCE simd/avx512_bf16.cpp PROPERTY COMPILE_OPTIONS ${AVX512} -mavx512bf16)
+  instruction_set("avx2;avx2_int16" ${AVX2})
+  instruction_set(avx512 ${AVX512})
+  instruction_set(avx512_vnni ${AVX512} -mavx512vnni)
+  instruction_set(avx512_bf16 ${AVX512} -mavx512bf16)
   # Skylake and its kin decode a loop afresh each time round if a jump in it touches a 32-byte boundary.
   include(CheckCXXCompilerFlag)
   check_cxx_compiler_flag(-Wa,-mbranches-within-32B-boundaries ASSEMBLER_ALIGNS_JUMPS)
   target_compile_options(_native PRIVATE $<$<BOOL:${ASSEMBLER_ALIGNS_JUMPS}>:-Wa,-mbranches-within-32B-boundaries>)
 endif()
+list(JOIN INSTRUCTION_SETS , SET_NAMES)
+set_property(SOURCE simd/instruction_set.cpp PROPERTY COMPILE_DEFINITIONS INSTRUCTION_SETS=${SET_NAMES})
 
 if(SANITIZE)
   target_compile_options(_native PRIVATE -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)

@@ -1,6 +1,7 @@
 #include <omp.h>
 
 #include "bindings/arrays.h"
+#include "simd/instruction_set.h"
 
 namespace engine {
 
@@ -28,6 +29,9 @@ NB_MODULE(_native, module) {
         .value("relu", Activation::relu);
 
     nb::class_<Isa>(module, "Isa").def_ro("name", &Isa::name);
+    nb::list names;
+    for (const InstructionSet& set : instruction_sets()) names.append(set.name);
+    module.attr("ISA_NAMES") = nb::tuple(names);
     module.def("supported_isas", [] {
         nb::list isas;
         for (const Isa& isa : supported_isas()) isas.append(nb::cast(&isa, nb::rv_policy::reference));

@@ -55,7 +55,7 @@ INLINE Floats accumulate(Floats sum, Floats a, Floats b) {
     return sum;
 }
 
-INLINE Floats accumulate_splat(Floats sum, Floats a, const byte* b) {
+INLINE Floats accumulate_splat(Floats sum, Floats a, const byte* b, int) {
     return accumulate(sum, a, splat(load<float>(b)));
 }
 
@@ -72,11 +72,27 @@ INLINE Ints pinned(Ints value) {
 #include "simd/kernels.h"
 #include "simd/packed_row.h"
 
-engine::Isa engine::avx2_isa() { return with_packed_row(with_compact_tile<Widened<BF16>>(make_isa("avx2"))); }
+namespace engine {
+namespace {
 
-engine::Isa engine::avx2_int16_isa() {
-    Isa isa = avx2_isa();
-    isa.name = "avx2_int16";
+BASELINE bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+Isa float_kernels() { return with_packed_row(with_compact_tile<Widened<BF16>>(make_isa())); }
+
+// Older cores multiply integers no faster than floats. No flag says so, but these came with ones that do.
+BASELINE bool has_fast_integers() {
+    return has_avx2() && (__builtin_cpu_supports("vpclmulqdq") || __builtin_cpu_supports("avx512f"));
+}
+
+Isa integer_kernels() {
+    Isa isa = float_kernels();
     isa.fixed = {fix_weights, fix_inputs, fixed_tile};
     return isa;
 }
+
+}  // namespace
+
+extern constinit const InstructionSet avx2{"avx2", 10, has_avx2, float_kernels};
+extern constinit const InstructionSet avx2_int16{"avx2_int16", 20, has_fast_integers, integer_kernels};
+
+}  // namespace engine

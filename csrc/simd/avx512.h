@@ -51,7 +51,10 @@ INLINE Floats accumulate(Floats sum, Floats a, Floats b) {
     return sum;
 }
 
-INLINE Floats accumulate_splat(Floats sum, Floats a, const byte* b) {
+// A product can read its own input, which saves an instruction but costs a load. A core that is shared with another
+// thread is short of both, so every third row does it.
+INLINE Floats accumulate_splat(Floats sum, Floats a, const byte* b, int row) {
+    if (row % 3 != 2) return accumulate(sum, a, splat(load<float>(b)));
     asm volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(a), "m"(*reinterpret_cast<const byte(*)[4]>(b)));
     return sum;
 }

@@ -4,6 +4,9 @@
 #include "simd/compact.h"
 
 namespace engine {
+
+extern const InstructionSet avx512_vnni;
+
 namespace {
 
 inline Halves round_natively(Floats value) { return Halves(_mm512_cvtneps_pbh(value)); }
@@ -20,15 +23,18 @@ struct Bfloat16Dot {
     }
 };
 
-}  // namespace
+BASELINE bool runs_here() { return avx512_vnni.runs_here() && __builtin_cpu_supports("avx512bf16"); }
 
-Isa avx512_bf16_isa() {
-    Isa isa = avx512_vnni_isa();
-    isa.name = "avx512_bf16";
+Isa kernels() {
+    Isa isa = avx512_vnni.kernels();
     isa.fetches_early = true;
     isa.fast[BF16] = dense_kernel<Bfloat16Dot>();
     isa.narrow[BF16] = narrow<round_natively>;
     return with_compact_tile<Bfloat16Dot>(isa);
 }
+
+}  // namespace
+
+extern constinit const InstructionSet avx512_bf16{"avx512_bf16", 50, runs_here, kernels};
 
 }  // namespace engine

@@ -4,6 +4,9 @@
 #include "simd/packed.h"
 
 namespace engine {
+
+extern const InstructionSet avx512;
+
 namespace {
 
 struct VnniDot {
@@ -25,13 +28,16 @@ struct VnniDot {
     }
 };
 
-}  // namespace
+BASELINE bool runs_here() { return avx512.runs_here() && __builtin_cpu_supports("avx512vnni"); }
 
-Isa avx512_vnni_isa() {
-    Isa isa = avx512_isa();
-    isa.name = "avx512_vnni";
+Isa kernels() {
+    Isa isa = avx512.kernels();
     isa.packed = packed_kernel<VnniDot>;
     return isa;
 }
+
+}  // namespace
+
+extern constinit const InstructionSet avx512_vnni{"avx512_vnni", 40, runs_here, kernels};
 
 }  // namespace engine

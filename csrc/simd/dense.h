@@ -36,10 +36,8 @@ struct Widened {
         return TYPE == F16 ? from_float16(load<Halves>(from)) : load<Floats>(from);
     }
 
-    // AVX-512 can read an input as part of a product, which saves an instruction but costs a load. A core that is
-    // shared with another thread is short of both, so every third row does it.
     static INLINE Floats add(Floats sum, Floats weights, const byte* x, int row) {
-        return row % 3 == 2 ? accumulate_splat(sum, weights, x) : accumulate(sum, weights, splat(load<float>(x)));
+        return accumulate_splat(sum, weights, x, row);
     }
 };
 

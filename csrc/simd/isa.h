@@ -259,14 +259,4 @@ struct Isa {
     LowRankKernel low_rank[3];  // by the weights' type
 };
 
-Isa portable_isa();
-Isa avx2_isa();
-Isa avx2_int16_isa();
-Isa avx512_isa();
-Isa avx512_vnni_isa();
-Isa avx512_bf16_isa();
-
-// Those that this processor runs, slowest first.
-const std::vector<Isa>& supported_isas();
-
 }  // namespace engine

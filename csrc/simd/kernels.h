@@ -11,15 +11,15 @@
 namespace engine {
 namespace {
 
-Isa make_isa(const char* name) {
+template <auto packed = packed_kernel<ShortDot>>
+Isa make_isa() {
     Isa isa{};
-    isa.name = name;
     isa.exact[F32] = isa.fast[F32] = dense_kernel<Widened<F32>>();
     isa.exact[F16] = isa.fast[F16] = dense_kernel<Widened<F16>>();
     isa.exact[BF16] = isa.fast[BF16] = dense_kernel<Widened<BF16>>();
     isa.fast[INT8] = paged_kernel<Widened<INT8>>();
     isa.fast[FP8] = paged_kernel<Widened<FP8>>();
-    isa.packed = packed_kernel<ShortDot>;
+    isa.packed = packed;
     isa.narrow[F32] = narrow<to_float32>;
     isa.narrow[F16] = narrow<to_float16>;
     isa.narrow[BF16] = narrow<to_bfloat16>;

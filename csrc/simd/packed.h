@@ -151,7 +151,7 @@ struct HeldChunk {
     }
 };
 
-template <class S>
+template <class S, class Held = HeldChunk<S>>
 void packed_tile(const PackedTile& shared_tile) {
     const PackedTile tile = shared_tile;  // copies, which the stores below cannot be taken to change
     const PackedFormat format = *tile.weights.format;
@@ -167,7 +167,7 @@ void packed_tile(const PackedTile& shared_tile) {
         ROLLED_FOR (int part = 0; part < S::PARTS; part++)
             read_factors<S::OFFSET>(reader, place.parts[part], S::CENTER, factors[part]);
         ROLLED_FOR (int first = 0; first < PANEL_VECTORS; first += HELD_VECTORS) {
-            HeldChunk<S> held;
+            Held held;
             UNROLLED_FOR (int v = 0; v < HELD_VECTORS; v++) {
                 held.zeros[v] = S::zeros(reader, place.parts[0], first + v);
                 UNROLLED_FOR (int part = 0; part < S::PARTS; part++) {

@@ -68,7 +68,8 @@ INLINE Ints multiply_short_pairs(Ints a, Ints b) {
 INLINE Floats accumulate(Floats sum, Floats a, Floats b) { return fma(a, b, sum); }
 INLINE Ints pinned(Ints value) { return value; }
 
-INLINE Floats accumulate_splat(Floats sum, Floats a, const byte* b) {
+// Times the float at `b`, which belongs to that row of a tile.
+INLINE Floats accumulate_splat(Floats sum, Floats a, const byte* b, int /* row */) {
     return accumulate(sum, a, splat(load<float>(b)));
 }
 
@@ -77,4 +78,8 @@ INLINE Floats accumulate_splat(Floats sum, Floats a, const byte* b) {
 
 #include "simd/kernels.h"
 
-engine::Isa engine::portable_isa() { return make_isa("portable"); }
+namespace engine {
+
+extern constinit const InstructionSet portable{"portable", 0, [] { return true; }, make_isa};
+
+}  // namespace engine

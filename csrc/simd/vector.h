@@ -6,7 +6,7 @@
 #include <cstring>
 #include <utility>
 
-#include "simd/isa.h"
+#include "simd/instruction_set.h"
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLLED_FOR(...) _Pragma("GCC unroll 16") for (__VA_ARGS__)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from core_engine.plugin import ClampedSwiGLU, ConfigError, Routing
-from core_engine_builtin.cpu.isa import LIMIT_VARIABLE
+from core_engine_builtin.cpu.isa import LIMIT_VARIABLE, NAMES
 from torch import zeros
 
 from tests.cpu.backends import attention, batch, expert, kernels, packed
@@ -250,5 +250,5 @@ def test_attention_refuses_tensors_caches_and_blocks_that_do_not_fit():
 
 def test_an_unknown_instruction_set_is_refused_with_the_known_ones(monkeypatch):
     monkeypatch.setenv(LIMIT_VARIABLE, "avx3")
-    with pytest.raises(ConfigError, match=r"(?s)CORE_ENGINE_MAX_ISA is 'avx3'.*portable, avx2"):
+    with pytest.raises(ConfigError, match=f"(?s)CORE_ENGINE_MAX_ISA is 'avx3'.*portable, {NAMES[1]}"):
         kernels()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from enum import Enum
 
+ISA_NAMES: tuple[str, ...]
 MAX_HEAD_DIM: int
 
 class Type(Enum):

@@ -8,8 +8,8 @@ from core_engine.plugin import ConfigError
 from core_engine_builtin.cpu import _native
 
 LIMIT_VARIABLE = "CORE_ENGINE_MAX_ISA"
-NAMES = ("portable", "avx2", "avx2_int16", "avx512", "avx512_vnni", "avx512_bf16")
-"""Each has all that the one before it has."""
+NAMES = _native.ISA_NAMES
+"""Those of this build, by rising rank."""
 
 
 def choose_isa() -> _native.Isa:
@@ -17,4 +17,5 @@ def choose_isa() -> _native.Isa:
     limit = os.environ.get(LIMIT_VARIABLE) or NAMES[-1]
     if limit.lower() not in NAMES:
         raise ConfigError(f"{LIMIT_VARIABLE} is {limit!r}\n  fix: unset it, or use one of {', '.join(NAMES)}")
-    return _native.supported_isas()[: NAMES.index(limit.lower()) + 1][-1]
+    allowed = NAMES[: NAMES.index(limit.lower()) + 1]
+    return [isa for isa in _native.supported_isas() if isa.name in allowed][-1]
