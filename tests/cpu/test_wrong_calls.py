@@ -250,5 +250,5 @@ def test_attention_refuses_tensors_caches_and_blocks_that_do_not_fit():
 
 def test_an_unknown_instruction_set_is_refused_with_the_known_ones(monkeypatch):
     monkeypatch.setenv(LIMIT_VARIABLE, "avx3")
-    with pytest.raises(ConfigError, match=f"(?s)CORE_ENGINE_MAX_ISA is 'avx3'.*portable, {NAMES[1]}"):
+    with pytest.raises(ConfigError, match=f"(?s)CORE_ENGINE_MAX_ISA is 'avx3'.*{', '.join(NAMES)}"):
         kernels()
