@@ -16,7 +16,7 @@ nanobind_add_module(_native NOMINSIZE
   ops/fixed_matrix.cpp ops/kv_cache.cpp ops/linear.cpp ops/matrix.cpp ops/operation.cpp ops/packed_layout.cpp
   ops/packed_matrix.cpp ops/packed_writer.cpp ops/recurrent.cpp ops/routing.cpp ops/rowwise.cpp
   bindings/low_rank.cpp ops/low_rank.cpp
-  runtime/memory.cpp runtime/team.cpp
+  runtime/memory.cpp runtime/placement.cpp runtime/team.cpp runtime/thread_plan.cpp
   simd/isa.cpp simd/portable.cpp)
 target_include_directories(_native PRIVATE .)
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)

@@ -77,7 +77,7 @@ private:
 };
 
 // Runs without the GIL, on the calling thread's team.
-void execute(std::span<const Operation> operations, int threads);
+void execute(std::span<const Operation> operations, const ThreadPlan& plan, std::vector<Index>* task_counts = nullptr);
 
 void bind_kernels(nb::module_& module);
 void bind_attention(nb::module_& module);

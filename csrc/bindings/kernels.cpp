@@ -32,7 +32,7 @@ public:
     Packer(const Isa& isa, bool exact) : isa_(isa), exact_(exact) {}
 
     template <class Kind, class Source>
-    std::shared_ptr<Kind> pack(const Source& source, const Bias& bias, int threads) {
+    std::shared_ptr<Kind> pack(const Source& source, const Bias& bias, const ThreadPlan& threads) {
         std::shared_ptr<Kind> matrix;
         const Operation packing{[&](Context& context) {
             const std::lock_guard lock(mutex_);
@@ -72,7 +72,7 @@ void bind_weights(nb::module_& module) {
         .def(nb::init<const Isa&, bool>())
         .def(
             "dense",
-            [](Packer& self, AnyMatrix weight, Bias bias, int threads) {
+            [](Packer& self, AnyMatrix weight, Bias bias, const ThreadPlan& threads) {
                 return self.pack<DenseMatrix>(floats_of(weight), bias, threads);
             },
             "weight"_a, "bias"_a.none(), "threads"_a)
@@ -81,7 +81,8 @@ void bind_weights(nb::module_& module) {
             [](Packer& self, MatrixOf<uint8_t> codes, int bits, VectorOf<int32_t> groups, Numbers scales,
                std::optional<MatrixOf<uint8_t>> zeros, OptionalVector code_book, bool floats,
                std::optional<Numbers> offsets, std::optional<VectorOf<int32_t>> super_groups,
-               std::optional<Numbers> super_scales, std::optional<Numbers> super_offsets, Bias bias, int threads) {
+               std::optional<Numbers> super_scales, std::optional<Numbers> super_offsets, Bias bias,
+               const ThreadPlan& threads) {
                 PackedSource source{grid_of(codes),     bits,   span_of(groups),      numbers_of(scales),
                                     span_of(code_book), floats, span_of(super_groups)};
                 if (zeros) source.zeros = grid_of(*zeros);

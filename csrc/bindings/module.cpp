@@ -4,10 +4,11 @@
 
 namespace engine {
 
-void execute(std::span<const Operation> operations, int threads) {
+void execute(std::span<const Operation> operations, const ThreadPlan& plan, std::vector<Index>* task_counts) {
     thread_local Context context;  // OpenMP keeps a pool for each calling thread, and this holds that pool's scratch
     const nb::gil_scoped_release released;
-    context.run(operations, threads);
+    context.team.task_counts = task_counts;
+    context.run(operations, plan);
 }
 
 NB_MODULE(_native, module) {
@@ -40,7 +41,21 @@ NB_MODULE(_native, module) {
                  std::ranges::move(more.operations, std::back_inserter(self.operations));
                  std::ranges::move(more.arrays, std::back_inserter(self.arrays));
              })
-        .def("run", [](const Recording& self, int threads) { execute(self.operations, threads); });
+        .def("run", [](const Recording& self, const ThreadPlan& plan) { execute(self.operations, plan); })
+        .def("count_tasks", [](const Recording& self, const ThreadPlan& plan) {
+            std::vector<Index> counts;
+            execute(self.operations, plan, &counts);
+            return counts;
+        });
+
+    nb::class_<Crew>(module, "Crew").def(nb::init<int, int, std::vector<int>, std::vector<int>>());
+    nb::class_<ThreadPlan>(module, "ThreadPlan").def(nb::init<std::vector<Crew>>());
+    module.def("openmp_places", [] {
+        std::vector<std::vector<int>> places;
+        for (int place = 0; place < omp_get_num_places(); place++)
+            omp_get_place_proc_ids(place, places.emplace_back(omp_get_place_num_procs(place)).data());
+        return places;
+    });
     module.def("release_threads", [] { omp_pause_resource_all(omp_pause_soft); });
 
     bind_kernels(module);

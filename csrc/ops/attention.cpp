@@ -6,15 +6,18 @@
 #include <cmath>
 #include <cstring>
 #include <numbers>
+#include <utility>
 
 namespace engine {
 namespace {
 
-constexpr Index SPAN = 256, SPAN_PAGES = SPAN / STRIP;
+constexpr Index SPAN_PAGES = SPAN / STRIP;
 constexpr Index MAX_STRIPS = SPAN_PAGES * MAX_HEAD_DIM / STRIP;
 
-Index first_span(const QueryTile& tile) { return tile.begin / SPAN; }
-Index end_span(const QueryTile& tile) { return ceil_div(tile.end, SPAN); }
+// Some of a span's pages, or of a page's strips. It begins at an even one, as a tile multiplies two at a time.
+struct Slice {
+    Index begin, end;
+};
 
 // What a tile's queries have gathered from some keys: weighted sums of values, not yet divided by their normalizer.
 struct Partial {
@@ -28,6 +31,13 @@ struct Partial {
         : normalizers(reinterpret_cast<Normalizer*>(memory)),
           sums(reinterpret_cast<float*>(memory + NORMALIZER_BYTES)),
           width(width) {}
+
+    Partial from(Index row) const {
+        Partial rest = *this;
+        rest.normalizers += row;
+        rest.sums += row * width;
+        return rest;
+    }
 
     // A span that a query does not see has no normalizer, and changes nothing.
     void absorb(const Isa& isa, const Partial& other, Index rows) const {
@@ -74,21 +84,48 @@ public:
     }
 
     // For steps with too few tiles to keep every thread busy.
-    void single_spans(Team& team, Scratch& results) const {
+    void single_spans(Team& team, bool sliced, Scratch& results) const {
         std::vector<Index> starts{0};
         for (const QueryTile& tile : plan.tiles) starts.push_back(starts.back() + end_span(tile) - first_span(tile));
-        byte* parts = results.reserve(starts.back() * Partial::bytes(width));
-        const auto part = [&](Index task) { return Partial(parts + task * Partial::bytes(width), width); };
-        team.parallel(starts.back(), scratch_bytes(), [&](Index task, byte* scratch) {
-            const Index index = std::ranges::upper_bound(starts, task) - starts.begin() - 1;
-            prepare_queries(plan.tiles[index], scratch);
-            attend_span(index, first_span(plan.tiles[index]) + task - starts[index], part(task), scratch);
-        });
-        team.each_row(plan.tiles.size(), starts[1] * plan.tiles[0].rows * width, [&](Index index) {
-            const QueryTile& tile = plan.tiles[index];
+        const Index count = starts.back(), bytes = Partial::bytes(width);
+        byte* parts = results.reserve(count * (bytes + sliced * SCORE_BYTES));
+        const auto part = [&](Index task) { return Partial(parts + task * bytes, width); };
+        const auto scores = [&](Index task) {
+            return reinterpret_cast<float*>(parts + count * bytes + task * SCORE_BYTES);
+        };
+        // Cuts each span's `units` into so many runs that all threads have one.
+        const auto each_span = [&](Index units, auto body) {
+            const Index cuts = std::min(units, ceil_div(team.threads(), count));
+            team.parallel(count * cuts, scratch_bytes(), [&](Index number, byte* scratch) {
+                const Index task = number / cuts, cut = number % cuts;
+                const Index index = std::ranges::upper_bound(starts, task) - starts.begin() - 1;
+                const Slice slice{2 * (units * cut / cuts), 2 * (units * (cut + 1) / cuts)};
+                body(index, first_span(plan.tiles[index]) + task - starts[index], task, slice, scratch);
+            });
+        };
+        if (sliced) {
+            each_span(SPAN_PAGES / 2, [&](Index index, Index span, Index task, Slice pages, byte* scratch) {
+                score_slice(plan.tiles[index], span, pages, scores(task), scratch);
+            });
+            each_span(width / PANEL, [&](Index index, Index span, Index task, Slice columns, byte* scratch) {
+                weigh_slice(plan.tiles[index], span, columns, scores(task), part(task), scratch);
+            });
+        } else {
+            each_span(1, [&](Index index, Index span, Index task, Slice, byte* scratch) {
+                prepare_queries(plan.tiles[index], scratch);
+                attend_span(index, span, part(task), scratch);
+            });
+        }
+        const int rows = std::ranges::max(plan.tiles, {}, &QueryTile::rows).rows;
+        team.each_row(plan.tiles.size() * rows, starts[1] * width, [&](Index number) {
+            const Index index = number / rows, row = number % rows;
+            QueryTile one = plan.tiles[index];
+            if (row >= std::exchange(one.rows, 1)) return;
+            one.first += row;
+            const Partial total = part(starts[index]).from(row);
             for (Index task = starts[index] + 1; task < starts[index + 1]; task++)
-                part(starts[index]).absorb(isa, part(task), tile.rows);
-            write(tile, part(starts[index]));
+                total.absorb(isa, part(task).from(row), 1);
+            write(one, total);
         });
     }
 
@@ -199,12 +236,48 @@ private:
         }
     }
 
+    void multiply_keys(const Pages& pages, const byte* queries, int rows, float* scores, const byte** ahead) const {
+        const byte* operands[2 * MAX_HEAD_DIM / STRIP];
+        for (int i = 0; i < pages.count; i += 2) {
+            for (Index strip = 0; strip < 2 * strips; strip++)
+                operands[strip] = pages.at[std::min<int>(i + strip % 2, pages.count - 1)].keys + strip / 2 * strip_size;
+            kernel.paged(
+                {{queries, rows, int(strips), nullptr, scores + i * STRIP, SPAN}, operands, ahead + i / 2 * strips});
+        }
+        apply_scales(pages, &Page::keys, rows, scores, STRIP, SPAN);
+    }
+
+    void take_softmax(const QueryTile& tile, const Pages& pages, float* scores, byte* weights,
+                      Normalizer* normalizers) const {
+        Seen seen[MAX_TILE_ROWS];
+        each_query(tile, [&](int row, Index token, Index) {
+            const Index end = tile.first_position + token + 1 - pages.first_position;
+            seen[row] = {shape.window ? int(std::max<Index>(end - shape.window, 0)) : 0, int(end)};
+            if (!plan.last_visible.empty())
+                seen[row].end = plan.last_visible[tile.first_token + token] + 1 - pages.first_position;
+        });
+        kernel.softmax(
+            {scores, SPAN, tile.rows, pages.count * STRIP, seen, shape.scale, shape.cap, weights, normalizers});
+    }
+
+    void multiply_values(const Pages& pages, Slice slice, const byte* weights, int rows, float* sums,
+                         const byte** ahead) const {
+        const byte* operands[2 * SPAN_PAGES];
+        for (Index strip = slice.begin; strip < slice.end; strip += 2) {
+            for (int i = 0; i < 2 * pages.count; i++)
+                operands[i] = pages.at[i / 2].values + std::min(strip + i % 2, strips - 1) * strip_size;
+            kernel.paged({{weights, rows, pages.count, nullptr, sums + strip * STRIP, width},
+                          operands,
+                          ahead + strip / 2 * pages.count});
+        }
+    }
+
     void attend_span(Index index, Index span, const Partial& result, byte* scratch) const {
         const QueryTile& tile = plan.tiles[index];
         float* scores = reinterpret_cast<float*>(scratch + query_bytes);
         byte* weights = scratch + query_bytes + SCORE_BYTES;
         const int rows = tile.rows;
-        const byte *operands[2 * MAX_HEAD_DIM / STRIP], *ahead[MAX_STRIPS / 2];
+        const byte* ahead[MAX_STRIPS / 2];
 
         // While keys are multiplied their values are prefetched, and while those are, the keys that come next.
         // A warm tile has both, and prefetches the next one's queries instead, from one list for both products.
@@ -215,23 +288,8 @@ private:
         else
             list_ahead(pages, &Page::values, ceil_div(pages.count, 2) * strips, ahead);
         if (scattered) repair(tile, pages, weights + SCORE_BYTES);
-        for (int i = 0; i < pages.count; i += 2) {
-            for (Index strip = 0; strip < 2 * strips; strip++)
-                operands[strip] = pages.at[std::min<int>(i + strip % 2, pages.count - 1)].keys + strip / 2 * strip_size;
-            kernel.paged(
-                {{scratch, rows, int(strips), nullptr, scores + i * STRIP, SPAN}, operands, ahead + i / 2 * strips});
-        }
-        apply_scales(pages, &Page::keys, rows, scores, STRIP, SPAN);
-
-        Seen seen[MAX_TILE_ROWS];
-        each_query(tile, [&](int row, Index token, Index) {
-            const Index end = tile.first_position + token + 1 - pages.first_position;
-            seen[row] = {shape.window ? int(std::max<Index>(end - shape.window, 0)) : 0, int(end)};
-            if (!plan.last_visible.empty())
-                seen[row].end = plan.last_visible[tile.first_token + token] + 1 - pages.first_position;
-        });
-        kernel.softmax(
-            {scores, SPAN, rows, pages.count * STRIP, seen, shape.scale, shape.cap, weights, result.normalizers});
+        multiply_keys(pages, scratch, rows, scores, ahead);
+        take_softmax(tile, pages, scores, weights, result.normalizers);
 
         if (!scattered) repair(tile, pages, weights + SCORE_BYTES);  // by now the values have arrived
         apply_scales(pages, &Page::values, rows, reinterpret_cast<float*>(weights), rows * STRIP, STRIP);
@@ -240,13 +298,43 @@ private:
                 span + 1 < end_span(tile) ? locate(tile, span + 1) : locate(next_tile, first_span(next_tile));
             list_ahead(next, &Page::keys, pages.count * ceil_div(strips, 2), ahead);
         }
-        for (Index strip = 0; strip < strips; strip += 2) {
-            for (int i = 0; i < 2 * pages.count; i++)
-                operands[i] = pages.at[i / 2].values + std::min(strip + i % 2, strips - 1) * strip_size;
-            kernel.paged({{weights, rows, pages.count, nullptr, result.sums + strip * STRIP, width},
-                          operands,
-                          ahead + strip / 2 * pages.count});
-        }
+        multiply_values(pages, {0, strips}, weights, rows, result.sums, ahead);
+    }
+
+    // The same in two passes, for several threads: first by keys, then by the values' columns. Neither cuts a sum.
+    void score_slice(const QueryTile& tile, Index span, Slice slice, float* scores, byte* scratch) const {
+        Pages pages = locate(tile, span);
+        pages.count = std::min<Index>(slice.end, pages.count) - slice.begin;
+        if (pages.count <= 0) return;
+        std::shift_left(pages.at, pages.at + slice.begin + pages.count, slice.begin);
+        for (int i = 0; i < pages.count; i++) prefetch_strips(pages.at[i].keys, {0, strips});
+        prepare_queries(tile, scratch);
+        const byte* idle[MAX_STRIPS / 2];
+        std::fill_n(idle, ceil_div(pages.count, 2) * strips, scratch);
+        multiply_keys(pages, scratch, tile.rows, scores + slice.begin * STRIP, idle);
+    }
+
+    // Each slice takes the softmax for itself, which costs less than another wait for all threads.
+    void weigh_slice(const QueryTile& tile, Index span, Slice slice, const float* shared_scores, const Partial& result,
+                     byte* scratch) const {
+        float* scores = reinterpret_cast<float*>(scratch + query_bytes);
+        byte* weights = scratch + query_bytes + SCORE_BYTES;
+        Pages pages = locate(tile, span);
+        slice.end = std::min(slice.end, strips);
+        for (int i = 0; i < pages.count; i++) prefetch_strips(pages.at[i].values, slice);
+        std::copy_n(shared_scores, tile.rows * SPAN, scores);
+        Normalizer unused[MAX_TILE_ROWS];
+        take_softmax(tile, pages, scores, weights, slice.begin == 0 ? result.normalizers : unused);
+        repair(tile, pages, weights + SCORE_BYTES);
+        apply_scales(pages, &Page::values, tile.rows, reinterpret_cast<float*>(weights), tile.rows * STRIP, STRIP);
+        const byte* idle[MAX_STRIPS / 2];
+        std::fill_n(idle, pages.count * ceil_div(slice.end, 2), scratch);
+        multiply_values(pages, slice, weights, tile.rows, result.sums, idle);
+    }
+
+    void prefetch_strips(const byte* page, Slice slice) const {
+        for (Index at = slice.begin * strip_size; at < slice.end * strip_size; at += LINE)
+            __builtin_prefetch(page + at, 0, 2);
     }
 
     static constexpr Index SCORE_BYTES = MAX_TILE_ROWS * SPAN * sizeof(float);
@@ -290,11 +378,10 @@ Operation attend(std::shared_ptr<const Attention> attention, std::shared_ptr<KvC
         cache->write(team, attention->isa, plan->slots, key, value);
 
         const Run pass(*attention, *plan, *cache, query, sinks, out, context.fuse_input());
-        const auto is_long = [](const QueryTile& tile) { return end_span(tile) - first_span(tile) > 1; };
-        if (std::ssize(plan->tiles) < 8 * (team.threads() - 1) && std::ranges::any_of(plan->tiles, is_long))
-            pass.single_spans(team, context.results);
-        else
+        if (const Split split = choose_split(attention->shape, *plan, team.threads()); split == Split::tiles)
             pass.whole_tiles(team);
+        else
+            pass.single_spans(team, split == Split::slices, context.results);
     };
     const auto history = [=] {
         const auto plan = attention->planned();

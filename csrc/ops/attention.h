@@ -26,6 +26,11 @@ struct QueryTile {
     bool warm;         // the tile before has just brought the same keys and values into the cache
 };
 
+constexpr Index SPAN = 256;  // positions that share a softmax
+
+inline Index first_span(const QueryTile& tile) { return tile.begin / SPAN; }
+inline Index end_span(const QueryTile& tile) { return ceil_div(tile.end, SPAN); }
+
 struct AttentionPlan {
     std::vector<QueryTile> tiles;
     std::vector<int32_t> blocks, slots;
@@ -33,6 +38,10 @@ struct AttentionPlan {
     Index highest_block = 0;
     std::vector<uint32_t> history;  // the Pieces of the cache that earlier steps wrote, in the order of the tiles
 };
+
+// What a task takes: a whole tile, one span of it, or a slice of a span. The bits are the same.
+enum class Split { tiles, spans, slices };
+Split choose_split(const AttentionShape& shape, const AttentionPlan& plan, int threads);
 
 class Attention {
 public:

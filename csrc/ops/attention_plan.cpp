@@ -26,6 +26,20 @@ void list_history(const AttentionShape& shape, AttentionPlan& plan) {
 
 }  // namespace
 
+// Each finer split costs one more wait for all threads, so it is taken only if many would otherwise be idle.
+Split choose_split(const AttentionShape& shape, const AttentionPlan& plan, int threads) {
+    Index spans = 0, most_spans = 0, longest = 0;
+    for (const QueryTile& tile : plan.tiles) {
+        spans += end_span(tile) - first_span(tile);
+        most_spans = std::max(most_spans, end_span(tile) - first_span(tile));
+        longest = std::max(longest, tile.end - tile.begin);
+    }
+    if (threads == 1 || 4 * threads * most_spans <= spans) return Split::tiles;  // each is a small part of a share
+    // Every slice would have to gather scattered slots for itself.
+    if (2 * spans <= threads && longest >= SPAN && shape.block_size % STRIP == 0) return Split::slices;
+    return most_spans > 1 ? Split::spans : Split::tiles;
+}
+
 Attention::Attention(const Isa& isa, const AttentionShape& shape)
     : isa(isa), shape(shape), kernel(isa.fast[shape.layout.type]) {
     require(1 <= shape.layout.head_dim && shape.layout.head_dim <= MAX_HEAD_DIM, "head_dim must be between 1 and 1024");

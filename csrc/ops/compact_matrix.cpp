@@ -68,7 +68,7 @@ bool compress(const Planes& planes, CompactChunk& chunk) {
 
 CompactMatrix::CompactMatrix(Team& team, const Isa& isa, Arena& arena, const DenseKernel& kernel,
                              const FloatGrid& weight)
-    : FloatMatrix(isa, kernel, weight), memory_(arena.take(panels() * chunks * sizeof(CompactChunk))) {
+    : FloatMatrix(isa, kernel, weight), memory_(arena.take(team, panels() * chunks * sizeof(CompactChunk))) {
     std::vector<uint8_t> fits(panels() * chunks);
     team.each_row(panels(), inputs, [&](Index panel) {
         for (Index c = 0; c < chunks; c++) fits[panel * chunks + c] = compress({weight, panel, c}, at(panel, c));
@@ -78,7 +78,7 @@ CompactMatrix::CompactMatrix(Team& team, const Isa& isa, Arena& arena, const Den
     for (Index i = 0; i < std::ssize(fits); i++)
         if (!fits[i]) spilled.push_back(i);
     spill_bytes_ = spilled.size() * sizeof(CompactChunk::Spill);
-    spills_ = arena.take(spill_bytes_);
+    spills_ = arena.take(team, spill_bytes_);
     team.each_row(spilled.size(), CHUNK * PANEL, [&](Index i) {
         const Index panel = spilled[i] / chunks, chunk = spilled[i] % chunks;
         const Planes planes(weight, panel, chunk);

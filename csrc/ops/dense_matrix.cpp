@@ -66,7 +66,7 @@ bool FloatMatrix::prepares_like(const Matrix& other) const {
 PlainMatrix::PlainMatrix(Team& team, const Isa& isa, Arena& arena, const DenseKernel& kernel, const FloatGrid& weight)
     : FloatMatrix(isa, kernel, weight),
       type_(weight.type),
-      memory_(arena.take(panels() * chunks * CHUNK * PANEL * size_of(type_))) {
+      memory_(arena.take(team, panels() * chunks * CHUNK * PANEL * size_of(type_))) {
     team.each_row(panels(), inputs, [&](Index panel) {
         for (Index c = 0; c < chunks; c++) copy_chunk(weight, panel, c, memory_.get() + offset(panel, c));
     });

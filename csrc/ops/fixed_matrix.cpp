@@ -5,7 +5,7 @@
 namespace engine {
 
 FixedMatrix::FixedMatrix(Team& team, const Isa& isa, Arena& arena, const FloatGrid& weight)
-    : DenseMatrix(isa, weight), memory_(arena.take(panels() * chunks * sizeof(FixedWeights))) {
+    : DenseMatrix(isa, weight), memory_(arena.take(team, panels() * chunks * sizeof(FixedWeights))) {
     chunk_bytes = sizeof(FixedInputs);
     tile_rows = PACKED_TILE_ROWS;
     team.each_row(panels(), inputs, [&](Index panel) {

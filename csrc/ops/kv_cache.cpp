@@ -111,7 +111,7 @@ void KvCache::reach(Team& team, Index block) {
     const Index first = (page(block * block_size, heads - 1).values - memory_.get()) / HUGE_PAGE;
     if (first < reached_pages_) return;
     const Index count = std::min({Index(team.threads()), first + 1, bytes_ / HUGE_PAGE - first});
-    team.parallel(count, 0, [&](Index i, byte*) { populate(memory_.get() + (first + i) * HUGE_PAGE, HUGE_PAGE); });
+    interleave(team, memory_.get(), first, count);  // any thread may read any block
     reached_pages_ = first + count;
 }
 

@@ -13,13 +13,16 @@ constexpr Index TASK_SCRATCH = SLAB_SCRATCH + 2 * SUMS * sizeof(float);
 
 // A product, cut into tasks.
 struct Job : Product {
-    Job(const Product& product, int threads) : Product(product), threads(threads) {
+    Job(const Product& product, int threads, Index products) : Product(product), threads(threads) {
         const Matrix& weight = *layer->weight;
         unit = std::max(weight.tile_rows, layer->gate ? layer->gate->tile_rows : 0);
         units = ceil_div(out.rows, unit);
         blocks = ceil_div(out.rows, BLOCK_ROWS);
         // Where it costs few more passes over the weight, each thread keeps to the rows it has in other operations.
         if (blocks >= threads) blocks = std::min<Index>(round_up(blocks, threads), units);
+        // A weight with too few panels for the threads has its rows cut finer.
+        const Index wanted = ceil_div(threads, products * weight.panels());
+        blocks = std::max(blocks, std::min({wanted, ceil_div(out.rows, PACKED_TILE_ROWS), units}));
         const Index block_rows = ceil_div(units, blocks) * unit;
         const bool cached = std::min(block_rows, out.rows) * weight.row_bytes() <= CACHED_BYTES;
         task_panels = cached ? 1 : std::clamp<Index>(blocks * weight.panels() / (16 * threads), 1, TASK_PANELS);
@@ -111,7 +114,7 @@ void multiply(Context& context, std::span<const Product> products) {
     Index groups = 0, tasks = 0, bytes = 0;
     for (const Product& product : products) {
         if (product.out.rows == 0) continue;
-        Job& job = jobs.emplace_back(product, team.threads());
+        Job& job = jobs.emplace_back(product, team.threads(), products.size());
         job.first_group = groups;
         job.first_task = std::exchange(tasks, tasks + job.tasks);
         if (job.prepared) continue;
@@ -134,7 +137,9 @@ void multiply(Context& context, std::span<const Product> products) {
         job.prepare(*job.layer->weight, job.input, first, count);
         if (job.gate_input != job.input) job.prepare(*job.layer->gate, job.gate_input, first, count);
     });
-    team.parallel(tasks, TASK_SCRATCH, [&](Index task, byte* scratch) {
+    const bool alike = std::ranges::all_of(jobs, [&](const Job& job) { return job.tasks == jobs[0].tasks; });
+    team.parallel(tasks, TASK_SCRATCH, [&](Index index, byte* scratch) {
+        const Index task = alike ? team.by_node(index, jobs.size(), jobs[0].tasks) : index;
         const Job& job = owner(jobs, &Job::first_task, task);
         job.run(task - job.first_task, scratch);
     });

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "ops/view.h"
-#include "runtime/team.h"
+#include "runtime/placement.h"
 
 namespace engine {
 

@@ -12,8 +12,8 @@ constexpr Index MOST_PIECES = (8 << 20) / Pieces::BYTES, WEIGHT_BYTES_FOR_A_PIEC
 
 }  // namespace
 
-void Context::run(std::span<const Operation> operations, int threads) {
-    team.run(threads, operations.size() > 1, [&] {
+void Context::run(std::span<const Operation> operations, const ThreadPlan& plan) {
+    team.run(plan, operations.size() > 1, [&] {
         fused_ = nullptr;
         for (const Operation& operation : operations) {
             rest_ = operations.subspan(&operation - operations.data());

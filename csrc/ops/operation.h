@@ -34,7 +34,7 @@ struct Operation {
 // Where one thread runs its operations.
 class Context {
 public:
-    void run(std::span<const Operation> operations, int threads);
+    void run(std::span<const Operation> operations, const ThreadPlan& plan);
 
     // If the next operation multiplies the running one's output, all of that must be written here, while it is in the
     // cache. That saves a pass over memory and a wait for every thread.

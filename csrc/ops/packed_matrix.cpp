@@ -8,7 +8,7 @@ PackedMatrix::PackedMatrix(Team& team, const Isa& isa, Arena& arena, bool exact,
     : Matrix(isa, source.codes.rows, source.codes.columns),
       layout_(source, exact),
       kernel_(isa.packed(layout_.format)),
-      memory_(arena.take(panels() * layout_.panel_bytes)) {
+      memory_(arena.take(team, panels() * layout_.panel_bytes)) {
     chunks = layout_.places.size();
     chunk_bytes = layout_.exact ? CHUNK * sizeof(float) : kernel_.chunk_bytes;
     tile_rows = layout_.exact ? isa.exact[F32].rows : PACKED_TILE_ROWS;

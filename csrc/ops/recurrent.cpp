@@ -7,7 +7,7 @@
 namespace engine {
 namespace {
 
-constexpr Index TASK_CHANNELS = 512, MAX_TAPS = 64;
+constexpr Index TASK_CHANNELS = 512, LEAST_CHANNELS = 64, MAX_TAPS = 64;
 enum Column { SLOT, POSITION, SNAPSHOT };
 
 // The first token of each sequence, and then the number of tokens.
@@ -49,10 +49,14 @@ Operation convolve(const Isa& isa, Rows x, Rows weight, std::span<const float> b
 
     const auto run = [=, &isa](Context& context) {
         const std::vector<Index> starts = sequence_starts(states);
-        const Index parts = ceil_div(channels, TASK_CHANNELS);
-        context.team.parallel((starts.size() - 1) * parts, 0, [&](Index task, byte*) {
+        // A prompt has enough tokens to be worth narrower tasks, if there are threads for them.
+        const Index sequences = starts.size() - 1, each = channels * sequences / context.team.threads();
+        const Index least = x.rows >= sequences * TASK_CHANNELS / LEAST_CHANNELS ? LEAST_CHANNELS : TASK_CHANNELS;
+        const Index step = std::clamp(each / LEAST_CHANNELS * LEAST_CHANNELS, least, TASK_CHANNELS);
+        const Index parts = ceil_div(channels, step);
+        context.team.parallel(sequences * parts, 0, [&](Index task, byte*) {
             const Index first = starts[task / parts], end = starts[task / parts + 1];
-            const Index channel = task % parts * TASK_CHANNELS, width = std::min(TASK_CHANNELS, channels - channel);
+            const Index channel = task % parts * step, width = std::min(step, channels - channel);
             const auto stored = [&](Index slot, Index row) {
                 return states.data + slot * states.size + row * channels + channel;
             };

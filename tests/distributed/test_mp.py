@@ -3,12 +3,10 @@ import subprocess
 import sys
 
 import pytest
-from core_engine_builtin.executors.cores import Share, share_of, usable_cores
+from core_engine_builtin.cpu.topology import allowed_cpus, read_cores
 
 from tests.distributed.hosts import ROOT
 from tests.distributed.stand_in import PID, running
-
-HYPERTHREADED = [(core, core + 8) for core in range(8)]
 
 UNGUARDED_SCRIPT = """
 import os, signal, time
@@ -25,20 +23,7 @@ with running("mp") as executor:
 """
 
 
-@pytest.mark.parametrize("workers", range(1, 9))
-def test_workers_get_equal_numbers_of_whole_cores_and_share_none(workers):
-    shares = [share_of(HYPERTHREADED, index=index, workers=workers) for index in range(workers)]
-    cpus = [cpu for share in shares for cpu in share.cpus]
-    assert {share.threads for share in shares} == {8 // workers}
-    assert len(cpus) == len(set(cpus)) == 2 * workers * (8 // workers)
-    assert all(cpu ^ 8 in share.cpus for share in shares for cpu in share.cpus)
-
-
-def test_more_workers_than_cores_are_left_to_the_system():
-    assert share_of(HYPERTHREADED, index=8, workers=9) == Share(threads=1)
-
-
-@pytest.mark.skipif(len(usable_cores()) < 2, reason="needs two cores")
+@pytest.mark.skipif(len(read_cores(allowed_cpus())) < 2, reason="needs two cores")
 def test_replicas_run_on_cores_of_their_own_and_leave_the_drivers_alone():
     before = os.sched_getaffinity(0)
     with (

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack as lend
 
 from core_engine_builtin.cpu import _native
+from core_engine_builtin.cpu.threads import current_plan
 
 Numbers = tuple[object, _native.Number]
 
@@ -15,7 +16,7 @@ class Packer:
         self._packer = _native.Packer(isa, exact)
 
     def pack(self, weight: Tensor | PackedWeight, bias: Tensor | None = None) -> _native.Matrix:
-        threads = torch.get_num_threads()
+        threads = current_plan()
         if isinstance(weight, Tensor):
             return self._packer.dense(lend(weight), _vector(bias), threads)
         if weight.bits == 8 and weight.floats and weight.super_groups is not None:

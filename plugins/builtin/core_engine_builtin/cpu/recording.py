@@ -13,6 +13,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from core_engine_builtin.cpu.threads import current_plan
+
 if TYPE_CHECKING:
     from core_engine_builtin.cpu._native import Recording
 
@@ -133,4 +135,4 @@ def _run(call: Call) -> None:
     if callable(call):
         call()
     else:
-        call.run(torch.get_num_threads())
+        call.run(current_plan())

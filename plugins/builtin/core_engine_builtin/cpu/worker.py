@@ -13,6 +13,7 @@ from core_engine_builtin.cpu.collectives import GlooCollectives
 from core_engine_builtin.cpu.isa import choose_isa
 from core_engine_builtin.cpu.memory import return_free_memory
 from core_engine_builtin.cpu.recording import record, submit
+from core_engine_builtin.cpu.threads import default_threads
 
 CACHE_SHARE = 0.5
 """Of the memory that is available. Unlike a GPU's, the rest has other users."""
@@ -26,9 +27,9 @@ class CpuWorker(Worker):
         super().__init__(spec=spec)
         if spec.placement.threads is not None:
             torch.set_num_threads(spec.placement.threads)
-        elif "OMP_NUM_THREADS" not in os.environ:  # torch counts the host's cores
+        elif "OMP_NUM_THREADS" not in os.environ:
             workers = spec.placement.workers_on_host
-            torch.set_num_threads(machine.within_cpu_quota(torch.get_num_threads(), workers=workers))
+            torch.set_num_threads(machine.within_cpu_quota(default_threads(torch.get_num_threads()), workers=workers))
         if spec.world_size > 1:
             self._collectives = GlooCollectives(spec)
 

@@ -8,7 +8,8 @@ from tempfile import TemporaryDirectory
 
 from core_engine.plugin import ExecutorSpec, Placement, RemoteExecutor, RemoteWorker, WorkerProcess, machine
 
-from core_engine_builtin.executors.cores import share_of, usable_cores
+from core_engine_builtin.cpu.topology import allowed_cpus, read_cores
+from core_engine_builtin.executors.cores import share_of
 
 
 class MpExecutor(RemoteExecutor):
@@ -17,7 +18,7 @@ class MpExecutor(RemoteExecutor):
         return [] if sys.platform == "linux" else ["it needs Linux, which can end a worker together with its driver"]
 
     def launch(self, *, cleanup: ExitStack) -> list[RemoteWorker]:
-        spec, cores = self.spec, usable_cores()
+        spec, cores = self.spec, read_cores(allowed_cpus())
         total = spec.world_size * spec.num_replicas
         rendezvous = None
         if spec.world_size > 1:
