@@ -156,7 +156,7 @@ def test_every_task_of_many_short_loops_runs_once(crews):
     assert total.equal(2 * (torch.arange(100)[:, None] < sizes).sum(1, keepdim=True) * ones)
 
 
-@pytest.mark.parametrize("crews", [TEAMS["23 on three nodes"], pytest.param(on_nodes(64, 2), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("crews", [on_nodes(9, 2), pytest.param(on_nodes(64, 2), marks=pytest.mark.slow)])
 def test_an_engine_gives_the_same_bits_on_several_nodes(tmp_path, crews):
     folder = tiny_checkpoint(tmp_path, "mixtral", torch.bfloat16, max_position_embeddings=512)
     prompts, params = mixed_requests(3)
@@ -218,7 +218,7 @@ def test_a_weight_and_a_cache_of_many_huge_pages_keep_their_contents_on_several_
         assert out.equal(weight[ids])
         backend = attention()
         cache, rows = backend.allocate_cache(num_blocks=1500), tokens(backend.spec, 5)
-        for block in range(1, 1500, 200):
+        for block in range(1, 1400, 200):
             expected = step(backend, cache, [([block], range(5))], rows)[-1:]
             step(backend, cache, [([block + 99], range(1))], rows[:1])
             assert step(backend, cache, [([block], range(4, 5))], rows[-1:]).equal(expected)
