@@ -77,7 +77,7 @@ namespace {
 
 BASELINE bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
-Isa float_kernels() { return with_packed_row(with_compact_tile<Widened<BF16>>(make_isa())); }
+Isa float_kernels() { return with_compact_tile<Widened<BF16>>(make_isa<row_kernel>()); }
 
 // Older cores multiply integers no faster than floats. No flag says so, but these came with ones that do.
 BASELINE bool has_fast_integers() {
