@@ -18,6 +18,7 @@ void bind_attention(nb::module_& module) {
             "__init__",
             [](Attention* self, const Isa& isa, Type type, Index heads, Index kv_heads, Index head_dim,
                Index block_size, Index window, float scale, float cap) {
+                if (size_of(type) == 2 && isa.fast[INT16].paged) type = INT16;
                 new (self) Attention(isa, {{type, head_dim}, heads, kv_heads, block_size, window, scale, cap});
             },
             "isa"_a, "type"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "block_size"_a, "window"_a, "scale"_a, "cap"_a)

@@ -156,8 +156,12 @@ private:
 
     void prepare_queries(const QueryTile& tile, byte* to) const {
         each_query(tile, [&](int row, Index token, Index head) {
-            isa.narrow[kernel.input]({query.at(tile.first_token + token, head), 1, query.width, 0}, strips,
-                                     to + row * run_bytes, tile.rows * run_bytes);
+            const float* from = query.at(tile.first_token + token, head);
+            const Index stride = tile.rows * run_bytes;
+            if (kernel.input != INT16)
+                return isa.narrow[kernel.input]({from, 1, query.width, 0}, strips, to + row * run_bytes, stride);
+            reinterpret_cast<float*>(to + strips * stride)[row] =
+                isa.to_shorts(from, query.width, KEYS, to + row * run_bytes, stride);
         });
     }
 
@@ -189,7 +193,7 @@ private:
     }
 
     // Replaces pages by copies, with zeros in the lanes that may hold anything: a weight of 0 would let NaN in.
-    // Scattered slots are all gathered; otherwise only the values of a page at either end need it.
+    // Scattered slots are all gathered; otherwise only the values of a page at either end need it, and only floats.
     void repair(const QueryTile& tile, Pages& pages, byte* copies) const {
         for (int i = 0; i < pages.count; i++) {
             const Index position = pages.first_position + i * STRIP;
@@ -203,7 +207,7 @@ private:
                     shape.layout.copy_lane(cache.page(slot, tile.kv_head), slot % STRIP, page, lane);
                 }
                 pages.at[i] = page;
-            } else if (end - begin < STRIP) {
+            } else if (end - begin < STRIP && !shape.layout.scaled()) {
                 shape.layout.copy_values(pages.at[i].values, begin, end, page.values);
                 pages.at[i].values = page.values;
             }
@@ -225,17 +229,6 @@ private:
         for (Index i = tile.rows; i < size; i++) list[i] = list[tile.rows - 1];
     }
 
-    // A slot's scale is the same for all of its bytes, so it goes on the slot's scores or weights instead.
-    void apply_scales(const Pages& pages, byte* Page::* part, int rows, float* x, Index page_stride,
-                      Index row_stride) const {
-        for (int i = 0; shape.layout.scaled() && i < pages.count; i++) {
-            float scales[STRIP];
-            std::copy_n(shape.layout.scales(pages.at[i].*part), STRIP, scales);
-            for (int row = 0; row < rows; row++)
-                for (int lane = 0; lane < STRIP; lane++) x[i * page_stride + row * row_stride + lane] *= scales[lane];
-        }
-    }
-
     void multiply_keys(const Pages& pages, const byte* queries, int rows, float* scores, const byte** ahead) const {
         const byte* operands[2 * MAX_HEAD_DIM / STRIP];
         for (int i = 0; i < pages.count; i += 2) {
@@ -244,7 +237,6 @@ private:
             kernel.paged(
                 {{queries, rows, int(strips), nullptr, scores + i * STRIP, SPAN}, operands, ahead + i / 2 * strips});
         }
-        apply_scales(pages, &Page::keys, rows, scores, STRIP, SPAN);
     }
 
     void take_softmax(const QueryTile& tile, const Pages& pages, float* scores, byte* weights,
@@ -256,8 +248,13 @@ private:
             if (!plan.last_visible.empty())
                 seen[row].end = plan.last_visible[tile.first_token + token] + 1 - pages.first_position;
         });
+        alignas(LINE) float key_scales[SPAN], value_scales[SPAN];
+        for (int i = 0; shape.layout.scaled() && i < pages.count; i++) {
+            std::memcpy(key_scales + i * STRIP, shape.layout.scales(pages.at[i].keys), STRIP * sizeof(float));
+            std::memcpy(value_scales + i * STRIP, shape.layout.scales(pages.at[i].values), STRIP * sizeof(float));
+        }
         kernel.softmax(
-            {scores, SPAN, tile.rows, pages.count * STRIP, seen, shape.scale, shape.cap, weights, normalizers});
+            {scores, SPAN, tile.rows, pages.count * STRIP, seen, key_scales, value_scales, shape.scale, shape.cap, weights, normalizers});
     }
 
     void multiply_values(const Pages& pages, Slice slice, const byte* weights, int rows, float* sums,
@@ -292,7 +289,6 @@ private:
         take_softmax(tile, pages, scores, weights, result.normalizers);
 
         if (!scattered) repair(tile, pages, weights + SCORE_BYTES);  // by now the values have arrived
-        apply_scales(pages, &Page::values, rows, reinterpret_cast<float*>(weights), rows * STRIP, STRIP);
         if (!tile.warm) {
             const Pages next =
                 span + 1 < end_span(tile) ? locate(tile, span + 1) : locate(next_tile, first_span(next_tile));
@@ -326,7 +322,6 @@ private:
         Normalizer unused[MAX_TILE_ROWS];
         take_softmax(tile, pages, scores, weights, slice.begin == 0 ? result.normalizers : unused);
         repair(tile, pages, weights + SCORE_BYTES);
-        apply_scales(pages, &Page::values, tile.rows, reinterpret_cast<float*>(weights), tile.rows * STRIP, STRIP);
         const byte* idle[MAX_STRIPS / 2];
         std::fill_n(idle, pages.count * ceil_div(slice.end, 2), scratch);
         multiply_values(pages, slice, weights, tile.rows, result.sums, idle);

@@ -12,6 +12,7 @@ constexpr Index STRIP_SIZE = STRIP * STRIP;
 // Both types of bytes lie alike.
 template <class Body>
 void with_cache_bits(Type type, Body body) {
+    if (type == INT16) return body.template operator()<uint16_t, INT16>();
     size_of(type) == 1 ? body.template operator()<uint8_t, INT8>() : with_bits(type, body);
 }
 
@@ -44,6 +45,12 @@ void PageLayout::write(const Isa& isa, const float* key, const float* value, Pag
         if constexpr (TYPE == INT8) {
             scales(page.keys)[lane] = round_to_bytes(type, key, head_dim, key_bits);
             scales(page.values)[lane] = round_to_bytes(type, value, head_dim, value_bits);
+        } else if constexpr (TYPE == INT16) {
+            const auto round = [&](const float* x, Bounds bounds, Bits* out) {
+                return isa.to_shorts(x, head_dim, bounds, reinterpret_cast<byte*>(out), STRIP * sizeof(Bits));
+            };
+            scales(page.keys)[lane] = round(key, KEYS, key_bits);
+            scales(page.values)[lane] = round(value, VALUES, value_bits);
         } else {
             isa.narrow[TYPE]({key, 1, head_dim, 0}, count, reinterpret_cast<byte*>(key_bits), STRIP * sizeof(Bits));
             isa.narrow[TYPE]({value, 1, head_dim, 0}, count, reinterpret_cast<byte*>(value_bits), STRIP * sizeof(Bits));
@@ -79,10 +86,8 @@ void PageLayout::copy_lane(Page from, int from_lane, Page to, int to_lane) const
 }
 
 void PageLayout::copy_values(byte* from, int begin, int end, byte* to) const {
-    for (int lane = 0; scaled() && lane < STRIP; lane++)
-        scales(to)[lane] = begin <= lane && lane < end ? scales(from)[lane] : 0;
     const Index count = strips();
-    with_cache_bits(type, [&]<class Bits, Type TYPE> {
+    with_bits(type, [&]<class Bits, Type TYPE> {
         const auto mask = [&](int lane) { return begin <= lane && lane < end ? ~Bits{} : Bits{}; };
         for (int lane = 0; lane < STRIP; lane += 2) {
             Bits keep[2 * STRIP];  // for a pair of lanes

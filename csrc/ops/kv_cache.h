@@ -11,7 +11,7 @@ namespace engine {
 constexpr int MAX_HEAD_DIM = 1024;
 
 // One head of STRIP consecutive slots, whatever the block size. In the keys' strips slots are columns, and in the
-// values' they are inputs. Strips of bytes are followed by each slot's scale.
+// values' they are inputs. Strips of a scaled type are followed by each slot's scale.
 struct Page {
     byte *keys, *values;
 };
@@ -21,7 +21,7 @@ struct PageLayout {
     Index head_dim;
 
     Index strips() const { return ceil_div(head_dim, STRIP); }
-    bool scaled() const { return size_of(type) == 1; }
+    bool scaled() const { return is_scaled(type); }
     Index bytes() const {
         return strips() * strip_bytes(type) + scaled() * STRIP * sizeof(float);
     }  // of the keys, and again of the values
@@ -29,7 +29,7 @@ struct PageLayout {
 
     void write(const Isa& isa, const float* key, const float* value, Page page, int lane) const;
     void copy_lane(Page from, int from_lane, Page to, int to_lane) const;
-    // Copies the values of the lanes from `begin` up to `end`, and zeroes the others.
+    // Copies the values of the lanes from `begin` up to `end`, and zeroes the others. Only floats need it.
     void copy_values(byte* from, int begin, int end, byte* to) const;
 
     bool operator==(const PageLayout&) const = default;

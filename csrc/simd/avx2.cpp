@@ -38,6 +38,11 @@ INLINE void store_low_bytes(int8_t* to, Ints value) {
     store(to + 4, gathered[4]);
 }
 
+INLINE Ints low_halves(Ints first, Ints second) {
+    const __m256i interleaved = _mm256_packus_epi32(__m256i(first & 0xffff), __m256i(second & 0xffff));
+    return Ints(_mm256_permute4x64_epi64(interleaved, 0xd8));
+}
+
 INLINE Ints look_up(Ints table, Ints indices) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(indices))); }
 INLINE Ints repeat_16_bytes(const uint8_t* from) {
     return Ints(_mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
@@ -59,6 +64,12 @@ INLINE Floats accumulate_splat(Floats sum, Floats a, const byte* b, int) {
     return accumulate(sum, a, splat(load<float>(b)));
 }
 
+INLINE Floats accumulate_short_pairs(Floats sum, Floats a, Ints b) {
+    Ints products;
+    asm volatile("vpmaddwd %3, %2, %1\n vpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
+    return sum;
+}
+
 INLINE Ints pinned(Ints value) {
     asm("" : "+x"(value));
     return value;
@@ -71,6 +82,7 @@ INLINE Ints pinned(Ints value) {
 #include "simd/fixed.h"
 #include "simd/kernels.h"
 #include "simd/packed_row.h"
+#include "simd/short_attention.h"
 
 namespace engine {
 namespace {
@@ -85,7 +97,7 @@ BASELINE bool has_fast_integers() {
 }
 
 Isa integer_kernels() {
-    Isa isa = float_kernels();
+    Isa isa = with_short_attention(float_kernels());
     isa.fixed = {fix_weights, fix_inputs, fixed_tile};
     return isa;
 }

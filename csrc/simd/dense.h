@@ -15,12 +15,34 @@ inline Halves to_bfloat16(Floats value) {
     return __builtin_convertvector((value == value ? nearest_even : bits | 0x400000) >> 16, Halves);
 }
 
+// `convert` turns a vector of floats into the target's.
+template <auto convert>
+void narrow(const Patch& shared_patch, Index runs, byte* out, Index stride) {
+    constexpr Index BYTES = sizeof(convert(Floats{})), RUN_BYTES = STRIP / LANES * BYTES;
+    const Patch patch = shared_patch;
+    const auto narrow_run = [&](Index run, Index left) {
+        for (Index row = 0; row < patch.rows; row++) {
+            const float* from = patch.data + row * patch.stride + run * STRIP;
+            byte* to = out + run * stride + row * RUN_BYTES;
+            UNROLLED_FOR (int v = 0; v < STRIP / LANES; v++)
+                store(to + v * BYTES, convert(load_some(from + v * LANES, left - v * LANES)));
+        }
+    };
+    Index run = 0;
+    for (; run < patch.width / STRIP; run++) narrow_run(run, STRIP);
+    for (; run < runs; run++) narrow_run(run, patch.width - run * STRIP);
+}
+
 // A format reads a strip two inputs at a time, in STEPS multiply-adds.
 template <Type TYPE>
 struct Widened {
     static constexpr Type WEIGHT = TYPE, INPUT = F32;
     static constexpr int STEPS = 2;
     static constexpr auto to_input = to_float32;
+
+    static INLINE void to_inputs(const Patch& weights, byte* out) {
+        narrow<to_float32>(weights, weights.width / STRIP, out, weights.rows * STRIP * sizeof(float));
+    }
 
     static INLINE Floats of_bfloat16(Words both, int step) { return Floats(step ? both & 0xffff0000 : both << 16); }
 
@@ -155,6 +177,9 @@ __attribute__((noinline)) void paged_tile(const PagedTile& tile) {
                 });
             }
         }
+        if constexpr (Format::INPUT == INT16)
+            UNROLLED_FOR (int r = 0; r < ROWS; r++)
+                UNROLLED_FOR (Floats& sum : sums.values[r]) sum = to_floats(Ints(sum)) * load<float>(x + 4 * r);
         sums.write(tile, first);
     }
 }
@@ -170,7 +195,7 @@ DenseKernel paged_kernel() {
                 [](const PagedTile& tile) {
                     with_rows<DENSE_ROWS>(tile.rows, [&]<int ROWS> { paged_tile<Format, ROWS>(tile); });
                 },
-            .softmax = softmax<Format::to_input>};
+            .softmax = softmax<Format>};
 }
 
 template <class Format>
@@ -183,24 +208,6 @@ DenseKernel dense_kernel() {
         });
     };
     return kernel;
-}
-
-// `convert` turns a vector of floats into the target's.
-template <auto convert>
-void narrow(const Patch& shared_patch, Index runs, byte* out, Index stride) {
-    constexpr Index BYTES = sizeof(convert(Floats{})), RUN_BYTES = STRIP / LANES * BYTES;
-    const Patch patch = shared_patch;
-    const auto narrow_run = [&](Index run, Index left) {
-        for (Index row = 0; row < patch.rows; row++) {
-            const float* from = patch.data + row * patch.stride + run * STRIP;
-            byte* to = out + run * stride + row * RUN_BYTES;
-            UNROLLED_FOR (int v = 0; v < STRIP / LANES; v++)
-                store(to + v * BYTES, convert(load_some(from + v * LANES, left - v * LANES)));
-        }
-    };
-    Index run = 0;
-    for (; run < patch.width / STRIP; run++) narrow_run(run, STRIP);
-    for (; run < runs; run++) narrow_run(run, patch.width - run * STRIP);
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ namespace engine {
 using std::byte;
 using Index = std::ptrdiff_t;
 
-enum Type { F32, F16, BF16, INT8, FP8 };  // only a cache has the last two
+enum Type { F32, F16, BF16, INT8, FP8, INT16 };  // only a cache has the last three
 enum class Activation { silu, gelu, gelu_tanh, identity, sigmoid, relu };
 
 constexpr int LINE = 64;           // bytes in a cache line
@@ -20,14 +20,15 @@ constexpr int CHUNK = 2 * STRIP;   // the inputs that share an int8 scale
 constexpr int MAX_TILE_ROWS = 12;  // of a dense tile; each kernel's `rows` divides this
 constexpr int PACKED_TILE_ROWS = 4 * MAX_TILE_ROWS;
 
-constexpr Index size_of(Type type) { return type == F32 ? 4 : type < INT8 ? 2 : 1; }
+constexpr Index size_of(Type type) { return type == F32 ? 4 : type == INT8 || type == FP8 ? 1 : 2; }
+constexpr bool is_scaled(Type type) { return type >= INT8; }
 constexpr Index strip_bytes(Type type) { return STRIP * STRIP * size_of(type); }
 constexpr auto ceil_div(auto a, auto b) { return (a + b - 1) / b; }
 constexpr auto round_up(auto a, auto b) { return ceil_div(a, b) * b; }
 
-// Where an element lies in a strip. bfloat16 keeps two inputs in one word, as its dot product wants them.
+// Where an element lies in a strip. Two types keep two inputs in one word, as their dot products want them.
 constexpr int strip_index(Type type, int input, int column) {
-    return type == BF16 ? input / 2 * 2 * STRIP + 2 * column + input % 2 : input * STRIP + column;
+    return type == BF16 || type == INT16 ? input / 2 * 2 * STRIP + 2 * column + input % 2 : input * STRIP + column;
 }
 
 // In a panel the left and the right strip take turns pair by pair, so that a tile reads memory strictly in order.
@@ -83,6 +84,7 @@ struct PanelTile : DenseTile {
     Pieces later{};  // a plain tile also prefetches one of these with each STRIP of inputs
 };
 
+// Inputs of INT16 are followed by each row's scale.
 struct PagedTile : DenseTile {
     const byte* const* strips;  // [depth][2]: the left and the right half of the columns
     const byte* const* ahead;   // [depth]: runs of two strips' size to prefetch
@@ -103,10 +105,20 @@ struct Softmax {
     Index stride;
     int rows, count;
     const Seen* seen;
+    const float *key_scales, *value_scales;  // `count` of each, if the cache is scaled
     float scale, cap;  // a cap of 0 is none
     byte* weights;     // written as a tile's x
     Normalizer* normalizers;
 };
+
+// What a row may reach as 16-bit integers: each magnitude, their sum, and its length as a vector.
+struct Bounds {
+    float each, sum, length;
+};
+
+// No dot product overflows 32 bits, even if every element is rounded up: not of two KEYS, nor of WEIGHTS and VALUES.
+constexpr float UNBOUNDED = __builtin_inff();
+constexpr Bounds KEYS{32767, UNBOUNDED, 46300}, VALUES{8191, UNBOUNDED, UNBOUNDED}, WEIGHTS{32767, 262000, UNBOUNDED};
 
 struct DenseKernel {
     Type input;
@@ -224,7 +236,7 @@ struct LowRankKernel {
 
 struct Isa {
     const char* name;
-    DenseKernel exact[3], fast[5];  // by the weights' type; `fast` may round its inputs, and for bytes is only paged
+    DenseKernel exact[3], fast[6];  // by the weights' type; `fast` may round its inputs, and if scaled is only paged
     PackedKernel (*packed)(const PackedFormat&);
     FixedKernel fixed;  // if set, it takes bfloat16 weights in place of `fast`
     // Whether a product of many rows prefetches its next compact slab, and the history for the next attention.
@@ -233,6 +245,8 @@ struct Isa {
     // Converts each row to `runs` runs of STRIP, `stride` bytes apart and padded with zeros. A row's run follows that
     // of the row before. By the target type.
     void (*narrow[3])(const Patch&, Index runs, byte* out, Index stride);
+    // The same for one row and INT16, if the set has that kernel. Returns the row's scale.
+    float (*to_shorts)(const float* x, Index width, Bounds, byte* out, Index stride);
     void (*dequantize)(const PackedSlab&, float* panel);
     void (*finish)(const Finish&);
 

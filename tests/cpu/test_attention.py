@@ -3,6 +3,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
+from core_engine_builtin.cpu.attention import CpuAttention
 from core_engine_builtin.reference.attention import ReferenceAttention
 
 from tests.cpu.backends import attention, batch, output, relative_error, threads
@@ -67,9 +68,11 @@ def in_chunks(backend, rows, cuts):
 def test_attention_matches_the_reference_in_a_cache_full_of_nan(isa, settings):
     backend = attention(**settings)
     rows, cuts = tokens(backend.spec), [1, 100, 530, 531]
+    tolerance = 0.02 if (isa, backend.spec.dtype) == ("avx512_bf16", "bfloat16") else 1e-5
+    if isa == "avx2_int16" and "dtype" in settings:  # its integers are finer than either 16-bit float
+        settings, tolerance = settings | {"dtype": "float32"}, 1e-3
     with threads(1):
         expected = in_chunks(attention(ReferenceAttention, **settings), rows, cuts)
-    tolerance = 0.02 if (isa, backend.spec.dtype) == ("avx512_bf16", "bfloat16") else 1e-5
     assert relative_error(in_chunks(backend, rows, cuts), expected) < tolerance
 
 
@@ -113,7 +116,45 @@ def test_the_cache_rounds_as_torch_does(isa, dtype):
     rows = torch.zeros(1, 3, 1024)
     rows[0, 2] = torch.cat([ties, torch.randn(998) * torch.logspace(-9, 4, 998), torch.tensor([65519.0, -7e4])])
     out = step(backend, backend.allocate_cache(num_blocks=2), [([1], range(1))], rows)
-    assert out[0, 0].equal(rows[0, 2].to(getattr(torch, dtype)).float())
+    if isa == "avx2_int16":
+        assert (out[0, 0] - rows[0, 2]).abs().max() < 7e4 / 8191 * 0.501
+    else:
+        assert out[0, 0].equal(rows[0, 2].to(getattr(torch, dtype)).float())
+
+
+def error_of_16_bits(rows, kind, **shape):
+    def attend(kind, dtype):
+        backend = attention(kind, dtype=dtype, num_heads=1, num_kv_heads=1, head_dim=rows.shape[2], **shape)
+        return step(backend, backend.allocate_cache(num_blocks=20), [(range(1, 20), range(len(rows)))], rows)
+
+    return relative_error(attend(kind, "bfloat16"), attend(ReferenceAttention, "float32"))
+
+
+@pytest.mark.parametrize("isa", ["avx2_int16"], indirect=True)
+@pytest.mark.parametrize("head_dim", [1, 17, 1024])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_integer_sums_do_not_overflow_where_every_product_is_the_largest(isa, head_dim, sign):
+    rows = torch.ones(300, 3, head_dim) * torch.tensor([1, sign, sign])[:, None]
+    rows[256:, 1:] *= 0.5  # so that a wrong score would show
+    assert error_of_16_bits(rows, CpuAttention, scale=2 / head_dim) < 1e-3
+
+
+@pytest.mark.parametrize("isa", ["avx2_int16"], indirect=True)
+@pytest.mark.parametrize("outlier", [1, 10, 100])
+def test_integer_attention_is_closer_than_bfloat16_with_outliers_and_a_sink(isa, outlier):
+    rows = torch.randn(300, 3, 128)
+    rows[:, 0, 3] *= outlier**0.5
+    rows[:, 1:, 70] += outlier
+    rows[:, 0, 0], rows[0, 1, 0] = 4, 20
+    assert error_of_16_bits(rows, CpuAttention, scale=0.09) < error_of_16_bits(rows, ReferenceAttention, scale=0.09) / 2
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("head", "bad"), [(0, torch.nan), (1, torch.nan), (2, torch.nan), (2, torch.inf)])
+def test_a_number_that_is_not_finite_survives(isa, dtype, head, bad):
+    backend, rows = attention(dtype=dtype, num_heads=1, num_kv_heads=1), torch.randn(5, 3, 24)
+    rows[4, head, 23] = bad
+    assert not step(backend, backend.allocate_cache(num_blocks=2), [([1], range(5))], rows)[4].isfinite().all()
 
 
 def test_a_cache_of_many_huge_pages_keeps_its_contents_as_it_grows():

@@ -140,3 +140,12 @@ def test_constants_may_be_expanded():
 def test_two_levels_that_contradict_themselves_are_refused(wrong, message):
     with pytest.raises(ValueError, match=message):
         kernels().prepare_linear(weight=replace(weight_of("Q4_K", 8, 512), **wrong), bias=None)
+
+
+@pytest.mark.parametrize("isa", ["portable", "avx2", "avx512"], indirect=True)
+@pytest.mark.parametrize("form", [Form(bits=8, symmetric=True), Form(bits=8), Form(bits=8, offsets=True)], ids=repr)
+def test_without_byte_dot_products_eight_bits_take_inputs_of_sixteen(isa, form):
+    backend, weight = kernels("bfloat16"), random_weight(40, 96, form, torch.default_generator)
+    x = torch.cat([torch.randn(3, 96), torch.ones(1, 96), -torch.ones(1, 96)])
+    found = multiply(backend, backend.prepare_linear(weight=weight, bias=None), x, 40)
+    assert relative_error(found, x @ weight.dequantize().T) < 1e-4
