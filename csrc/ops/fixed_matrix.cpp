@@ -8,6 +8,7 @@ FixedMatrix::FixedMatrix(Team& team, const Isa& isa, Arena& arena, const FloatGr
     : DenseMatrix(isa, weight), memory_(arena.take(team, panels() * chunks * sizeof(FixedWeights))) {
     chunk_bytes = sizeof(FixedInputs);
     tile_rows = PACKED_TILE_ROWS;
+    any_slab = true;
     team.each_row(panels(), inputs, [&](Index panel) {
         uint16_t plain[CHUNK * PANEL];
         for (Index c = 0; c < chunks; c++) {

@@ -68,6 +68,7 @@ public:
     const Index outputs, inputs;
     Index chunks = 0, chunk_bytes = 0;  // of a prepared row
     int tile_rows = 0;
+    bool any_slab = false;  // `multiply` takes more than SLAB_CHUNKS
     std::vector<float> bias;
 
 protected:

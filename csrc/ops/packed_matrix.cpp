@@ -12,6 +12,7 @@ PackedMatrix::PackedMatrix(Team& team, const Isa& isa, Arena& arena, bool exact,
     chunks = layout_.places.size();
     chunk_bytes = layout_.exact ? CHUNK * sizeof(float) : kernel_.chunk_bytes;
     tile_rows = layout_.exact ? isa.exact[F32].rows : PACKED_TILE_ROWS;
+    any_slab = !layout_.exact;
 
     const PanelWriter writer(source, layout_);
     std::atomic<bool> fits = true;
