@@ -19,17 +19,18 @@ def test_a_processor_gets_the_sets_that_it_has_and_no_more(best):
     assert found == list(NAMES[: NAMES.index(best) + 1])
 
 
-def whole_steps(rows, inputs):
-    """Rows that lose nothing as int8: so many inputs are the largest that every chunk has one."""
+def whole_steps(rows, inputs, share):
+    """Rows that lose nothing as int8: this share of the inputs is the largest, so every chunk has one."""
     steps = torch.randint(-127, 128, (rows, inputs))
-    return torch.where(torch.rand(rows, inputs) < 0.6, 127 * steps.sign(), steps) * (torch.rand(rows, 1) + 0.1)
+    return torch.where(torch.rand(rows, inputs) < share, 127 * steps.sign(), steps) * (torch.rand(rows, 1) + 0.1)
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_packed_product_is_right_and_has_the_same_bits_on_any_set_rows_and_threads(form, monkeypatch):
     """Of two panels and two slabs. The most rows are a full tile and an odd one."""
     torch.manual_seed(0)
-    weight, x, first = FORMS[form](40, 672), whole_steps(55, 672), None
+    weight, first = FORMS[form](40, 672), None
+    x = whole_steps(55, 672, 1 if "act-order" in form else 0.7)  # an uneven group may end in a chunk of two
     x[-3, 660] = torch.nan
     for name in reversed(NAMES):
         monkeypatch.setenv(LIMIT_VARIABLE, name)

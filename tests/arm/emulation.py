@@ -9,6 +9,7 @@ import io
 import mmap
 import os
 import pickle
+import re
 import subprocess
 import sys
 from functools import cache
@@ -22,6 +23,16 @@ import torch
 BUILD = Path(__file__).parents[2] / "build" / "arm"
 PROCESSORS = {"neon": "cortex-a72", "neon_dotprod": "neoverse-n1", "neon_i8mm": "max"}
 """Each set runs on the least processor that has it, where a stray later instruction ends the emulator."""
+LONG_TESTS = {
+    "test_attention_matches_the_reference_in_a_cache_full_of_nan": "negative scale|small blocks|odd blocks|fp8",
+    "test_a_query_has_the_same_bits_in_any_chunk_on_any_threads": "small blocks|int8, window",
+    "test_a_row_has_the_same_bits_among_any_rows_on_any_threads": "float",
+    "test_a_table_and_its_head_match_the_dequantized_weight": "float32.*(_K|FP4|Q8_0|Q4_1|IQ4_XS|e4m3 in)",
+    "test_a_row_has_the_same_bits_among_any_rows_and_beside_nan": None,
+    "test_tasks_of_several_panels_give_the_bits_of_single_rows": None,
+    "test_products_that_fetch_the_next_attentions_history_keep_their_bits": "40-None-2",
+}
+"""With a pattern for the cases that run by default. The others are marked slow."""
 DLPACK_CODES = {torch.uint8: 1, torch.bfloat16: 4}
 """Of the types that are neither signed integers (0) nor IEEE floats (2)."""
 
@@ -61,15 +72,17 @@ class Remote:
         self.emulator, self.number, self.kind = emulator, number, kind
         self.storages = set()
         """Those that a recording reads and writes when it runs."""
+        self.made_by = None
+        """The call that returned it. An object that Python keeps between tests is made again in another emulator."""
 
     def __getattr__(self, name):
         return self.emulator.attribute(self, name)
 
 
 class Writer(pickle.Pickler):
-    def __init__(self, file):
+    def __init__(self, emulator, file):
         super().__init__(file)
-        self.storages = set()
+        self._emulator, self.storages = emulator, set()
 
     def persistent_id(self, value):
         if isinstance(value, np.ndarray):
@@ -81,7 +94,7 @@ class Writer(pickle.Pickler):
             return "array", offset, code, 8 * value.itemsize, tuple(value.shape), value.stride()
         if isinstance(value, Remote):
             self.storages |= value.storages
-            return "object", value.number
+            return "object", (value if value.emulator is self._emulator else self._emulator.ask(*value.made_by)).number
         return ("member", type(value).__name__, value.name) if isinstance(value, enum.Enum) else None
 
 
@@ -117,7 +130,7 @@ class Emulator:
         return call if value is ... else value
 
     def ask(self, target, name, arguments):
-        writer = Writer(request := io.BytesIO())
+        writer = Writer(self, request := io.BytesIO())
         writer.dump((target, name, arguments))
         shared.copy(writer.storages, back=False)
         self._process.stdin.write(request.getvalue())
@@ -129,6 +142,8 @@ class Emulator:
         if isinstance(reply, Exception):
             raise reply
         shared.copy(writer.storages, back=True)
+        if isinstance(reply, Remote):
+            reply.made_by = target, name, arguments
         for value in target, reply:
             if isinstance(value, Remote) and value.kind == "Recording":
                 value.storages |= writer.storages
@@ -158,11 +173,24 @@ torch.utils.dlpack.to_dlpack = lambda tensor: tensor  # a capsule would not tell
 
 
 @pytest.fixture(autouse=True)
-def emulators_let_go():
-    yield
-    for emulator in EMULATORS.values():
-        emulator.ask(None, None, None)
+def empty_shared_memory():
     shared.clear()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps the tests that take an instruction set. The later sets differ from `neon` in packed products alone."""
+
+    def isa_of(item):
+        return item.callspec.params.get("isa") if hasattr(item, "callspec") else None
+
+    items[:] = [item for item in items if item.path.parent.name == "arm" or isa_of(item) in PROCESSORS]
+    for item in filter(isa_of, items):
+        quick = LONG_TESTS.get(item.originalname, "")
+        if quick is None or not re.search(quick, item.callspec.id):
+            item.add_marker(pytest.mark.slow)
+        if isa_of(item) != "neon" and "overflow" not in item.originalname.split("_"):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_unconfigure():

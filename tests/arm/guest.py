@@ -49,9 +49,7 @@ class Writer(pickle.Pickler):
 
 
 def answer(target, name, arguments):
-    """With no arguments an attribute is read, and a function reads as `...`. With no name all objects are dropped."""
-    if name is None:
-        return objects.clear()
+    """With no arguments an attribute is read, and a function reads as `...`."""
     value = getattr(native if target is None else target, name)
     if arguments:
         return value(*arguments[0], **arguments[1])

@@ -7,7 +7,7 @@ from core_engine_builtin.cpu.isa import LIMIT_VARIABLE, NAMES, choose_isa
 def isa(request, monkeypatch):
     """Backends made during the test use this instruction set."""
     monkeypatch.setenv(LIMIT_VARIABLE, request.param)
-    if request.param not in NAMES or choose_isa().name != request.param:
+    if choose_isa().name != request.param:
         pytest.skip(f"this processor has no {request.param}")
     return request.param
 

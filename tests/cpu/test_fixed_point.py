@@ -2,10 +2,14 @@
 
 import pytest
 import torch
+from core_engine_builtin.cpu.isa import NAMES
 
 from tests.cpu.backends import kernels, output, relative_error
 
-pytestmark = [pytest.mark.parametrize("isa", ["avx2_int16"], indirect=True), pytest.mark.usefixtures("isa")]
+pytestmark = [
+    pytest.mark.parametrize("isa", [name for name in NAMES if name == "avx2_int16"], indirect=True),
+    pytest.mark.usefixtures("isa"),
+]
 
 
 def held(weight):

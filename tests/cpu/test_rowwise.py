@@ -1,5 +1,6 @@
 import pytest
 import torch
+from core_engine.plugin import LowRankUpdates
 from core_engine_builtin.reference.kernels import ReferenceKernels
 from torch.testing import assert_close
 
@@ -17,6 +18,31 @@ def test_norms_match_the_reference_in_place_and_on_strided_heads(isa, width):
         backend.add_rms_norm(x=own[:, 0], residual=total, weight=weight, eps=1e-5, out=own[:, 0])
         results.append((own, total))
     assert_close(*results)
+
+
+@each_width
+def test_layer_norm_matches_the_pytorch_body(isa, width):
+    (x, addend), (weight, bias) = torch.randn(2, 30, width), torch.randn(2, width)
+    found, expected = output(30, width), output(30, width)
+    for backend, out in ((kernels(), found), (kernels(kind=ReferenceKernels), expected)):
+        backend.layer_norm(x=x, addend=addend, weight=weight, bias=bias, eps=1e-2, out=out)
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("embeds", [False, True])
+def test_low_rank_updates_match_the_pytorch_body(isa, dtype, embeds):
+    down, up, ranks = (
+        torch.randn(2, 2, 9, 75).to(dtype),
+        torch.randn(2, 9, 88).to(dtype),
+        torch.tensor([[9, 0], [3, 8]]),
+    )
+    updates = LowRankUpdates(down=down, up=up, ranks=ranks.int(), widths=(69, 19))
+    x, slots = torch.randint(75, (17,)).int() if embeds else torch.randn(17, 75), torch.randint(3, (17,)).int()
+    found, expected = torch.randn(17, 88).repeat(2, 1, 1)
+    for backend, out in ((kernels(), found), (kernels(kind=ReferenceKernels), expected)):
+        backend.add_low_rank(x=x, slots=slots, updates=updates, out=out)
+    assert_close(found, expected, atol=1e-4, rtol=1e-5)
 
 
 @each_width
