@@ -118,17 +118,18 @@ def shares(machine, workers):
     found = [share_of(machine, index=index, workers=workers) for index in range(workers)]
     owned = [[core for core in machine if core.cpus[0] in share.cpus] for share in found]
     for share, own in zip(found, owned, strict=True):
-        assert share.threads == len(own) and set(share.cpus) == {cpu for core in own for cpu in core.cpus}
+        assert share.threads <= len(own) and set(share.cpus) == {cpu for core in own for cpu in core.cpus}
     return owned
 
 
 @pytest.mark.parametrize(("name", "cpus"), [("xeon", None), ("epyc", SLICE), ("alder lake", None), ("graviton", None)])
-def test_workers_get_equal_numbers_of_whole_cores_and_share_none(cores, name, cpus):
+def test_workers_get_equal_numbers_of_threads_and_each_core_goes_to_one(cores, name, cpus):
     machine = cores(name, cpus)
     for workers in range(1, 10):
         owned = shares(machine, workers)
-        assert {len(own) for own in owned} == {len(machine) // workers}
-        assert len(set().union(*owned)) == len(machine) // workers * workers
+        threads = {share_of(machine, index=index, workers=workers).threads for index in range(workers)}
+        assert threads == {len(machine) // workers}
+        assert tuple(sorted(core for own in owned for core in own)) == machine
 
 
 @pytest.mark.parametrize(
@@ -139,9 +140,9 @@ def test_a_worker_keeps_to_one_part_of_the_machine(cores, name, workers, part):
     assert all(len({getattr(core, part) for core in own}) == 1 for own in shares(cores(name), workers))
 
 
-def test_workers_get_equally_fast_cores_and_little_ones_only_if_they_must(cores):
+def test_workers_get_equally_fast_cores_and_no_threads_for_little_ones(cores):
     assert [sum(core.capacity == 1 for core in own) for own in shares(cores("alder lake"), 4)] == [2] * 4
-    assert share_of(cores("big.LITTLE"), index=1, workers=2) == Share(threads=2, cpus=(6, 7))
+    assert share_of(cores("big.LITTLE"), index=1, workers=2) == Share(threads=2, cpus=(5, 7, 1, 3))
     assert len(set().union(*shares(cores("big.LITTLE"), 8))) == 8
 
 

@@ -17,15 +17,15 @@ class Share:
 
 
 def share_of(cores: Sequence[Core], *, index: int, workers: int) -> Share:
-    """Equal runs of neighbouring cores, with a thread for each core, since ranks wait for the slowest."""
-    if len(fast := worth_a_thread(cores)) >= workers:
-        cores = fast
+    """Runs of neighbouring cores, with equally many threads, since ranks wait for the slowest.
+
+    Spare cores are shared out too, or a second engine would be pinned on top of this one while they stood idle.
+    """
     if len(cores) < workers:
         return Share(threads=1)  # The system balances workers that must share better than a fixed pairing would.
-    size = len(cores) // workers
     if all(core.capacity >= ALIKE for core in cores):
-        first = index * len(cores) // workers
-        own = cores[first : first + size]
+        own = cores[index * len(cores) // workers : (index + 1) * len(cores) // workers]
     else:  # Dealt in turn, so that no worker has all the slow ones.
-        own = sorted(cores, key=lambda core: -core.capacity)[index::workers][:size]
-    return Share(threads=size, cpus=tuple(cpu for core in own for cpu in core.cpus))
+        own = sorted(cores, key=lambda core: -core.capacity)[index::workers]
+    threads = max(1, len(worth_a_thread(cores)) // workers)
+    return Share(threads=threads, cpus=tuple(cpu for core in own for cpu in core.cpus))
