@@ -1,12 +1,11 @@
 """The very same GGUF files here and in llama.cpp, through a llama-cpp-python that was built for this processor.
 
-python -m benchmarks.against_llama_cpp speed|perplexity|start FILE...
+python -m benchmarks.against_llama_cpp perplexity|start FILE...
 """
 
 import argparse
 import math
 import os
-import random
 import statistics
 import subprocess
 import sys
@@ -17,10 +16,9 @@ import torch
 from core_engine import LLM
 from llama_cpp import Llama
 
-from benchmarks.compare.engines import Generate, core_engine, llama_cpp
 from benchmarks.perplexity import WINDOW, perplexity, prose
 
-PROMPT, NEW_TOKENS, ROUNDS, WINDOWS = 512, 64, 3, 8
+WINDOWS = 8
 THREADS = len(os.sched_getaffinity(0))
 START = """
 import psutil, sys, time
@@ -29,22 +27,6 @@ llm = LLM(sys.argv[1], max_model_len=64, kv_cache_memory_bytes=1 << 27)
 llm.generate("Hello", SamplingParams(max_tokens=1), use_tqdm=False)
 print(time.time(), psutil.Process().memory_info().rss)
 """
-
-
-def speed(file: Path) -> list[str]:
-    """Tokens a second, as medians of rounds in which the two take turns."""
-    engines = [core_engine.load(str(file)), llama_cpp.load(str(file))]
-
-    def rate(generate: Generate, prompt: int, new: int) -> float:
-        tokens, start = random.choices(range(1000, 30000), k=prompt), time.perf_counter()
-        generate([tokens], new)
-        return max(prompt, new) / (time.perf_counter() - start)
-
-    cases = [(generate, *sizes) for sizes in ((1, NEW_TOKENS), (PROMPT, 1)) for generate in engines]
-    for generate in engines:
-        rate(generate, 32, 4)
-    rounds = [[rate(*case) for case in cases] for _ in range(ROUNDS)]
-    return [f"{statistics.median(column):.1f}" for column in zip(*rounds, strict=True)]
 
 
 def perplexities(file: Path) -> list[str]:
@@ -73,7 +55,6 @@ def start(file: Path) -> list[str]:
 
 def main() -> None:
     tables = {
-        "speed": (speed, ["decode", "llama.cpp", "prefill", "llama.cpp"]),
         "perplexity": (perplexities, ["float32", "fast path", "llama.cpp"]),
         "start": (start, ["first token", "file", "resident"]),
     }

@@ -24,7 +24,9 @@ Rates = dict[str, float]
 """Tokens a second of each engine, and of the limit."""
 
 
-def start(args: argparse.Namespace, model: str, folder: Path, file: Path, dense: bool) -> dict[str, Worker | LlamaBench]:
+def start(
+    args: argparse.Namespace, model: str, folder: Path, file: Path, dense: bool
+) -> dict[str, Worker | LlamaBench]:
     launches = {
         OURS: ([args.python], folder if dense else file),
         "llama_cpp": ([sys.executable], file),

@@ -52,7 +52,17 @@ class LlamaBench:
     """It runs one sequence at a time, so it has no rate for a batch."""
 
     def __init__(self, program: Path, model: Path) -> None:
-        self.command = [str(program), "-m", str(model), "-t", str(len(os.sched_getaffinity(0))), "-r", "1", "-o", "json"]
+        self.command = [
+            str(program),
+            "-m",
+            str(model),
+            "-t",
+            str(len(os.sched_getaffinity(0))),
+            "-r",
+            "1",
+            "-o",
+            "json",
+        ]
 
     def rate(self, workload: Workload, rng: random.Random) -> float | None:
         if workload.sequences > 1:

@@ -21,8 +21,12 @@ LowRankUpdates updates_of(const AnyMatrix& down, const AnyMatrix& up, const Matr
                 std::ranges::all_of(widths, [](Index width) { return width > 0; }) &&
                 std::reduce(widths.begin(), widths.end()) == second.columns,
             "down, up, ranks and widths do not fit each other");
-    return {first.type,     static_cast<const byte*>(first.data), static_cast<const byte*>(second.data),
-            grid_of(ranks), second.rows / slots,                  first.columns,
+    return {first.type,
+            static_cast<const byte*>(first.data),
+            static_cast<const byte*>(second.data),
+            grid_of(ranks),
+            second.rows / slots,
+            first.columns,
             std::move(widths)};
 }
 

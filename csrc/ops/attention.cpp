@@ -253,8 +253,8 @@ private:
             std::memcpy(key_scales + i * STRIP, shape.layout.scales(pages.at[i].keys), STRIP * sizeof(float));
             std::memcpy(value_scales + i * STRIP, shape.layout.scales(pages.at[i].values), STRIP * sizeof(float));
         }
-        kernel.softmax(
-            {scores, SPAN, tile.rows, pages.count * STRIP, seen, key_scales, value_scales, shape.scale, shape.cap, weights, normalizers});
+        kernel.softmax({scores, SPAN, tile.rows, pages.count * STRIP, seen, key_scales, value_scales, shape.scale,
+                        shape.cap, weights, normalizers});
     }
 
     void multiply_values(const Pages& pages, Slice slice, const byte* weights, int rows, float* sums,

@@ -53,7 +53,8 @@ struct Job : Product {
         const int rows = block_start(block + 1) - first_row;
         // One tile times one panel reads nothing twice, so slabs would only interrupt it.
         const bool whole = matrix.any_slab && task_panels == 1 && rows <= matrix.tile_rows;
-        const Index step = whole ? matrix.chunks : ceil_div(int(matrix.chunks), ceil_div(int(matrix.chunks), SLAB_CHUNKS));
+        const Index step =
+            whole ? matrix.chunks : ceil_div(int(matrix.chunks), ceil_div(int(matrix.chunks), SLAB_CHUNKS));
         for (Index chunk = 0; chunk < matrix.chunks; chunk += step) {
             const int chunks = std::min(step, matrix.chunks - chunk);
             const bool last = chunk + chunks == matrix.chunks;

@@ -27,7 +27,8 @@ std::vector<int32_t> by_slot(std::span<const int32_t> slots, Index count) {
 
 // Cuts `count` items, of `weights` each, into equal tasks.
 void add_tasks(std::vector<Task>& tasks, Task task, Index count, Index weights, Index unit) {
-    const Index step = round_up(ceil_div(count, ceil_div(count * weights, TASK_WEIGHTS)), unit), end = task.first + count;
+    const Index step = round_up(ceil_div(count, ceil_div(count * weights, TASK_WEIGHTS)), unit),
+                end = task.first + count;
     for (; task.first < end; task.first += step) {
         task.count = std::min(step, end - task.first);
         tasks.push_back(task);
@@ -39,7 +40,8 @@ void add_tasks(std::vector<Task>& tasks, Task task, Index count, Index weights, 
 Operation add_low_rank(const Isa& isa, LowRankUpdates updates, std::optional<Rows> x,
                        std::span<const int32_t> token_ids, std::span<const int32_t> slots, Rows out) {
     const Index parts = updates.widths.size(), outputs = std::reduce(updates.widths.begin(), updates.widths.end());
-    const Index tokens = slots.size(), inputs = updates.inputs, max_rank = updates.max_rank, size = size_of(updates.type);
+    const Index tokens = slots.size(), inputs = updates.inputs, max_rank = updates.max_rank,
+                size = size_of(updates.type);
     require(x ? x->has_shape(tokens, 1, inputs) : std::ssize(token_ids) == tokens, "x must be [tokens, inputs]");
     require(out.has_shape(tokens, 1, outputs), "out must be [tokens, the sum of the widths]");
 

@@ -106,8 +106,8 @@ struct Softmax {
     int rows, count;
     const Seen* seen;
     const float *key_scales, *value_scales;  // `count` of each, if the cache is scaled
-    float scale, cap;  // a cap of 0 is none
-    byte* weights;     // written as a tile's x
+    float scale, cap;                        // a cap of 0 is none
+    byte* weights;                           // written as a tile's x
     Normalizer* normalizers;
 };
 

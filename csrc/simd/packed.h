@@ -67,7 +67,8 @@ struct Scheme {
 
     // What a pass multiplies.
     static INLINE Ints levels(const byte* codes, int word, int column, Ints table, int pass) {
-        const Ints four = load_codes<BITS>(codes, word, column), bytes = CODING.looks_up() ? look_up(table, four) : four;
+        const Ints four = load_codes<BITS>(codes, word, column),
+                   bytes = CODING.looks_up() ? look_up(table, four) : four;
         return !WIDE ? bytes : pass ? Ints(WrappingShorts(bytes) >> 8) : bytes & 0x00ff00ff;
     }
 

@@ -52,8 +52,8 @@ struct Coding {
 };
 
 // Those that have kernels.
-constexpr Coding CODINGS[] = {{2, 2, 2}, {3, 3, 2},       {4, 4, 1}, {4, 4, 2}, {5, 5, 1}, {6, 6, 2},
-                              {8, 8, 1}, {4, 5, 1}, {4, 5, 2}, {4, 8, 1}};
+constexpr Coding CODINGS[] = {{2, 2, 2}, {3, 3, 2}, {4, 4, 1}, {4, 4, 2}, {5, 5, 1},
+                              {6, 6, 2}, {8, 8, 1}, {4, 5, 1}, {4, 5, 2}, {4, 8, 1}};
 
 // What a product adds to its levels: one integer, an integer for each group and column, or such a float.
 enum Shift { SHARED_ZERO, ZEROS, OFFSETS };
@@ -73,7 +73,7 @@ struct Field {
 };
 
 struct Headers {
-    Field scales{}, zeros{}, offsets{};       // in a group's header
+    Field scales{}, zeros{}, offsets{};     // in a group's header
     Field super_scales{}, super_offsets{};  // in a super group's
 
     bool operator==(const Headers&) const = default;
@@ -101,9 +101,9 @@ struct ChunkPlace {
 struct PackedFormat : Headers {
     Coding coding;
     Shift shift;
-    int shared_zero;                    // without `zeros`
-    const float* code_book;             // or null
-    uint8_t levels[LINE];               // the code book in steps of `unit` above `shared_zero`, repeated every 16
+    int shared_zero;         // without `zeros`
+    const float* code_book;  // or null
+    uint8_t levels[LINE];    // the code book in steps of `unit` above `shared_zero`, repeated every 16
     float unit;
 };
 

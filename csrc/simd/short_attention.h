@@ -24,7 +24,8 @@ INLINE float to_shorts(const float* x, Index width, Bounds bounds, byte* out, In
         const auto round = [&](int v) {
             return Ints(fma(load_some(x + i + v * LANES, width - i - v * LANES), inverse, splat(ROUNDER)));
         };
-        UNROLLED_FOR (int v = 0; v < STRIP / LANES; v += 2) store(out + 2 * v * LANES, low_halves(round(v), round(v + 1)));
+        UNROLLED_FOR (int v = 0; v < STRIP / LANES; v += 2)
+            store(out + 2 * v * LANES, low_halves(round(v), round(v + 1)));
     }
     return unit;
 }
