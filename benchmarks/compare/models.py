@@ -1,4 +1,4 @@
-"""The models that are timed, each as a transformers folder and as GGUF files from llama.cpp's converter and quantizer."""
+"""The models that are timed, as transformers folders and as GGUF files from llama.cpp's converter and quantizer."""
 
 # ruff: noqa: C408
 
