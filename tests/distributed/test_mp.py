@@ -1,7 +1,9 @@
 import os
+import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 from core_engine_builtin.executors.cores import Share, share_of, usable_cores
 
@@ -48,6 +50,17 @@ def test_replicas_run_on_cores_of_their_own_and_leave_the_drivers_alone():
         cpus = [os.sched_getaffinity(executor.broadcast(call=PID)[0]) for executor in (first, second)]
     assert cpus[0].isdisjoint(cpus[1])
     assert os.sched_getaffinity(0) == before
+
+
+def test_a_stop_that_signals_every_process_spares_workers_from_their_first_moment():
+    before = set(psutil.Process().children())
+    with running("mp", world_size=1) as executor:
+        [worker] = set(psutil.Process().children()) - before
+        for _ in ("while it imports", "while it serves"):
+            worker.send_signal(signal.SIGTERM)
+            worker.send_signal(signal.SIGINT)
+            assert executor.broadcast(call=PID) == [worker.pid]
+    assert not worker.is_running()
 
 
 def test_a_script_needs_no_main_guard_and_ctrl_c_reaches_only_the_driver(tmp_path):

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import psutil
+import psutil
 import pytest
 from core_engine import ConfigError
 from core_engine.cli import load_test, serve
@@ -256,9 +257,11 @@ def test_sigterm_lets_running_requests_finish_and_then_exits(tiny_folder, tmp_pa
 
         body = {**LONG, "max_tokens": 600, "stream": True, "stream_options": {"include_usage": True}}
         with client.stream("POST", PATH, json=body) as response:
-            process.send_signal(signal.SIGTERM)
+            for each in (*psutil.Process(process.pid).children(), process):  # as systemd does
+                each.send_signal(signal.SIGTERM)
             assert events(response.read().decode())[-1]["usage"]["completion_tokens"] == 600
         assert process.wait(PATIENCE) == 0
+    assert "has died" not in (tmp_path / "log").read_text()
 
 
 def test_when_the_engine_gives_up_requests_get_errors_health_fails_and_the_server_exits(tiny_folder, tmp_path):

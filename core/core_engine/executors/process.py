@@ -12,7 +12,7 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from contextlib import suppress
 
-from core_engine.executors.worker import STACK_SIGNAL
+from core_engine.executors.worker import DRIVERS_SIGNALS, STACK_SIGNAL
 
 PROGRAM = "from core_engine.executors.worker import main; main()"
 REPORT_SECONDS = 1.0
@@ -36,6 +36,7 @@ class WorkerProcess:
             try:
                 if cpus:
                     os.sched_setaffinity(0, cpus)  # Of this thread alone, from which the child inherits it.
+                signal.pthread_sigmask(signal.SIG_BLOCK, DRIVERS_SIGNALS)  # Likewise, until it can ignore them.
                 process = subprocess.Popen(
                     [sys.executable, "-P", "-c", PROGRAM, str(os.getpid()), *map(str, descriptors)],
                     env=environment,

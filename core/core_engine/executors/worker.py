@@ -18,6 +18,8 @@ from core_engine.executors.channel import HEADER, NO_REPLY, Failure, Verb, frame
 
 PR_SET_PDEATHSIG = 1
 STACK_SIGNAL = signal.SIGUSR1
+DRIVERS_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+"""A service manager sends them to every process, and the driver needs its workers to finish its requests."""
 
 
 class Rank:
@@ -72,6 +74,9 @@ def main() -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         return
+    for number in DRIVERS_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, DRIVERS_SIGNALS)
     faulthandler.enable(stacks_fd)
     faulthandler.register(STACK_SIGNAL, stacks_fd)
     connection = socket.socket(fileno=connection_fd)
