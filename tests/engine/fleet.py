@@ -6,7 +6,7 @@ request that counts on blocks that its workers never wrote gets another answer.
 
 import heapq
 import itertools
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 
 from core_engine import EngineError
 from core_engine.engine.cache.manager import CacheManager
@@ -33,11 +33,15 @@ class Workers:
         assert not self.is_closed and len(self._results) < 2
         if POISON in step.token_ids:
             self.fault = "crash"
+        elif self.fleet.kills_in_a_step:
+            self.fault, self.fleet.kills_in_a_step = "crash", self.fleet.kills_in_a_step - 1
         self._results.append(None if self.fault else self._run(step))
 
     def collect(self):
         if self.fault == "hang":
             self.fleet.time += 300
+            [plan] = [one._in_flight[0] for one in self.fleet.replicas if one._executor is self]
+            self.fleet.hangs_alone[plan.chunks[0].job.request] += plan.is_trial
         if self.fault:
             raise EngineError(
                 f"a {self.fault}\nTraceback (most recent call last):\n  a stack\nthe {self.fault} in short"
@@ -77,7 +81,8 @@ class Workers:
 class Fleet(Supervisor):
     def __init__(self, layout, num_blocks, *, replicas=1, max_restarts=5, run_ahead=False, **limits):
         self.layout, self.time, self.timers, self._order = layout, 0.0, [], itertools.count()
-        self.failing_starts = self.wrong_states = 0
+        self.failing_starts = self.wrong_states = self.kills_in_a_step = 0
+        self.hangs_alone = Counter()
         self.workers, self.all_workers, self.deaths, self.starts = {}, [], [], []
         self.outcomes = defaultdict(list)
         self.dispatcher = Dispatcher(replicas)

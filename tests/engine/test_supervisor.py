@@ -1,11 +1,13 @@
 import random
 from collections import Counter
-from itertools import pairwise
+from itertools import count, pairwise
 
 import pytest
 from core_engine import EngineError, RequestError, RequestOutput
 from core_engine.engine.cache.layout import CacheLayout, Group
 from core_engine.engine.cache.sequence import Sequence
+from core_engine.engine.output.completion import Completion
+from core_engine.engine.output.generation import Generation
 from core_engine.engine.outputs import ReplicaStats
 from core_engine.engine.scheduling.batcher import Batcher
 from core_engine.engine.supervisor import STEADY_SECONDS
@@ -63,8 +65,8 @@ def run_scenario(seed):
     for request in accepted:
         last = fleet.last(request)
         if isinstance(last, RequestError):
-            # A hang that meets a suspect cannot be told from one that it causes.
-            assert (request in poisoned or "hang" in str(last)) and "a stack" not in str(last)
+            # Faults that meet a suspect again and again cannot be told from those that it causes.
+            assert (request in poisoned or fleet.hangs_alone[request] >= 2) and "a stack" not in str(last)
             seen["blamed"] += 1
         elif isinstance(last, EngineError):
             assert last is fleet.dispatcher.failure
@@ -128,15 +130,34 @@ def test_requests_that_crash_workers_fail_alone_however_often_they_come(replicas
         fleet.drain()
         assert isinstance(fleet.last(poison), RequestError) and "the crash in short" in str(fleet.last(poison))
         assert [fleet.last(one).outputs for one in others] == [alone(one).outputs for one in others]
-        assert len(fleet.deaths) - before == 2
+        assert len(fleet.deaths) - before == 3
     assert {stats.state for stats in fleet.stats()} == {"ready"}
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_suspect_whose_worker_is_killed_again_is_not_blamed_and_uses_up_no_restart(replicas):
+    fleet, request = served(replicas=replicas, max_restarts=1), plain(60)
+    fleet.submit(request)
+    for _ in range(3):
+        fleet.time += STEADY_SECONDS
+        fleet.turn(8)
+        for is_trial in (False, True):
+            before = len(fleet.deaths)
+            fleet.kills_in_a_step = 1
+            while len(fleet.deaths) == before:
+                fleet.turn()
+            assert fleet.deaths[-1].has_suspect == is_trial
+            while fleet.timers:
+                fleet.next_timer()
+    fleet.drain()
+    assert fleet.last(request).outputs == alone(request).outputs
 
 
 def test_workers_that_crash_on_everything_are_given_up():
     fleet, requests = Fleet(FULL, [1000], **ROOMY), [make_request([POISON]) for _ in range(100)]
     fleet.submit(*requests)
     fleet.drain()
-    assert len(fleet.deaths) == 6 and "max_restarts is 5" in str(fleet.last(requests[-1]))
+    assert len(fleet.deaths) == 11 and "max_restarts is 5" in str(fleet.last(requests[-1]))
 
 
 def test_a_lone_stream_outlasts_many_kills_and_computes_no_token_twice():
@@ -190,13 +211,53 @@ def test_a_request_can_be_aborted_while_no_replica_has_workers():
     assert [(last.finish_reason, len(last.token_ids)) for last in lasts] == [("abort", 3), ("abort", 0)]
 
 
+def fail_call(monkeypatch, owner, name, victim, number):
+    """The method raises at the victim's call of that number, quoting the victim."""
+    real, numbers = getattr(owner, name), count()
+
+    def method(self, *arguments):
+        if (getattr(self, "request", None) or self._request) is victim and next(numbers) == number:
+            raise ValueError("the victim's secret")
+        return real(self, *arguments)
+
+    monkeypatch.setattr(owner, name, method)
+
+
+@pytest.mark.parametrize("run_ahead", [False, True])
+@pytest.mark.parametrize("options", [{}, {"n": 3}, {"n": 3, "use_beam_search": True, "temperature": 0}])
+@pytest.mark.parametrize(
+    ("owner", "name", "number"),
+    [(Completion, "append", 1), (Completion, "append", 5), (Completion, "finish", 0), (Generation, "output", 2)],
+)
+def test_a_fault_in_one_requests_output_fails_it_alone(monkeypatch, caplog, run_ahead, options, owner, name, number):
+    fleet = Fleet(FULL, [1000], run_ahead=run_ahead, **ROOMY)
+    before, victim, after = plain(8, owner="a"), plain(8, owner="b", **options), plain(8, owner="c", seed=1)
+    fail_call(monkeypatch, owner, name, victim, number)
+    fleet.submit(before, victim, after)
+    fleet.drain()
+    assert "ValueError" in str(fleet.last(victim)) and "the victim's secret" in caplog.text
+    assert [fleet.last(one).outputs for one in (before, after)] == [alone(one).outputs for one in (before, after)]
+    assert not fleet.deaths and not fleet.batchers[0].stats().blocks_used
+
+
+def test_a_fault_in_an_aborted_requests_last_output_restarts_nothing(monkeypatch):
+    fleet, victim = served(), plain()
+    fail_call(monkeypatch, Completion, "finish", victim, 0)
+    fleet.submit(victim)
+    fleet.turn(3)
+    fleet.dispatcher.cancel(victim)
+    fleet.drain()
+    assert "ValueError" in str(fleet.last(victim)) and not fleet.deaths and not fleet.batchers[0].stats().blocks_used
+
+
 def test_a_fault_in_the_driver_fails_the_requests_that_it_left_half_changed_and_no_others(monkeypatch):
     fleet = Fleet(FULL, [1000], max_sequences=1, max_tokens=64)
     running, waiting = plain(), plain()
     fleet.submit(running, waiting)
     fleet.turn(3)
     with monkeypatch.context() as patch:
-        patch.setattr(Batcher, "apply", lambda *_: 1 / 0)
+        patch.setattr(Batcher, "apply", lambda *_: int("a secret"))
         fleet.turn()
     fleet.drain()
-    assert "ZeroDivisionError" in str(fleet.last(running)) and fleet.last(waiting).outputs == alone(waiting).outputs
+    assert "ValueError" in str(fleet.last(running)) and "secret" not in str(fleet.last(running))
+    assert fleet.last(waiting).outputs == alone(waiting).outputs

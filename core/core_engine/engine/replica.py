@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 _HEALTH_CHECK_SECONDS = 1.0
 _LAST_STEP_SECONDS = 2.0
 MESSAGES_PER_STEP = 256
+CRASHES_TO_BLAME = 2
+"""Alone. One proves little: the system, or whoever killed a worker, may well kill the next."""
 
 Arrivals = dict[Request, Generation | None]
 """Requests, each with how far it has come on another replica."""
@@ -40,7 +42,10 @@ class Death:
     error: EngineError
     executor: Executor
     """Still to be closed."""
+    has_suspect: bool
+    """A request ran alone."""
     has_culprit: bool
+    """That request has been failed."""
 
 
 class Replica:
@@ -133,7 +138,8 @@ class Replica:
         except EngineError as error:
             self._die(type(error)(str(error)))  # its traceback would keep a worker's tensors alive
         except BaseException as error:
-            self._die(EngineError(f"a step failed with {type(error).__name__}: {error}"))
+            # Its text may quote one request, and others get this error.
+            self._die(EngineError(f"a step failed with {type(error).__name__}; the engine's log has the details"))
             logger.exception("a step failed")
 
     def _run(self) -> None:
@@ -156,7 +162,7 @@ class Replica:
         scheduler = self._batcher.scheduler
         if not self._in_flight:
             self._masks.settle()
-            self._deliver(self._batcher.drop_failed_grammars())
+            self._deliver(self._batcher.drop_failed())
             if not self._submit(executor, scheduler.schedule()):
                 return False
         if self._run_ahead:
@@ -193,13 +199,17 @@ class Replica:
         plans, self._in_flight = self._in_flight, deque()
         errors, self._spoiled = dict.fromkeys(self._spoiled, error), set()
         generations = self._batcher.evacuate(plans)
-        if has_culprit := bool(plans and plans[0].is_trial):
-            errors[plans[0].chunks[0].job.request] = _blamed(error)
+        suspect = generations.get(plans[0].chunks[0].job.request) if plans and plans[0].is_trial else None
+        if suspect:
+            suspect.crashes_alone += 1
+        culprit = suspect.request if suspect and suspect.crashes_alone >= CRASHES_TO_BLAME else None
+        if culprit:
+            errors[culprit] = _blamed(error)
         self._arrived = {one: so_far for one, so_far in (generations | self._arrived).items() if one not in errors}
         self._deliver(list(errors.items()))
         if executor := self._executor:
             self._executor = self._own_executor = None
-            self._on_death(self, Death(error, executor, has_culprit))
+            self._on_death(self, Death(error, executor, has_suspect=bool(suspect), has_culprit=bool(culprit)))
 
     def _hand_over(self, take: Callable[[Arrivals], None]) -> None:
         if self._executor is None:
@@ -289,6 +299,6 @@ def _blamed(error: EngineError) -> RequestError:
     lines = str(error).splitlines() or [""]
     cause = lines[-1] if "Traceback (most recent call last):" in lines else lines[0]
     return RequestError(
-        f"this request was running when a worker failed, and one failed again when it ran alone ({cause:.300}); "
-        "do not send it again. The engine's log has the details"
+        f"this request was running when a worker failed, and {CRASHES_TO_BLAME} more failed when it ran alone "
+        f"({cause:.300}); do not send it again. The engine's log has the details"
     )

@@ -74,7 +74,8 @@ class Supervisor:
         with self._lock:
             if replica.finished > watch.finished_before or self._now() - watch.since >= STEADY_SECONDS:
                 watch.deaths = 0
-            watch.deaths += 1
+            if death.has_culprit or not death.has_suspect:  # a suspect's crashes count as one, when it is blamed
+                watch.deaths += 1
             # A client must not be able to make it give up. But if nothing has ever worked, no request is to blame.
             if death.has_culprit and any(one.finished for one in self._replicas):
                 for one in self._watches:

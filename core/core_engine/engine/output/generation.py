@@ -20,6 +20,8 @@ class Generation:
         self.request = request
         self.is_processed = False
         """Whether a logits processor wants its rows."""
+        self.crashes_alone = 0
+        """How often a worker has failed on the work that it is suspected for, with no other request in the step."""
         self.jobs: dict[Job, None] = {}
         self.completions = [Completion(request, detokenizer, masks)]
         """Every one that may yet be returned. Beam search keeps its best first."""

@@ -1,5 +1,6 @@
 """Turns one replica's requests into steps, and the steps' results into outputs. It has no threads and no model."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
@@ -23,6 +24,8 @@ from core_engine.engine.structured.masks import MaskStream
 
 if TYPE_CHECKING:
     from core_engine.runner.sampling.processors import Processors
+
+logger = logging.getLogger(__name__)
 
 Delivery = tuple[Request, RequestOutput | EngineError]
 
@@ -95,9 +98,12 @@ class Batcher:
     def abort(self, request: Request) -> list[Delivery]:
         if request not in self._generations:
             return []
-        return [(request, self._stop(self._generations[request], "abort").output())]
+        try:
+            return [(request, self._stop(self._generations[request], "abort").output())]
+        except Exception as error:
+            return [self._fail(request, error)]
 
-    def drop_failed_grammars(self) -> list[Delivery]:
+    def drop_failed(self) -> list[Delivery]:
         errors = {
             job.request: error
             for job in cast(list[DecodingJob], self.scheduler.running)
@@ -105,9 +111,7 @@ class Batcher:
             for sequence in job.sequences
             if (masks := job.completion(sequence).masks) and (error := masks.error())
         }
-        for request in errors:
-            self.abort(request)
-        return [(request, grammar_error(error)) for request, error in errors.items()]
+        return [self._fail(request, grammar_error(error)) for request, error in errors.items()]
 
     def build_step(self, plan: Plan) -> Step:
         token_ids: list[int] = []
@@ -166,43 +170,19 @@ class Batcher:
         advanced: dict[Generation, None] = {}
         for chunk in chunks:
             job = cast(DecodingJob, chunk.job)
-            generation = job.generation
-            if job not in generation.jobs:  # it ended while the step was in flight
-                continue
-            if chunk.scoring is not None:
-                generation.add_prompt_scores(list(result.scored[chunk.scoring]))
-            if job.request.pooling and chunk.pooling is not None:
-                generation.pooled = job.request.pooling.result(result.pooled[chunk.pooling])
-            elif not chunk.draws:
-                self.scheduler.cache.commit(chunk.sequence, chunk.stop)
-                continue
-            if not generation.completions[0].token_ids:
-                self._count_prompt(generation)
-            if job.request.max_tokens and chunk.to_process:
-                try:
-                    self._counters.generation_tokens += self._advance_processed(job, chunk, result)
-                except RequestError as error:
-                    self.abort(job.request)
-                    advanced.pop(generation, None)
-                    deliveries.append((job.request, error))
-                    continue
-            elif job.request.max_tokens:
-                self._counters.generation_tokens += job.advance(chunk, result)
-            else:
-                self.scheduler.cache.commit(chunk.sequence, chunk.stop)
-                self._stop(generation, "length")
-            advanced[generation] = None
-
-        for suspect in {chunk.job for chunk in chunks} if plan.is_trial else ():
-            if all(sequence.computed >= suspect.suspected_until for sequence in suspect.sequences):
-                suspect.suspected_until = 0
+            try:
+                if job in job.generation.jobs and self._advance(job, chunk, result):  # it may have ended meanwhile
+                    advanced[job.generation] = None
+            except Exception as error:
+                advanced.pop(job.generation, None)
+                deliveries.append(self._fail(job.request, error))
+        if plan.is_trial:
+            _acquit(chunks)
         for generation in advanced:
-            generation.note_token()
-            if not generation.jobs:
-                self._generations.pop(generation.request, None)
-                self.finished += 1
-            if generation.request.stream or not generation.jobs:
-                deliveries.append((generation.request, generation.outcome()))
+            try:
+                deliveries += self._report(generation)
+            except Exception as error:
+                deliveries.append(self._fail(generation.request, error))
         return deliveries
 
     def stats(self) -> EngineStats:
@@ -219,6 +199,44 @@ class Batcher:
 
     def _salt(self, request: Request) -> str:
         return f"{self._epoch}:{request.cache_salt}"
+
+    def _advance(self, job: DecodingJob, chunk: Chunk, result: StepResult) -> bool:
+        """Whether the request has something new to show."""
+        generation = job.generation
+        if chunk.scoring is not None:
+            generation.add_prompt_scores(list(result.scored[chunk.scoring]))
+        if job.request.pooling and chunk.pooling is not None:
+            generation.pooled = job.request.pooling.result(result.pooled[chunk.pooling])
+        elif not chunk.draws:
+            self.scheduler.cache.commit(chunk.sequence, chunk.stop)
+            return False
+        if not generation.completions[0].token_ids:
+            self._count_prompt(generation)
+        if job.request.max_tokens and chunk.to_process:
+            self._counters.generation_tokens += self._advance_processed(job, chunk, result)
+        elif job.request.max_tokens:
+            self._counters.generation_tokens += job.advance(chunk, result)
+        else:
+            self.scheduler.cache.commit(chunk.sequence, chunk.stop)
+            self._stop(generation, "length")
+        return True
+
+    def _report(self, generation: Generation) -> list[Delivery]:
+        generation.note_token()
+        if not generation.jobs:
+            self._generations.pop(generation.request, None)
+            self.finished += 1
+        return [(generation.request, generation.outcome())] if generation.request.stream or not generation.jobs else []
+
+    def _fail(self, request: Request, error: BaseException) -> Delivery:
+        """Its outputs may be half changed, so only its jobs are touched. If that raises too, the replica restarts."""
+        if generation := self._generations.pop(request, None):
+            for job in cast(list[DecodingJob], list(generation.jobs)):
+                job.end()
+        if isinstance(error, EngineError):
+            return request, error
+        logger.error("request %s failed", request.id, exc_info=error)
+        return request, EngineError(f"this request failed with {type(error).__name__}; the engine's log has the details")
 
     def _advance_processed(self, job: DecodingJob, chunk: Chunk, result: StepResult) -> int:
         """With draws of its own in place of the worker's."""
@@ -249,8 +267,8 @@ class Batcher:
                 if self.scheduler.cache.layout.has_state and chunk.sequence.is_cached:
                     self.scheduler.recompute(job)
             elif job in job.generation.jobs:
-                self.abort(job.request)
-                errors.append((job.request, _image_error(job.request, result) or _not_finite_error(self._dtype)))
+                error = _image_error(job.request, result) or _not_finite_error(self._dtype)
+                errors.append(self._fail(job.request, error))
         return sound, errors
 
     def _count_prompt(self, generation: Generation) -> None:
@@ -272,6 +290,15 @@ class Batcher:
             for group, table in enumerate(sequence.tables):
                 tables[group, row, : len(table)] = table
         return tuple(tables)
+
+
+def _acquit(chunks: list[Chunk]) -> None:
+    """The suspects that have done alone all that they were doing at the crash."""
+    for job in {cast(DecodingJob, chunk.job) for chunk in chunks}:
+        if all(sequence.computed >= job.suspected_until for sequence in job.sequences):
+            job.suspected_until = 0
+            if not any(other.suspected_until for other in job.generation.jobs):
+                job.generation.crashes_alone = 0
 
 
 def _snapshots(plan: Plan) -> tuple[tuple[int, int], ...]:

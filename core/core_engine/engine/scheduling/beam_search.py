@@ -64,6 +64,7 @@ class BeamJob(DecodingJob):
         options = [(b.score + c.adjusted, s, c.scores) for s, b in self._live.items() for c in b.candidates]
         options.sort(key=lambda option: -option[0])
         live: dict[Sequence, Beam] = {}
+        forks: list[tuple[Sequence, Sequence]] = []
         for rank, (score, parent, scores) in enumerate(options):
             if len(live) == width or (rank == width and self._length() + 1 == self.request.max_tokens):
                 break
@@ -72,11 +73,13 @@ class BeamJob(DecodingJob):
             if not completion.finish_reason:
                 sequence = parent.copy()
                 sequence.token_ids.append(scores.token.token_id)
-                cache.share(parent, sequence)
+                forks.append((parent, sequence))
                 live[sequence] = Beam(completion, score)
             elif rank < width:
                 self._finished.append(Beam(completion, self._normalized(score, len(completion.token_ids))))
         self._finished = sorted(self._finished, key=lambda beam: -beam.score)[:width]
+        for parent, sequence in forks:  # only now, so that a fault above loses no block
+            cache.share(parent, sequence)
         for parent in self.sequences:
             cache.release(parent)
         self._live, self.sequences = live, list(live)

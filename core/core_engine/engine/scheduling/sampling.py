@@ -71,14 +71,14 @@ class SampleJob(DecodingJob):
         generation, cache = self.generation, self.scheduler.cache
         cache.commit(chunk.sequence, chunk.stop)
         generation.completions = [self._completion.fork() for _ in self._samples]
-        del generation.jobs[self]
+        for completion, number in zip(generation.completions, chunk.draws, strict=True):
+            completion.append(result.token_ids[number], result.logprobs.get(number))
+        del generation.jobs[self]  # only now, so that a fault above leaves one job to end
         children: list[Job] = []
-        for sample, number in zip(self._samples, chunk.draws, strict=True):
-            child = SampleJob(generation, self.scheduler, chunk.sequence.copy(), range(sample, sample + 1))
-            child._append(result, number)
-            if child._completion.finish_reason:
-                del generation.jobs[child]
-            else:
+        for sample, completion in enumerate(generation.completions):
+            if not completion.finish_reason:
+                child = SampleJob(generation, self.scheduler, chunk.sequence.copy(), range(sample, sample + 1))
+                child.sequences[0].token_ids.append(completion.token_ids[-1])
                 cache.share(chunk.sequence, child.sequences[0])
                 children.append(child)
         self.scheduler.split(self, children)
