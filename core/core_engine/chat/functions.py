@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from core_engine.chat.lazy import lazy
 from core_engine.contracts.errors import RequestError
-from core_engine.schemas.branches import Branches
+from core_engine.schemas.branches import Branch, Branches
 from core_engine.schemas.enforced import grammar_schema
 from core_engine.schemas.plain import COMPOSING, PlainSchema, Schema, plain_schema, require_keywords
 
@@ -43,7 +44,7 @@ class Function:
             raise RequestError(f"the parameters of {given['name']!r} are no JSON schema: {error}") from error
         return cls(given["name"], parameters, strict or bool(given.get("strict")))
 
-    @cached_property
+    @lazy
     def schema(self) -> PlainSchema:
         """Tools come from many hands, so one that is not strict loses what cannot be read, and the rest holds."""
         parameters = json.loads(self.parameters)
@@ -57,33 +58,59 @@ class Function:
                     raise RequestError(f"the parameters of {self.name!r} cannot be enforced: {error}") from error
         return plain_schema(ANY_OBJECT)
 
+    def read_ahead(self, *, types: bool) -> None:
+        """Afterwards `miss` costs only what its text does, and with `types`, so do `types_of` and `takes`."""
+        _ = self.strict and self._check, types and self._ambiguous
+
     def types_of(self, key: str) -> set[str] | None:
         """The JSON types that an argument may have, or None for any."""
-        values = self._branches.of(self._member(key))
-        if not values or any("type" not in value for value in values):
-            return None
-        return {value["type"] for value in values}
+        return self._types.get(key, self._types[None])
 
     def takes(self, key: str, value: str) -> bool:
-        """Whether this JSON fits the argument."""
-        return not self._checker(plain_schema(self._branches.document(self._member(key)))).miss(value.encode())
+        """Whether this JSON fits an argument that may also be a string."""
+        name = json.dumps(f":{key}" if key in self._types else "unlisted")
+        return not (self._ambiguous and self._ambiguous.miss(f"{{{name}: {value}}}".encode()))
 
-    def _member(self, key: str) -> Schema:
-        branches = self._branches
-        return {"anyOf": [False, *(branches.member(whole, key) for whole in branches.of(branches.root))]}
-
-    @property
+    @lazy
     def keys(self) -> list[str]:
-        return [key for whole in self._branches.of(self._branches.root) for key in whole.get("properties", ())]
+        return list(dict.fromkeys(key for whole in self._wholes for key in whole.get("properties", ())))
+
+    @lazy
+    def _wholes(self) -> list[Branch]:
+        return self._branches.of(self._branches.root)
+
+    @lazy
+    def _types(self) -> dict[str | None, set[str] | None]:
+        """Under None are those of any key that is not listed."""
+        values = {key: self._branches.of(self._member(key)) for key in (*self.keys, None)}
+        return {
+            key: {one["type"] for one in each} if each and all("type" in one for one in each) else None
+            for key, each in values.items()
+        }
+
+    @lazy
+    def _ambiguous(self) -> SchemaCheck | None:
+        """One check for all the arguments that may be a string or something else, so that they share definitions."""
+        members = {
+            "unlisted" if key is None else f":{key}": self._member(key)
+            for key, types in self._types.items()
+            if types and types > {"string"}
+        }
+        with suppress(ValueError, RequestError):  # without it they are read by their looks
+            return self._checker(plain_schema(self._branches.document({"properties": members}))) if members else None
+        return None
+
+    def _member(self, key: str | None) -> Schema:
+        return {"anyOf": [False, *(self._branches.member(whole, key) for whole in self._wholes)]}
 
     def miss(self, arguments: str) -> str | None:
         return self._check.miss(arguments.encode())
 
-    @cached_property
+    @lazy
     def _branches(self) -> Branches:
         return Branches(grammar_schema(self.schema))
 
-    @cached_property
+    @lazy
     def _check(self) -> SchemaCheck:
         return self._checker(self.schema)
 

@@ -17,6 +17,7 @@ from core_engine.chat.messages import plain_messages
 from core_engine.chat.parser import Reader, ReplyParser
 from core_engine.chat.plan import ReplyParams, plan_reply
 from core_engine.chat.replies import response_template
+from core_engine.chat.replies.arguments import signatures_of
 from core_engine.chat.replies.reader import FormatReader
 from core_engine.chat.replies.splitter import Part, Splitter
 from core_engine.chat.request import ChatRequest, ChatSettings, NamedTool
@@ -26,6 +27,7 @@ from core_engine.config.sampling import SamplingParams, StructuredOutputs, one_s
 from core_engine.contracts.errors import RequestError
 
 _KEPT = 8
+_SYNTAXES_KEPT = 16
 _THINKING_AS_TEXT = re.compile(r"set\s+thinking\s*=(?!\s*(?:true|false|enable_thinking)\b)", re.IGNORECASE)
 """A template that keeps a message's reasoning under that name, which is then no switch."""
 
@@ -49,7 +51,7 @@ class Chat:
         self._templates = ChatTemplates(tokenizer)
         self._chooser = FormatChooser(self._settings, getattr(tokenizer, "response_template", None))
         self._formats = functools.lru_cache(_KEPT)(self._choose_formats)
-        self._syntax = functools.lru_cache(_KEPT)(self._make_syntax)
+        self._syntax = functools.lru_cache(_SYNTAXES_KEPT)(self._make_syntax)
 
     def render(self, request: ChatRequest) -> ChatPrompt:
         template, messages = self._template(request), plain_messages(request.messages)
@@ -69,10 +71,11 @@ class Chat:
             images=images,
         )
 
-    def prepare(self, request: ChatRequest, params: SamplingParams, *, or_unread: bool = False) -> Turn:
+    def prepare(self, request: ChatRequest, params: SamplingParams, *, or_unread: bool = False, salt: str = "") -> Turn:
         """`params` has the format of the answer, the stops and `thinking_token_budget`.
 
         With `or_unread`, calls in an unknown format are left in the text, and the request is not refused.
+        Salts share nothing that is compiled from tools, because a quick answer would show that another had sent them.
         """
         if not isinstance(params, SamplingParams):
             raise RequestError(f"sampling parameters must be a SamplingParams, not {type(params).__name__}")
@@ -85,7 +88,9 @@ class Chat:
         own_template = None if is_held else formats.response_template
         calls = _call_format(formats, is_held=is_held) if functions and not own_template else None
 
-        syntax = self._syntax(formats.reasoning, calls, tuple(functions), response_template.markup_of(own_template))
+        other_markup = response_template.markup_of(own_template)
+        syntax = self._syntax(formats.reasoning, calls, tuple(functions), other_markup, salt if functions else "")
+        signatures = signatures_of(syntax, functions)
         begun = _begun(request, prompt, formats.reasoning)
         splitter = _after(begun, syntax, is_held=is_held)
         may_reason = formats.reasons and self._variables(request).get("enable_thinking") is not False and not begun
@@ -103,7 +108,7 @@ class Chat:
         )
 
         def parser() -> ReplyParser:
-            reader: Reader = FormatReader(copy(splitter), functions)
+            reader: Reader = FormatReader(copy(splitter), signatures)
             if own_template:
                 reader = response_template.TemplateReader(own_template, begun, syntax.markers, functions)
             return ReplyParser(reader, syntax.markers, functions, several=several)
@@ -143,7 +148,12 @@ class Chat:
         return self._chooser.choose(template, render)
 
     def _make_syntax(
-        self, reasoning: ReasoningFormat, calls: CallFormat | None, names: tuple[str, ...], other_markup: str
+        self,
+        reasoning: ReasoningFormat,
+        calls: CallFormat | None,
+        names: tuple[str, ...],
+        other_markup: str,
+        _salt: str,
     ) -> Syntax:
         markers = Markers.among(self._tokenizer.added_tokens_decoder, [*_patterns(reasoning, calls), other_markup])
         return Syntax(markers, reasoning, calls, names).compiled()

@@ -3,12 +3,15 @@
 from itertools import islice, product
 from typing import Any
 
+from core_engine.contracts.errors import RequestError
 from core_engine.schemas.plain import Schema
 
 Branch = dict[str, Any]
 """It has no $ref, allOf or anyOf at its top, and one `type` unless it allows any."""
 
 TYPES = ("string", "number", "boolean", "null", "array", "object")
+MAX_STEPS = 500_000
+"""Each is about one property in one combination. A long `allOf` takes their square, and one of unions far more."""
 _MOST_BRANCHES = 256
 _DEEPEST = 32
 _PYTHON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
@@ -22,6 +25,7 @@ class Branches:
         self.root: Schema = {"allOf": document["allOf"]}
         self._definitions: dict[str, Schema] = document["$defs"]
         self._expanded: dict[str, list[Branch]] = {}
+        self._steps = 0
 
     def of(self, node: Schema) -> list[Branch]:
         """Each with its type, where the schema shows one. A `const` is an `enum` of one."""
@@ -29,6 +33,7 @@ class Branches:
         for branch in self._expand(node, 0):
             types = branch.get("type")
             if "enum" in branch:
+                self._spend(len(branch["enum"]) // 4)
                 for kind in dict.fromkeys(map(_type_of, branch["enum"])):
                     if types is None or _common_types([kind], types):
                         members = [value for value in branch["enum"] if _type_of(value) == kind]
@@ -38,7 +43,7 @@ class Branches:
         return typed
 
     @staticmethod
-    def member(branch: Branch, key: str) -> Schema:
+    def member(branch: Branch, key: str | None) -> Schema:
         others = {"anyOf": [branch.get("additionalProperties", True), *branch.get("patternProperties", {}).values()]}
         schema: Schema = branch.get("properties", {}).get(key, others)
         return schema
@@ -57,6 +62,7 @@ class Branches:
         return {"allOf": [node], "$defs": needed}
 
     def _expand(self, node: Schema, depth: int) -> list[Branch]:
+        self._spend(1)
         if isinstance(node, bool) or depth > _DEEPEST:
             return [{}] if node else []
         own = {key: value for key, value in node.items() if key not in ("$ref", "allOf", "anyOf", "const", "pattern")}
@@ -77,8 +83,18 @@ class Branches:
         branches = [own]
         for factor in factors:
             # Fewer choices still fit the schema.
-            branches = [_both(*pair) for pair in islice(product(branches, factor), _MOST_BRANCHES)]
+            pairs = list(islice(product(branches, factor), _MOST_BRANCHES))
+            self._spend(sum(_cost(*pair) for pair in pairs))
+            branches = [_both(*pair) for pair in pairs]
         return branches
+
+    def _spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > MAX_STEPS:
+            raise RequestError(
+                f"a tool's parameters take over {MAX_STEPS} steps to combine; list the properties of its allOf in one "
+                "object, or use fewer unions"
+            )
 
 
 def as_schema(branch: Branch) -> Schema:
@@ -88,6 +104,11 @@ def as_schema(branch: Branch) -> Schema:
 
 def _name(node: dict[str, Any]) -> str:
     return reference.rpartition("/")[2] if isinstance(reference := node.get("$ref"), str) else ""
+
+
+def _cost(one: Branch, other: Branch) -> int:
+    names = sum(len(branch.get(key, ())) for branch in (one, other) for key in ("properties", "required", "patterns"))
+    return 1 + names + len(one.get("enum", ())) * len(other.get("enum", ())) // 64
 
 
 def _both(one: Branch, other: Branch) -> Branch:

@@ -31,6 +31,14 @@ _SETS = {
 _ANY = r"[\s\S]"
 
 
+def compiled_apart(pattern: str, flags: int = 0) -> regex.Pattern[str]:
+    """For a client's text. Were the library to keep it, memory would grow, and its speed would tell on that client."""
+    try:
+        return regex.compile(pattern, flags, cache_pattern=False)
+    finally:
+        regex.purge()  # it notes the text of even a pattern that it does not cache, without a bound
+
+
 def compiled(patterns: Iterable[str]) -> dict[str, regex.Pattern[str]]:
     """Each pattern whole. Unlike `re`, `regex` searches with a time limit and without the GIL."""
     result, size = {}, 0
@@ -40,7 +48,7 @@ def compiled(patterns: Iterable[str]) -> dict[str, regex.Pattern[str]]:
             if (size := size + _unrolled(tokens)) > MAX_UNROLLED:
                 raise ValueError(f"the schema's repetitions come to over {MAX_UNROLLED} characters; use minLength")
             spelt = "".join(r"\Z" if token == "$" else token for token in tokens)
-            result[pattern] = regex.compile(spelt, cache_pattern=False)
+            result[pattern] = compiled_apart(spelt)
         except (regex.error, ValueError, OverflowError, RecursionError) as error:
             raise ValueError(f"the pattern {pattern!r:.100} cannot be read: {error}") from error
     return result

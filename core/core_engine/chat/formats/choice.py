@@ -19,6 +19,7 @@ from core_engine.chat.formats.syntax import Syntax
 from core_engine.chat.functions import Function
 from core_engine.chat.parser import message_of
 from core_engine.chat.replies import response_template
+from core_engine.chat.replies.arguments import signatures_of
 from core_engine.chat.replies.reader import FormatReader
 from core_engine.chat.replies.splitter import Part, Splitter
 from core_engine.chat.request import ChatSettings
@@ -115,6 +116,7 @@ def _reads(candidate: CallFormat, sample: str) -> bool:
     # A format with no marker of its own must not be read out of the middle of another.
     if candidate.first_opener and "call" in sample[: head.start()].lower():
         return False
-    events = FormatReader(Splitter(syntax, Part.ANSWER), functions).feed(sample[head.start() :], last=True)
+    reader = FormatReader(Splitter(syntax, Part.ANSWER), signatures_of(syntax, functions))
+    events = reader.feed(sample[head.start() :], last=True)
     texts = [call["function"]["arguments"] for call in message_of(events).get("tool_calls", ())]
     return CallEnd(0, True) in events and json.loads(texts[0]) == _ARGUMENTS

@@ -64,7 +64,7 @@ class Markers:
             field = (_FIELDS | fields).get(part[1:-1]) if part[0] == "{" else None
             return f"(?:{field})" if field else re.escape(part)
 
-        return "".join(self._parts(pattern.rstrip(), written, lambda _: r"\s*"))
+        return "".join(self._parts(pattern.rstrip(), written, lambda _: r"\s*+"))
 
     def lark(self, pattern: str, **fields: str) -> str:
         """`fields` are Lark too. It needs the terminal NEWLINES."""

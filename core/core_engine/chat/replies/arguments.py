@@ -4,22 +4,25 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from core_engine.chat.formats.markers import ANY_MARKER, any_of
-from core_engine.chat.formats.syntax import Syntax, compiled
+from core_engine.chat.formats.syntax import Pattern, Syntax, compiled, compiled_apart
 from core_engine.chat.functions import Function
+from core_engine.chat.lazy import lazy
 from core_engine.chat.replies.cursor import Cursor, Malformed, Reading
 
 MAX_DEPTH = 128
+SMALL_SCHEMA_CHARACTERS = 2000
 CONSTANTS = {"true": True, "True": True, "false": False, "False": False, "null": None, "None": None}
 
 _OBJECT, _ARRAY, _COMMA, _COLON = (compiled(rf"\s*{mark}") for mark in (r"\{", r"\[", ",", ":"))
 _OBJECT_END, _ARRAY_END = compiled(r"\s*\}"), compiled(r"\s*\]")
 _SCALAR = compiled(rf"\s*(-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?|{'|'.join(CONSTANTS)})(?=[^\w.+-])")
-_BARE_KEY = compiled(rf"\s*([^:,{{}}{ANY_MARKER}]+)(?=:)")
+_BARE_KEY = compiled(rf"\s*+([^:,{{}}{ANY_MARKER}]+)(?=:)")
 _QUOTE = compiled(r"""\s*(['"])""")
 _HEX = "[0-9a-fA-F]"
 _ESCAPE = (
@@ -33,18 +36,43 @@ _IN_JSON = compiled(rf"""["{{}}]|(?P<foreign>[^\w\s\[\],:.+-]|[{ANY_MARKER}])"""
 _ESCAPED = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f", "/": "/", "\\": "\\", "'": "'", '"': '"'}
 
 
+@dataclass(frozen=True)
+class Signature:
+    """A function, as a format spells its calls."""
+
+    syntax: Syntax
+    function: Function
+
+    @lazy
+    def key(self) -> Pattern:
+        """From the end of one argument to the value of the next."""
+        calls, markers = self.syntax.calls, self.syntax.markers
+        assert calls
+        usual = rf"[^\n<>{ANY_MARKER}]+?" if calls.values == "raw" else r"[^\n=:,(){}]+?"
+        listed = self.function.keys if calls.argument else ()
+        odd = [re.escape(key) for key in sorted(listed, key=len, reverse=True) if not re.fullmatch(usual, key)]
+        fields = {"key": f"(?P<key>{any_of([*odd, usual])})", "is_string": "(?P<is_string>true|false)"}
+        lead = markers.regex(calls.argument.partition("{value}")[0], **fields)
+        return (compiled_apart if odd else compiled)(rf"\s*+(?:{markers.regex(calls.separator)})?\s*+{lead}")
+
+
+def signatures_of(syntax: Syntax, functions: Mapping[str, Function]) -> dict[str, Signature]:
+    """Large schemas are read now, and not on the event loop. Small ones wait for their call, as most get none."""
+    signatures = {name: Signature(syntax, function) for name, function in functions.items()}
+    for one in signatures.values():
+        if syntax.calls and len(one.function.parameters) > SMALL_SCHEMA_CHARACTERS:
+            one.function.read_ahead(types=syntax.calls.values == "raw")
+            _ = one.key
+    return signatures
+
+
 class ArgumentReader:
-    def __init__(self, syntax: Syntax, function: Function, cursor: Cursor, give: Callable[[str], None]) -> None:
+    def __init__(self, signature: Signature, cursor: Cursor, give: Callable[[str], None]) -> None:
+        syntax, self._function, self._key = signature.syntax, signature.function, signature.key
         assert syntax.calls
-        self._function = function
         self._syntax, self._format, self._cursor, self._give = syntax, syntax.calls, cursor, give
         markers = syntax.markers
         lead, _, end = self._format.argument.partition("{value}")
-        usual = rf"[^\n<>{ANY_MARKER}]+?" if self._format.values == "raw" else r"[^\n=:,(){}]+?"
-        listed = function.keys if self._format.argument else ()
-        odd = [re.escape(key) for key in sorted(listed, key=len, reverse=True) if not re.fullmatch(usual, key)]
-        fields = {"key": f"(?P<key>{any_of([*odd, usual])})", "is_string": "(?P<is_string>true|false)"}
-        self._key = compiled(rf"\s*(?:{markers.regex(self._format.separator)})?\s*{markers.regex(lead, **fields)}")
         # Beside a raw value, white space is the value's but for exactly what the format has there.
         self._padding = compiled(re.escape(lead[len(lead.rstrip()) :]))
         self._raw_end = compiled(re.escape(markers.marked(end.rstrip())))

@@ -4,18 +4,17 @@ import json
 from collections.abc import Mapping
 
 from core_engine.chat.events import CallArguments, CallEnd, CallStart, Event, Text, new_call_id
-from core_engine.chat.formats.syntax import Pattern, compiled
-from core_engine.chat.functions import Function
-from core_engine.chat.replies.arguments import ArgumentReader
+from core_engine.chat.formats.syntax import Pattern, adds_only_blanks, compiled
+from core_engine.chat.replies.arguments import ArgumentReader, Signature
 from core_engine.chat.replies.cursor import Cursor, Malformed, Reading
 from core_engine.chat.replies.splitter import Part, Splitter
 
 
 class FormatReader:
-    def __init__(self, splitter: Splitter, functions: Mapping[str, Function]) -> None:
+    def __init__(self, splitter: Splitter, signatures: Mapping[str, Signature]) -> None:
         self._splitter = splitter
         self._syntax = splitter.syntax
-        self._functions = functions
+        self._signatures = signatures
         self._events: list[Event] = []
         self._cursor = Cursor()
         self._calls: Reading[None] | None = None
@@ -34,8 +33,9 @@ class FormatReader:
                 marked, splitter.unread = splitter.unread, ""
                 self._cursor = Cursor()
                 self._calls = self._read_calls()
+            can_wait = not last and adds_only_blanks(self._cursor.rest, marked)
             self._cursor.add(marked, last=last)
-            if next(self._calls, True) is None:
+            if can_wait or next(self._calls, True) is None:
                 return events
             marked, self._calls = self._cursor.rest, None
 
@@ -57,7 +57,7 @@ class FormatReader:
                 head = yield from cursor.until(syntax.head, lambda _: None)
             except Malformed:
                 head = None
-        after = compiled(rf"\s*{syntax.markers.regex(syntax.calls.after)}")
+        after = compiled(rf"\s*+{syntax.markers.regex(syntax.calls.after)}")
         if not (yield from self._cut_off(syntax.next_head)) and not (yield from cursor.take(after)):
             yield from self._cut_off(after)
         splitter.enter(Part.ANSWER)
@@ -72,7 +72,7 @@ class FormatReader:
         self._events.append(CallStart(self._count, new_call_id(), name))
         self._arguments = []
         try:
-            yield from ArgumentReader(self._syntax, self._functions[name], self._cursor, self._give).read()
+            yield from ArgumentReader(self._signatures[name], self._cursor, self._give).read()
             json.loads("".join(self._arguments) + "}")
         except (Malformed, ValueError, RecursionError):
             complete = False

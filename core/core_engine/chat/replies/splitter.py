@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from core_engine.chat.events import Reasoning, Text
-from core_engine.chat.formats.syntax import Syntax
+from core_engine.chat.formats.syntax import Syntax, adds_only_blanks
 
 
 class Part(Enum):
@@ -32,9 +32,10 @@ class Splitter:
     """What was trimmed before the opener."""
 
     def feed(self, text: str, *, last: bool = False) -> list[Reasoning | Text]:
+        can_wait = not last and adds_only_blanks(self.unread, text)
         self.unread += text
         found: list[Reasoning | Text] = []
-        while self.unread and self.part is not Part.CALLS and self._step(found, last):
+        while not can_wait and self.unread and self.part is not Part.CALLS and self._step(found, last):
             pass
         return found
 

@@ -52,7 +52,7 @@ class ChatAnswer(ChoicesAnswer):
         params = self.service.sampling_params(
             body, max_tokens=max_tokens, logprobs=logprobs, structured_outputs=requested_structure(body)
         )
-        self._turn = turn = self.service.chat.prepare(request, params)
+        self._turn = turn = self.service.chat.prepare(request, params, salt=self.service.salt(body, self.key))
         self.is_slow_to_finish = bool(body.tools)  # calls are checked against their schemas
         ids = self.chat_tokens(turn.prompt, max_tokens=max_tokens, add_special_tokens=body.add_special_tokens)
         return [ids], turn.params

@@ -165,7 +165,7 @@ class TurnAnswer(Answer):
         """Unless `max_tokens` must fit after the prompt, the model's length may end the reply first."""
         service, body = self.service, self._request
         params = service.sampling_params(body, max_tokens=max_tokens, structured_outputs=structure, **sampling)
-        turn = service.chat.prepare(request, params)
+        turn = service.chat.prepare(request, params, salt=service.salt(body, self.key))
         self._parser = turn.parser()
         ids = self.chat_tokens(turn.prompt, max_tokens=max_tokens if must_fit else None, add_special_tokens=False)
         return [ids], turn.params
