@@ -4,17 +4,22 @@ import random
 import sys
 import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
-from core_engine import LLM, SamplingParams, StructuredOutputs
+from core_engine import LLM, RequestError, SamplingParams, StructuredOutputs
 from core_engine.engine.cache.manager import CacheManager
 from core_engine.engine.output.stop_strings import StopStrings
 from core_engine.engine.output.text import Detokenizer, TextStream
+from core_engine.engine.prompts import Prompts
 from core_engine.engine.scheduling import prompt_lookup
 from core_engine.engine.structured.masks import MaskWorkers
 from core_engine.runner import forward
 from core_engine_builtin.cpu.worker import CpuWorker
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
+from tests.chat.replies import PLAIN
 from tests.engine.fleet import Fleet
 from tests.engine.simulation import Simulation, make_request
 from tests.engine.test_scheduler import FULL, ROOMY
@@ -148,6 +153,24 @@ def test_prompt_lookup_with_too_many_jobs_to_guess_for_takes_the_same_steps_as_w
 
     guesses = spy(monkeypatch, prompt_lookup, "guess")
     assert depths(8) == depths(0) == [1, 1, 1, 1, 1, 0] and not guesses
+
+
+def test_a_text_that_is_far_too_long_is_refused_after_a_models_length_of_it(llama, monkeypatch):
+    with LLM(llama, device="cpu", max_model_len=64) as llm:
+        prompts, encoded = llm.engine.prompts, spy(monkeypatch, Prompts, "encode")
+        monkeypatch.setattr(prompts, "_max_model_len", 10_000)
+        for refused in (llm.generate, lambda text: llm.chat([{"role": "user", "content": text}], chat_template=PLAIN)):
+            with pytest.raises(RequestError, match="far more than fit"):
+                refused("one two " * 150_000)
+        assert 0 < sum(len(call[1]) for call in encoded) < 150_000
+
+
+def test_a_text_of_long_tokens_that_just_fits_is_not_refused():
+    backend = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    model = SimpleNamespace(vocab_size=1, why_no_images="", spec=SimpleNamespace(vision=None))
+    prompts = Prompts(PreTrainedTokenizerFast(tokenizer_object=backend), model, 1000, None)
+    assert len(prompts.read(("a" * 99 + " ") * 1000).token_ids) == 1000
 
 
 def test_only_the_latest_recordings_are_kept(llama, monkeypatch):

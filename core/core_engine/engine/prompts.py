@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from core_engine.chat.template import ChatPrompt
@@ -21,6 +22,8 @@ PromptInput = str | Mapping[str, Any]
 PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data")
 MAX_CHARACTERS_PER_TOKEN = 128
 """Text longer than this many characters for each token of the model's length is refused without being tokenized."""
+_USUAL_CHARACTERS_PER_TOKEN = 8
+_PIECE_CHARACTERS = 2**14
 
 
 @dataclass(frozen=True)
@@ -105,16 +108,28 @@ class Prompts:
         ids = self._encode_prompt(whole, add_special_tokens=False, truncating=truncating)
         return {"prompt": prompt.text, "prompt_token_ids": ids, "multi_modal_data": {"image": images}}
 
-    def check_characters(self, length: int) -> None:
-        if length > self._max_model_len * MAX_CHARACTERS_PER_TOKEN:
+    def is_far_too_long(self, text: str) -> bool:
+        """In time and memory that follow the model's length, and not the text's."""
+        limit, size = self._max_model_len, _PIECE_CHARACTERS
+        if len(text) > limit * MAX_CHARACTERS_PER_TOKEN:
+            return True
+        if len(text) <= max(2 * size, limit * _USUAL_CHARACTERS_PER_TOKEN):
+            return False
+        check_unicode(text)
+        # A cut may add tokens, hence the wide margin. What is within it gets its exact count later.
+        counts = (len(self.encode(text[start : start + size], False)) for start in range(0, len(text), size))
+        return any(total > 1.25 * limit + 256 for total in accumulate(counts))
+
+    def check_length(self, text: str) -> None:
+        if self.is_far_too_long(text):
             raise RequestError(
-                f"the prompt has {length} characters, far more than fit in max_model_len of {self._max_model_len} "
+                f"the prompt has {len(text)} characters, far more than fit in max_model_len of {self._max_model_len} "
                 "tokens; shorten it, or set truncate_prompt_tokens"
             )
 
     def _encode_prompt(self, prompt: str | ChatPrompt, *, add_special_tokens: bool, truncating: bool) -> list[int]:
         if not truncating:
-            self.check_characters(len(text_of(prompt)))
+            self.check_length(text_of(prompt))
         return self.encode(prompt, add_special_tokens)
 
     def with_special_tokens(self, ids: list[int]) -> list[int]:

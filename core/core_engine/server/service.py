@@ -121,6 +121,9 @@ class Service:
         if len(text) > limit:
             message = f"{_context_of(tokens)} {len(text)} characters, and at most {limit} are read; shorten it"
             raise ApiError(400, message, code="context_length_exceeded")
+        if must_fit and prompts.is_far_too_long(text):
+            message = f"{_context_of(tokens)} far more in its {len(text)} characters; shorten it"
+            raise ApiError(400, message, code="context_length_exceeded")
 
         def weighed(piece: str | ChatPrompt, add_special_tokens: bool = False) -> list[int]:
             with memory.meanwhile(weights.of_tokenizing(text_of(piece)), "shorten the text"):

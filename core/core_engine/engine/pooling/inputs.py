@@ -96,10 +96,10 @@ class PoolingInputs:
     def _from_texts(self, texts: list[str], prefix: str, keep: int | None, template: str | None = None) -> PoolingInput:
         for text in texts:
             check_unicode(text)
-        if keep is None:
-            self._prompts.check_characters(sum(map(len, texts)))
         if self._format.lower_case:
             prefix, texts = prefix.lower(), [text.lower() for text in texts]
+        if keep is None:
+            self._prompts.check_length("".join(texts))
         if template or self._format.chat is not None or (len(texts) == 2 and self._has_pair_template):
             return PoolingInput(None, self._through_template(texts, prefix, keep, template), "")
 
