@@ -18,7 +18,7 @@ from core_engine.contracts.model.spec import ModelSpec
 from core_engine.contracts.model.tensors import HEAD
 from core_engine.contracts.step import AdapterWeights
 from core_engine.loaders import peft
-from core_engine.loaders.files import locate
+from core_engine.loaders.files import locate, stamp
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -56,8 +56,7 @@ class Adapters:
             raise RequestError(f"lora_request must be a LoRARequest(name, number, path), not {asked!r:.100}")
         folder = Path(asked.lora_path).expanduser()
         # A trainer saves to the same folder again and again.
-        files = [path.stat() for name in (peft.CONFIG, *peft.WEIGHTS) if (path := folder / name).is_file()]
-        version = tuple((file.st_ino, file.st_size, file.st_ctime_ns) for file in files)
+        version = tuple(stamp(folder / name, strict=True) for name in (peft.CONFIG, *peft.WEIGHTS))
         return self._cached(os.fspath(asked.lora_path), version)
 
     def read(self, path: str) -> Adapter:

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,6 +20,18 @@ from core_engine.loaders.overrides import overridden
 def first_line(error: BaseException) -> str:
     """What a library had to say, short enough for one of our messages."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def stamp(path: str | Path, *, strict: bool = False) -> tuple[int, ...]:
+    """It changes with the file, and is empty if there is none.
+
+    A `strict` one also sees a copy that kept its times, but changes with a new link or mode too.
+    """
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return ()
+    return status.st_ino, status.st_size, status.st_ctime_ns if strict else status.st_mtime_ns
 
 
 @dataclass(frozen=True)

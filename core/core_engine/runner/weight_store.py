@@ -15,6 +15,7 @@ from torch import Tensor
 from core_engine.contracts.errors import ConfigError
 from core_engine.contracts.loader import Loader, StoredTensors
 from core_engine.contracts.model.tensors import HEAD
+from core_engine.loaders.files import stamp
 from core_engine.loaders.weight_files import COMPILED
 from core_engine.model.weights import DENSE_TYPES
 
@@ -163,10 +164,7 @@ class WeightStore:
 
     def _file_versions(self) -> list[object]:
         try:
-            paths = [self._loader.spec.files.folder / name for name in self._loader.file_names()]
-            return [
-                (file.st_ino, file.st_size, file.st_mtime_ns) for file in map(os.stat, filter(os.path.exists, paths))
-            ]
+            return [stamp(self._loader.spec.files.folder / name) for name in self._loader.file_names()]
         except ConfigError:
             return []
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache as once
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from core_engine.loaders import files
 from core_engine.registry import cache
 from core_engine.registry.drift.uses import Use
 from core_engine.registry.source.files import ModuleFile, installed_file, installed_modules, installed_path, top_of
@@ -72,9 +72,7 @@ class InstalledPackage:
             stamp: Stamp = [str(installed_path(module))] if not path or "." not in module else []
             folder, name = os.path.split(path)
             for file in (path, os.path.join(folder, f"{name.partition('.')[0]}.pyi")) if path else ():
-                with suppress(OSError):
-                    status = os.stat(file)
-                    stamp += [status.st_size, status.st_mtime_ns, status.st_ino]
+                stamp += files.stamp(file)
             self._stamps[module, path] = stamp
         return self._stamps[module, path]
 
