@@ -72,8 +72,11 @@ def test_without_restarts_losing_a_rank_fails_its_requests_and_ends_the_other_ra
 
 
 @pytest.mark.parametrize(("backend", "fault"), cases(("mp", signal.SIGKILL)), indirect=["backend"])
-@pytest.mark.parametrize("replicas", [2, pytest.param(1, marks=pytest.mark.slow)])
-def test_streams_go_on_unchanged_and_the_replica_comes_back(backend, fault, replicas, tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("replicas", "ranks"),
+    [(2, 1), pytest.param(1, 1, marks=pytest.mark.slow), pytest.param(1, 2, marks=pytest.mark.slow)],
+)
+def test_streams_go_on_unchanged_and_the_replica_comes_back(backend, fault, replicas, ranks, tmp_path, caplog):
     common = {"max_tokens": 500, "seed": 1, "logprobs": 0}
     kinds = [
         SamplingParams(structured_outputs=StructuredOutputs(regex="[a-f]*x{2000}"), **common),
@@ -88,11 +91,11 @@ def test_streams_go_on_unchanged_and_the_replica_comes_back(backend, fault, repl
             victim.send_signal(fault)
         return [(await last_of(stream)).outputs for stream in streams]
 
-    with long_llm(tmp_path, backend, data_parallel_size=replicas) as llm:
+    with long_llm(tmp_path, backend, data_parallel_size=replicas, tensor_parallel_size=ranks) as llm:
         first, *_ = workers(backend)
         assert asyncio.run(outputs(llm, first)) == asyncio.run(outputs(llm))
         wait_for(lambda: sum(one.restarts for one in llm.engine.stats().replicas) == 1)
-        assert is_gone(first.pid) and len(workers(backend)) == replicas
+        assert is_gone(first.pid) and len(workers(backend)) == replicas * ranks
         assert re.search(FAULTS[fault], caplog.text)
 
 

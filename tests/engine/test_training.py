@@ -95,12 +95,14 @@ def test_a_refused_update_changes_nothing(tmp_path):
         for dtype in torch.int8, torch.float8_e4m3fn:
             with pytest.raises(ConfigError, match=f"the type {dtype}"):
                 llm.load_weights([good, ("lm_head.weight", torch.ones(320, 64).to(dtype))])
+        [(tokens, logprob, cached)] = answered(llm, None)
+        assert cached and [(tokens, logprob, 0)] == before
         llm.load_weights({"lm_head.weight": tensors_of(tmp_path)["lm_head.weight"]})
         assert answered(llm, None) == before
         tiny_checkpoint(tmp_path, seed=1)
         with pytest.raises(ConfigError, match="changed since they were loaded"):
             llm.load_weights([good])
-        assert answered(llm, None) == before
+        assert answered(llm, None) == [(tokens, logprob, cached)]
         llm.load_weights(tensors_of(tmp_path))
         assert answered(llm, None) == answer_of(tmp_path)
 

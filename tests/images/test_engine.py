@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 from dataclasses import replace
 
 import pytest
@@ -160,6 +161,31 @@ def test_a_failing_tower_ends_only_its_request(llm, monkeypatch):
     count, again, text = encodings(llm, *prompts)
     assert (count, again.num_cached_tokens) == (1, 0)
     assert bits(failure.value.results[1]) == bits(text)
+
+
+def test_an_image_that_left_the_cache_is_read_again_beside_the_steps_and_fails_alone(checkpoint, monkeypatch):
+    image, text_is_done, threads = about(saved(noise(64, 64, 16))), threading.Event(), []
+    real = Picture.pixels
+
+    def pixels(picture):
+        threads.append(threading.current_thread().name)
+        if len(threads) == 2:
+            assert text_is_done.wait(60)
+            raise MemoryError
+        return real(picture)
+
+    def note_the_end(ids, logits):
+        if len(ids) == GREEDY.max_tokens - 1:
+            text_is_done.set()
+        return logits
+
+    monkeypatch.setattr(Picture, "pixels", pixels)
+    with LLM(checkpoint("qwen3_vl").folder, **SMALL, mm_processor_cache_gb=0) as llm:
+        with pytest.raises(RequestError, match=r"read again \(MemoryError") as failure:
+            llm.generate([image, "Hello"], [GREEDY, replace(GREEDY, logits_processors=[note_the_end])])
+        assert failure.value.results[1].finished and encodings(llm, image)[0] == 1
+        assert not llm.engine.stats().replicas[0].restarts and not llm.engine.stats().blocks_used
+    assert [name.startswith("core-engine-images") for name in threads] == [False, True, False, True]
 
 
 def test_a_device_that_measures_its_memory_runs_the_tower(checkpoint, monkeypatch):

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import psutil
-import psutil
 import pytest
 from core_engine import ConfigError
 from core_engine.cli import load_test, serve

@@ -52,7 +52,7 @@ class Engine:
         self.prompts, self.prepare = self.preparer.prompts, self.preparer.prepare
         self.new_group, self.require_generator = self.preparer.new_group, self.preparer.require_generator
         self._pid = os.getpid()
-        self._weights = Weights(started.setup, started.num_blocks, self._on_workers)
+        self._weights = Weights(started.setup, started.num_blocks, self._on_workers, self._forget_what_workers_hold)
 
         self._dispatcher = Dispatcher(len(batchers))
         self.abort, self.cancel = self._dispatcher.abort, self._dispatcher.cancel
@@ -126,6 +126,10 @@ class Engine:
         self._supervisor.close()
         self._stop_check.close()
         self._dispatcher.end_all(EngineError(f"the engine has stopped: {self.failure}"))
+
+    def _forget_what_workers_hold(self) -> None:
+        for replica in self._replicas:
+            replica.forget_what_workers_hold()
 
     def _on_workers(self, call: Callable[[Any], object]) -> None:
         for wait in [replica.on_workers(call) for replica in self._replicas]:

@@ -68,6 +68,8 @@ class Replica:
         self._on_death = on_death
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._masks = MaskWorkers(grammars, batcher.scheduler.max_sequences, self._wake)
+        if images := batcher.scheduler.images:
+            images.inputs.wake = self._wake
         self._arrived: Arrivals = {}
         """Not in the batcher yet: they wait for their turn, their grammar or workers."""
         self._in_flight: deque[Plan] = deque()
@@ -95,6 +97,9 @@ class Replica:
 
     def reset_prefix_cache(self) -> None:
         self._inbox.put(self._batcher.reset_prefix_cache)
+
+    def forget_what_workers_hold(self) -> None:
+        self._inbox.put(self._batcher.forget_what_workers_hold)
 
     def hand_over(self, take: Callable[[Arrivals], None]) -> None:
         self._inbox.put(partial(self._hand_over, take))
@@ -237,7 +242,6 @@ class Replica:
             if executor := self._executor:
                 while self._in_flight:  # one that ran ahead of its requests' end
                     self._collect(executor)
-                self._batcher.forget_what_workers_hold()
                 try:
                     executor.broadcast(call=call)
                 except EngineError as error:

@@ -15,9 +15,13 @@ _TAGS = frozenset({"weights", "kv_cache"})
 
 class Weights:
     def __init__(
-        self, setup: ModelSetup, num_blocks: tuple[int, ...], on_workers: Callable[[Callable[[WorkerHost], Any]], None]
+        self,
+        setup: ModelSetup,
+        num_blocks: tuple[int, ...],
+        on_workers: Callable[[Callable[[WorkerHost], Any]], None],
+        on_unload: Callable[[], None],
     ) -> None:
-        self._setup, self._num_blocks, self._on_workers = setup, num_blocks, on_workers
+        self._setup, self._num_blocks, self._on_workers, self._on_unload = setup, num_blocks, on_workers, on_unload
         self._asleep: frozenset[str] = frozenset()
         """What `wake_up` has yet to name. The model is built when nothing is left, so new weights are packed once."""
         self._are_replaced = False
@@ -68,6 +72,7 @@ class Weights:
 
     def _unload(self) -> None:
         self._asleep = _TAGS
+        self._on_unload()
         self._on_workers(WorkerHost.unload)
 
 

@@ -17,6 +17,8 @@ class PlacedImage:
     """Which of the prompt's tokens are its rows, in order."""
     inputs: Callable[[], Mapping[str, Any]]
     """For the tower. They are too large for every waiting request to hold, so they may have to be made again."""
+    cached_inputs: Callable[[], Mapping[str, Any] | None]
+    """The same, if that takes no time."""
     positions: IntArray | None = None
     """[axes, rows], for multimodal rope."""
     rope_shift: int = 0

@@ -91,8 +91,16 @@ class ImageReader:
             if image.positions is not None:
                 positions = (image.positions + own[0] + shift).astype(np.int32)
                 shift += int(image.positions.max()) + 1 - image.length
-            inputs = partial(self._inputs, image.picture, image.key)
-            placed.append(PlacedImage(key=image.key, places=own, inputs=inputs, positions=positions, rope_shift=shift))
+            placed.append(
+                PlacedImage(
+                    key=image.key,
+                    places=own,
+                    inputs=partial(self._inputs, image.picture, image.key),
+                    cached_inputs=partial(self._cached_inputs, image.key),
+                    positions=positions,
+                    rope_shift=shift,
+                )
+            )
         return tuple(placed)
 
     def within_limits(self, given: Sequence[Any]) -> list[Picture]:
@@ -130,13 +138,21 @@ class ImageReader:
         return "".join(piece if isinstance(piece, str) else spelling[piece] for piece in pieces)
 
     def _inputs(self, picture: Picture, key: bytes) -> Mapping[str, Any]:
-        return self._processed(picture, key).inputs
+        with self._decoding:
+            return self._processed(picture, key).inputs
 
-    def _processed(self, picture: Picture, key: bytes) -> ProcessedImage:
+    def _cached_inputs(self, key: bytes) -> Mapping[str, Any] | None:
+        return processed.inputs if (processed := self._cached(key)) else None
+
+    def _cached(self, key: bytes) -> ProcessedImage | None:
         with self._lock:
             if key in self._recent:
                 self._recent.move_to_end(key)
-                return self._recent[key]
+            return self._recent.get(key)
+
+    def _processed(self, picture: Picture, key: bytes) -> ProcessedImage:
+        if cached := self._cached(key):
+            return cached
         pixels = picture.pixels()
         try:
             processed = self._vision.process(pixels)

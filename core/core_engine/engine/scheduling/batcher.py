@@ -46,6 +46,7 @@ class Batcher:
         self._generations: dict[Request, Generation] = {}
         self._counters = EngineStats()
         self._epoch = 0
+        scheduler.images = images
         self.finished = 0
         """How many requests have run to their end."""
 
@@ -104,12 +105,14 @@ class Batcher:
             return [self._fail(request, error)]
 
     def drop_failed(self) -> list[Delivery]:
+        """The requests whose grammar or image has failed on another thread."""
         errors = {
             job.request: error
             for job in cast(list[DecodingJob], self.scheduler.running)
-            if any(job.request.grammar)
+            if any(job.request.grammar) or job.request.images
             for sequence in job.sequences
-            if (masks := job.completion(sequence).masks) and (error := masks.error())
+            if (error := (masks := job.completion(sequence).masks) and masks.error())
+            or (error := self._images and self._images.inputs.error(sequence))
         }
         return [self._fail(request, grammar_error(error)) for request, error in errors.items()]
 
@@ -236,7 +239,9 @@ class Batcher:
         if isinstance(error, EngineError):
             return request, error
         logger.error("request %s failed", request.id, exc_info=error)
-        return request, EngineError(f"this request failed with {type(error).__name__}; the engine's log has the details")
+        return request, EngineError(
+            f"this request failed with {type(error).__name__}; the engine's log has the details"
+        )
 
     def _advance_processed(self, job: DecodingJob, chunk: Chunk, result: StepResult) -> int:
         """With draws of its own in place of the worker's."""

@@ -11,6 +11,7 @@ from os.path import commonprefix
 from core_engine.engine.cache.manager import CacheManager
 from core_engine.engine.cache.sequence import Sequence
 from core_engine.engine.scheduling.adapter_slots import AdapterSlots
+from core_engine.engine.scheduling.images import HeldImages
 from core_engine.engine.scheduling.job import Chunk, Job, Plan
 from core_engine.engine.scheduling.queue import FairQueue, Shares
 
@@ -30,6 +31,7 @@ class Scheduler:
         self._was_trial = False
         self._refused: tuple[Job, list[int]] | None = None
         """The job that last did not fit, and the blocks that were free then."""
+        self.images: HeldImages | None = None
 
     def add(self, job: Job) -> None:
         self.waiting.add(job)
@@ -188,6 +190,8 @@ class Scheduler:
                 continue
             if sequence.spans and sequence.last_cut(sequence.computed + len(wanted)) == sequence.computed:
                 return False  # what is left of this step cannot hold the span
+            if sequence.images and self.images and not self.images.ready(sequence, len(wanted)):
+                continue
             while not (count := self.cache.grow(sequence, sequence.computed, len(wanted), plan.copies)):
                 if (victim := self._victim(job, has_rows=len(plan.chunks) > planned)) is None:
                     return False
