@@ -111,8 +111,7 @@ class Batcher:
             for job in cast(list[DecodingJob], self.scheduler.running)
             if any(job.request.grammar) or job.request.images
             for sequence in job.sequences
-            if (error := (masks := job.completion(sequence).masks) and masks.error())
-            or (error := self._images and self._images.inputs.error(sequence))
+            if (error := self._error_beside(job, sequence))
         }
         return [self._fail(request, grammar_error(error)) for request, error in errors.items()]
 
@@ -199,6 +198,11 @@ class Batcher:
             preemptions=scheduler.preemptions,
             images_encoded=self._images.encoded if self._images else 0,
         )
+
+    def _error_beside(self, job: DecodingJob, sequence: Sequence) -> BaseException | None:
+        if (masks := job.completion(sequence).masks) and (error := masks.error()):
+            return error
+        return self._images.inputs.error(sequence) if self._images else None
 
     def _salt(self, request: Request) -> str:
         return f"{self._epoch}:{request.cache_salt}"
