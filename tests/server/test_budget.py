@@ -10,9 +10,13 @@ import pytest
 from core_engine import machine
 from core_engine.cli import serve
 from core_engine.engine.prompts import Prompts
+from core_engine.server.answer import Answer
 from core_engine.server.budget import Budget, Reservation
 from core_engine.server.errors import ApiError
+from core_engine.server.fields import QueuedRequest
+from core_engine.server.growth import STRETCH_TOKENS, Growth
 from core_engine.server.lifecycle import Server
+from core_engine.server.service import Service
 from core_engine.server.settings import ServerSettings
 from core_engine.server.traffic import Traffic
 
@@ -29,9 +33,11 @@ from tests.server.serving import (
     raw_request,
     run_command,
     server_thread,
+    stream,
     wait_until,
     wait_until_idle,
 )
+from tests.tiny import EOS
 
 MIB = 2**20
 LONG = {"prompt": "Hello", "max_tokens": 8000, "ignore_eos": True}
@@ -56,8 +62,8 @@ def test_every_route_is_weighed(llm):
     said = [{"role": "user", "content": words}]
     bodies = {
         TEXT: LONG,
-        CHAT: INPUT[CHAT],
-        RESPONSES: {"input": "Hello"},
+        CHAT: INPUT[CHAT] | {"max_tokens": 8000},
+        RESPONSES: {"input": "Hello", "max_output_tokens": 8000},
         MESSAGES: INPUT[CHAT] | {"max_tokens": 8000},
         "/v1/messages/count_tokens": {"messages": said},
         "/tokenize": {"prompt": words},
@@ -87,6 +93,73 @@ def test_a_large_request_waits_for_room_while_small_ones_are_served(llm):
         wait_until(lambda: reserved(client) == 0)
         wait_until_idle(client)
         post(client, TEXT, **large, stop=[chr(code) for code in range(32, 127)])
+
+
+def test_an_answer_without_a_limit_is_weighed_as_it_grows_and_is_the_same(llm, client, monkeypatch):
+    real, weights = Reservation.close, []
+    monkeypatch.setattr(Reservation, "close", lambda self: weights.append(self.size) or real(self))
+    body = INPUT[CHAT] | {"temperature": 0, "logprobs": True, "top_logprobs": 5, "min_tokens": 300}
+    body |= {"logit_bias": {EOS: 100}}
+    expected = post(client, CHAT, **body, max_tokens=301)
+    wait_until(lambda: weights)
+    with server_thread(llm, request_memory_bytes=8 * MIB) as small:  # 8,192 such tokens weigh 35 MiB
+        assert post(small, CHAT, **body)["choices"] == expected["choices"]
+        post(small, RESPONSES, input="Hello", logit_bias={EOS: 100})
+    assert expected["usage"]["completion_tokens"] == 301 and weights[0] < weights[1] < 2 * weights[0]
+    assert reserved(small) == small.server.traffic.budget.growing == 0
+
+
+def test_an_answer_that_outgrows_the_budget_ends_with_an_error_even_if_nobody_reads_it(llm, monkeypatch):
+    monkeypatch.setattr("core_engine.server.weights._OUTPUT_TOKEN", 1500)
+    body = INPUT[CHAT] | {"ignore_eos": True}
+    with server_thread(llm, request_memory_bytes=MIB) as client:
+        error = error_of(client.post(CHAT, json=body), 400)
+        assert "given up after 129 tokens" in error["message"] and "set max_tokens" in error["message"]
+        *chunks, last = stream(client, CHAT, **body)
+        assert last["error"] == error | {"message": last["error"]["message"]}
+        assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks)
+
+        async def never_read(*_):
+            await asyncio.Future()
+            yield
+
+        monkeypatch.setattr(Answer, "_follow", never_read)
+        generated = metrics(client)["vllm:generation_tokens_total"]
+        with connect(client) as connection:
+            connection.sendall(raw_request(CHAT, **body, stream=True))
+            wait_until(lambda: metrics(client)["vllm:generation_tokens_total"] > generated)
+            wait_until_idle(client)
+            assert metrics(client)["vllm:generation_tokens_total"] == generated + 129
+        wait_until(lambda: reserved(client) == 0)
+
+
+def test_answers_under_way_go_before_new_requests_and_the_largest_gives_way():
+    budget = Budget(80 * STRETCH_TOKENS, by_key=False)
+
+    def begun(token_bytes):
+        (memory := Reservation(budget)).add(STRETCH_TOKENS * token_bytes, "")
+        return Growth(memory, token_bytes, 10**6)
+
+    large, small = begun(9), begun(1)
+    with pytest.raises(ApiError, match="busy"):
+        while True:
+            Reservation(budget).add(1, "")
+    assert large(STRETCH_TOKENS // 2) is None
+    assert large(STRETCH_TOKENS).status == 429
+    assert small(3 * STRETCH_TOKENS) is None and budget.used <= budget.size
+
+
+def test_keys_share_the_places_in_the_queue(llm):
+    service = Service(llm, ServerSettings(model_names=("tiny",), api_keys=("a", "b"), max_pending_requests=8))
+    for sizes in ([1, 1, 1, 1], [1, 3], [2000]):
+        with ExitStack() as held:
+            for size in sizes:
+                held.enter_context(service.admit(QueuedRequest(), size, 0))
+            with pytest.raises(ApiError, match="this key would have 5 of the queue's 8 places"):
+                held.enter_context(service.admit(QueuedRequest(), 1, 0))
+            held.enter_context(service.admit(QueuedRequest(), 2, 1))
+            with pytest.raises(ApiError, match="at most 8 prompts"):
+                held.enter_context(service.admit(QueuedRequest(), 3, 1))
 
 
 @pytest.mark.parametrize(

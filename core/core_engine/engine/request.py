@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import struct
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
@@ -14,7 +14,7 @@ from typing import cast
 from core_engine.chat.constraints.calls import ReplyGrammar
 from core_engine.chat.plan import ReplyParams, ReplyPlan
 from core_engine.config.sampling import SamplingParams, StructuredOutputs
-from core_engine.contracts.errors import RequestError
+from core_engine.contracts.errors import EngineError, RequestError
 from core_engine.contracts.step import DrawSettings, IntArray
 from core_engine.engine.adapters import Adapter
 from core_engine.engine.bad_words import BadWords
@@ -76,6 +76,8 @@ class Request:
     """The same for the prompts of one call. An owner's calls get equal parts of its share."""
     priority: int = 0
     """Lower runs sooner."""
+    room: Callable[[int], EngineError | None] | None = None
+    """Told its longest output's length after each step, on the step thread. An error that it returns ends it."""
     arrival_time: float = field(default_factory=time.monotonic)
 
     @property

@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 from fastapi import Response
@@ -21,6 +22,7 @@ from core_engine.server.bodies import json_response
 from core_engine.server.budget import Reservation
 from core_engine.server.errors import ApiError, as_api_error
 from core_engine.server.fields import GenerationRequest, QueuedRequest
+from core_engine.server.growth import STRETCH_TOKENS, Growth
 from core_engine.server.metrics import Progress
 from core_engine.server.service import Service
 from core_engine.server.settings import MAX_REPEATED_LOGPROBS
@@ -90,7 +92,8 @@ class Answer(QueuedAnswer, ABC):
         self.admit(exchange.cleanup, exchange.key)
         self.memory = exchange.memory
         # In two parts, as the first may show that the request is a heavy one.
-        streams = self.service.llm.submit(await exchange.run(self._checked, *await exchange.run(self._weighed)))
+        requests = await exchange.run(self._checked, *await exchange.run(self._weighed))
+        streams = self.service.llm.submit(requests)
         for stream in streams:
             exchange.cleanup.callback(stream.abort)
         exchange.cleanup.callback(self._write_note, exchange)
@@ -136,9 +139,9 @@ class Answer(QueuedAnswer, ABC):
         self.service.engine.require_generator()
         prompts, params = self.prepare()
         self.memory.add(weights.of_settings(params), "send fewer bad_words")
-        token_ids = []
+        token_ids, at_most = [], STRETCH_TOKENS if self._request.token_limit is None else None
         for ids in prompts:
-            weight = weights.of_generation(len(ids), params, self.service.engine.max_model_len)
+            weight = weights.of_generation(len(ids), params, self.service.engine.max_model_len, at_most)
             self.memory.add(weight, "set a lower max_tokens, or ask for fewer prompts, samples or logprobs")
             token_ids.append(ids)
         return token_ids, params
@@ -147,9 +150,15 @@ class Answer(QueuedAnswer, ABC):
         body = self._request
         shared = {"cache_salt": self.service.salt(body, self.key), "multi_modal_data": {"image": self._images}}
         prompts = [{"prompt_token_ids": ids, **shared} for ids in token_ids]
-        return self.service.llm.prepare(
+        requests = self.service.llm.prepare(
             prompts, params, stream=body.stream, adapters=self._adapter, owner=str(self.key), priority=body.priority
         )
+        return [self._growing(request) for request in requests] if body.token_limit is None else requests
+
+    def _growing(self, request: Request) -> Request:
+        if request.max_tokens <= STRETCH_TOKENS:
+            return request
+        return replace(request, room=Growth(self.memory, weights.of_output_token(request.params), request.max_tokens))
 
     async def _follow(self, number: int, stream: ResultStream, exchange: Exchange) -> AsyncIterator[int]:
         """Yields the prompt's number whenever its latest result has changed."""

@@ -61,6 +61,10 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(500, "an internal error; the server's log has the details")
 
 
+def busy(message: str) -> ApiError:
+    return ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
+
+
 def shutting_down() -> ApiError:
     headers = {"Retry-After": "1", "Connection": "close"}
     return ApiError(503, "the server is shutting down; send the request again", code="shutting_down", headers=headers)

@@ -148,6 +148,11 @@ class GenerationRequest(QueuedRequest, SamplingFields):
     def samples(self) -> int:
         return self.best_of or self.n
 
+    @property
+    def token_limit(self) -> int | None:
+        """For the answer, if the request states one."""
+        raise NotImplementedError
+
     @model_validator(mode="before")
     @classmethod
     def _read_other_names(cls, data: Any) -> Any:

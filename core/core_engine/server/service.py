@@ -20,7 +20,7 @@ from core_engine.engine.prompts import MAX_CHARACTERS_PER_TOKEN, text_of
 from core_engine.server import long_text, weights
 from core_engine.server.adapters import ServedAdapters
 from core_engine.server.budget import Reservation
-from core_engine.server.errors import ApiError
+from core_engine.server.errors import ApiError, busy
 from core_engine.server.fields import GenerationRequest, ModelRequest, QueuedRequest, SamplingFields
 from core_engine.server.metrics import Metrics
 from core_engine.server.settings import LONG_TEXT_CHARACTERS, MAX_SEQUENCES, ServerSettings
@@ -73,15 +73,27 @@ class Service:
         request_id = body.request_id or uuid.uuid4().hex
         if (key, request_id) in self._pending:
             raise ApiError(400, f"the request id {request_id!r} is in use; choose another", param="request_id")
-        limit = self.settings.max_pending_requests
-        if limit and self._pending and sum(self._pending.values()) + num_prompts > limit:
-            message = f"the queue is full: the server holds at most {limit} prompts; try again shortly"
-            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
-        self._pending[key, request_id] = num_prompts
+        self._pending[key, request_id] = self._places_for(num_prompts, key)
         try:
             yield request_id
         finally:
             del self._pending[key, request_id]
+
+    def _places_for(self, num_prompts: int, key: int) -> int:
+        """Of --max-pending-requests. With several keys, none takes more than it leaves free, but for the last place."""
+        limit, is_shared = self.settings.max_pending_requests, self.traffic.has_several_keys
+        if not limit:
+            return num_prompts
+        if not self._pending:  # however large, or it could never run
+            return min(num_prompts, (limit + 1) // 2) if is_shared else num_prompts
+        left = limit - sum(self._pending.values()) - num_prompts
+        held = sum(places for (owner, _), places in self._pending.items() if owner == key)
+        if left < 0:
+            raise busy(f"the queue is full: the server holds at most {limit} prompts; try again shortly")
+        if is_shared and held + num_prompts > left + 1:
+            share = f"this key would have {held + num_prompts} of the queue's {limit} places"
+            raise busy(f"{share}, and the others are kept; try again shortly, or send fewer prompts")
+        return num_prompts
 
     def sampling_params(self, body: GenerationRequest, **particular: Any) -> SamplingParams:
         given = {name: getattr(body, name) for name in SamplingFields.model_fields.keys() & body.model_fields_set}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from core_engine.server.budget import Budget, Reservation
-from core_engine.server.errors import ApiError, shutting_down
+from core_engine.server.errors import ApiError, busy, shutting_down
 from core_engine.server.settings import ServerSettings
 
 T = TypeVar("T")
@@ -54,8 +54,8 @@ class Exchange:
 
 class Traffic:
     def __init__(self, settings: ServerSettings) -> None:
-        self._has_several_keys = len(set(settings.api_keys)) > 1
-        self.budget = Budget(settings.request_memory_bytes, by_key=self._has_several_keys)
+        self.has_several_keys = len(set(settings.api_keys)) > 1
+        self.budget = Budget(settings.request_memory_bytes, by_key=self.has_several_keys)
         self.is_draining = False
         self.answers: set[asyncio.Future[None]] = set()
         # The other connections stay free for probes, and to tell new clients to come back.
@@ -76,10 +76,10 @@ class Traffic:
             raise shutting_down()
         if len(self.answers) >= self._most_answers:
             message = f"the server is answering {self._most_answers} requests, which is its limit; try again shortly"
-            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
-        if self._has_several_keys and (held := self._answers_by[key]) >= self._most_answers - len(self.answers):
+            raise busy(message)
+        if self.has_several_keys and (held := self._answers_by[key]) >= self._most_answers - len(self.answers):
             message = f"this key has {held} requests in the server, and the other places are kept; try again shortly"
-            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
+            raise busy(message)
         self.answers.add(answer := start())
         self._answers_by[key] += 1
         try:

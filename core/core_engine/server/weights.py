@@ -35,17 +35,25 @@ def of_tokenizing(text: str) -> int:
     return len(text.encode(errors="replace")) * _TOKENIZED_BYTE
 
 
-def of_generation(prompt_tokens: int, params: SamplingParams, max_model_len: int) -> int:
-    """The engine's copies of one prompt, and the longest answer that it may get."""
+def of_generation(prompt_tokens: int, params: SamplingParams, max_model_len: int, at_most: int | None = None) -> int:
+    """The engine's copies of one prompt, and the longest answer that it may get, or `at_most` tokens of that."""
     keep = params.truncate_prompt_tokens or -1
     kept = min(prompt_tokens, keep if keep > 0 else max_model_len)
     longest = max_model_len - kept if params.max_tokens is None else min(params.max_tokens, max_model_len)
-    width = (params.best_of or params.n) * (2 if params.use_beam_search else 1)  # finished beams are kept too
+    answer = max(min(longest, at_most or longest), 1) * of_output_token(params)
     has_grammar = params.structured_outputs or (isinstance(params, ReplyParams) and params.plan and params.plan.grammar)
     sequence = SEQUENCE + _GRAMMAR * bool(has_grammar) + kept * _REPEATED_TOKEN
-    sequence += max(longest, 1) * (_OUTPUT_TOKEN + _of_position(params.logprobs))
     scored = params.n * kept * _of_position(params.prompt_logprobs)  # computed once, but written for each sample
-    return kept * _REPEATED_TOKEN + width * sequence + scored
+    return kept * _REPEATED_TOKEN + _width(params) * sequence + answer + scored
+
+
+def of_output_token(params: SamplingParams) -> int:
+    """One more in each of a prompt's sequences."""
+    return _width(params) * (_OUTPUT_TOKEN + _of_position(params.logprobs))
+
+
+def _width(params: SamplingParams) -> int:
+    return (params.best_of or params.n) * (2 if params.use_beam_search else 1)  # finished beams are kept too
 
 
 def _of_position(top: int | None) -> int:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from os.path import commonprefix
 
 from core_engine.chat.events import ReplyNotes
+from core_engine.contracts.errors import EngineError
 from core_engine.contracts.step import Scores
 from core_engine.engine.output.completion import Completion, logprob_table
 from core_engine.engine.output.text import Detokenizer
@@ -49,6 +50,10 @@ class Generation:
         self._first_token_time = self._first_token_time or self._last_token_time
         new = max(len(completion.token_ids) for completion in self.completions) - len(self._token_times)
         self._token_times.extend([self._last_token_time] * new)
+
+    def lacks_room(self) -> EngineError | None:
+        room = self.request.room
+        return room(len(self._token_times)) if room and self.jobs else None
 
     def finish(self, reason: str) -> None:
         """End what has not ended. Before the fork, one completion stands for all."""

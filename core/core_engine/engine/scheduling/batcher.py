@@ -198,6 +198,10 @@ class Batcher:
                 suspect.suspected_until = 0
         for generation in advanced:
             generation.note_token()
+            if refusal := generation.lacks_room():
+                self.abort(generation.request)
+                deliveries.append((generation.request, refusal))
+                continue
             if not generation.jobs:
                 self._generations.pop(generation.request, None)
                 self.finished += 1

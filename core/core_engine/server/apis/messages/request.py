@@ -226,6 +226,10 @@ class CountTokensRequest(TurnRequest):
                 raise ValueError(f"messages has more than {limits.MAX_MESSAGES} {what}")
         return self
 
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens
+
     def structure(self) -> StructuredOutputs | None:
         return StructuredOutputs(json=self.output_config.format.definition) if self.output_config.format else None
 

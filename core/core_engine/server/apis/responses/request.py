@@ -267,6 +267,10 @@ class ResponsesRequest(TurnRequest):
             raise ValueError(f"tools has more than {limits.MAX_TOOLS} functions")
         return self
 
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_output_tokens
+
     def functions(self) -> Iterator[tuple[Namespace | None, Function]]:
         for tool in self.tools:
             yield from [(tool, function) for function in tool.tools] if tool.type == "namespace" else [(None, tool)]
