@@ -7,8 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,10 +73,28 @@ async def send(port: int, request: bytes, *, pause: float = 0) -> int:
         await asyncio.gather(writing, return_exceptions=True)
 
 
-async def watch_health(port: int, seconds: list[float]) -> None:
-    """Adds how long each poll took, on a new connection, or infinity if it failed."""
+async def watch_health(port: int, note: Callable[[float], object]) -> None:
+    """Notes how long each poll took, on a new connection, or infinity if it failed."""
     while True:
         started = time.monotonic()
         status = await send(port, HEALTH)
-        seconds.append(time.monotonic() - started if status == 200 else float("inf"))
+        note(time.monotonic() - started if status == 200 else float("inf"))
         await asyncio.sleep(0.05)
+
+
+async def watch_health_apart(port: int, note: Callable[[float], object]) -> None:
+    """From a process of its own, so that the pauses of a busy client are not taken for the server's."""
+    poller = await asyncio.create_subprocess_exec(sys.executable, "-u", __file__, str(port), stdout=subprocess.PIPE)
+    assert poller.stdout
+    try:
+        async for line in poller.stdout:
+            note(float(line))
+        note(float("inf"))  # a poll could not connect
+    finally:
+        with suppress(ProcessLookupError):
+            poller.kill()
+        await poller.wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(watch_health(int(sys.argv[1]), print))

@@ -25,7 +25,7 @@ import numpy as np
 from core_engine.server import settings
 from core_engine.server.process import room_for_connections
 
-from benchmarks.served import HOST, Served, send, serving, watch_health, written
+from benchmarks.served import HOST, Served, send, serving, watch_health_apart, written
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAGS = ("--max-num-seqs", "32", "--kv-cache-memory-bytes", "512M")
@@ -167,7 +167,8 @@ async def phase(server: Served, http: httpx.AsyncClient, expected: list[str], se
     turns = itertools.cycle(requests.items())
     long = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "stream": True} | ({"logprobs": 20} if hard else {})
     readings = itertools.repeat(("long stream", written(TEXT, long)))
-    others: list[Coroutine[Any, Any, None]] = [watch_health(server.port, record.health), watch_memory(server, record)]
+    others: list[Coroutine[Any, Any, None]] = [watch_health_apart(server.port, record.health.append)]
+    others += [watch_memory(server, record)]
     others += [burden(server.port, turns, record) for _ in range(SENDERS)]
     others += [burden(server.port, readings, record, pause=float(hard)) for _ in range(SLOW_READERS)]
     if hard:

@@ -1,5 +1,6 @@
 """Whatever grows with a request is done off the event loop, and a little at a time."""
 
+import gc
 import json
 import random
 import threading
@@ -8,14 +9,25 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from core_engine import AsyncLLM
 from core_engine.engine.prompts import Prompts
-from core_engine.server import bodies, long_text
+from core_engine.server import bodies, long_text, parsing, process
 from core_engine.server import settings as limits
 from core_engine.server.fields import ModelRequest
 from core_engine.server.vocabulary import Vocabulary
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-from tests.server.serving import CHAT, INPUT, MESSAGES, PATIENCE, RESPONSES, TEXT, error_of, post, server_thread
+from tests.server.serving import (
+    CHAT,
+    INPUT,
+    MESSAGES,
+    PATIENCE,
+    RESPONSES,
+    TEXT,
+    error_of,
+    post,
+    server_thread,
+    wait_until,
+)
 
 JSON = {"Content-Type": "application/json"}
 SHORT = {"max_tokens": 2}
@@ -56,7 +68,8 @@ def test_no_route_parses_checks_tokenizes_or_writes_on_the_event_loop(client, mo
         monkeypatch.setattr(owner, name, watched)
 
     for owner, names in (
-        (bodies, ["from_json", "long_json"]),
+        (parsing, ["from_json"]),
+        (bodies, ["long_json"]),
         (Prompts, ["encode"]),
         (AsyncLLM, ["prepare"]),
         (Vocabulary, ["decode", "completion_logprobs"]),
@@ -74,7 +87,7 @@ def test_no_route_parses_checks_tokenizes_or_writes_on_the_event_loop(client, mo
 
 
 def test_a_heavy_request_holds_up_neither_health_nor_light_requests_nor_another_key(llm, monkeypatch):
-    real, begun, may_end = bodies.from_json, threading.Event(), threading.Event()
+    real, begun, may_end = parsing.from_json, threading.Event(), threading.Event()
 
     def stuck(text, **options):
         if b"stuck" in text:
@@ -82,7 +95,7 @@ def test_a_heavy_request_holds_up_neither_health_nor_light_requests_nor_another_
             may_end.wait(PATIENCE)
         return real(text, **options)
 
-    monkeypatch.setattr(bodies, "from_json", stuck)
+    monkeypatch.setattr(parsing, "from_json", stuck)
     heavy = {"prompt": "a", "max_tokens": 1, "metadata": " " * 2**20}
     with server_thread(llm, api_keys=("a", "b")) as client, ThreadPoolExecutor(8) as pool:
         client.headers["x-api-key"] = "a"
@@ -100,7 +113,7 @@ def test_a_heavy_request_holds_up_neither_health_nor_light_requests_nor_another_
 
 @pytest.mark.parametrize(("item", "limit"), [(b"0,", limits.MAX_JSON_VALUES), (b"{},", limits.MAX_JSON_PARTS)])
 def test_a_body_of_too_many_small_things_never_reaches_the_parser(client, monkeypatch, item, limit):
-    monkeypatch.delattr(bodies, "from_json")
+    monkeypatch.delattr(parsing, "from_json")
     body = b'{"prompt": "a", "metadata": [%s0]}' % (item * limit)
     assert str(limit) in error_of(client.post(TEXT, content=body, headers=JSON), 400)["message"]
 
@@ -121,8 +134,59 @@ def test_values_are_counted_outside_strings_wherever_the_pieces_end(monkeypatch)
     rng = random.Random(0)
     for _ in range(200):
         value = random_json(rng, 3)
-        monkeypatch.setattr(bodies, "_COUNTED_BYTES", rng.choice([1, 2, 3, 7, 1000]))
-        assert bodies.count_json(bytearray(json.dumps(value).encode())) == expected(value)
+        monkeypatch.setattr(parsing, "_SCANNED_BYTES", rng.choice([1, 2, 3, 7, 1000]))
+        assert parsing.count_json(bytearray(json.dumps(value).encode())) == expected(value)
+
+
+def in_parts(text):
+    return parsing.parse_json(bytearray(text), 2**30)
+
+
+def outcome(parse, text):
+    try:
+        return repr(parse(text))
+    except ValueError:
+        return "refused"
+
+
+def test_json_parsed_in_parts_is_read_or_refused_as_it_is_whole(monkeypatch):
+    rng, refusals = random.Random(0), 0
+    for _ in range(600):
+        monkeypatch.setattr(parsing, "_SCANNED_BYTES", rng.choice([7, 1000, 1000]))
+        monkeypatch.setattr(parsing, "_MARKS_IN_A_CALL", rng.choice([2, 3, 10]))
+        text = bytearray(json.dumps([random_json(rng, 3)], indent=rng.choice([None, 1])).encode())
+        for place in rng.sample(range(len(text)), rng.choice([0, 1, 1])):
+            text[place : place + rng.randrange(2)] = rng.choice([b"", *(bytes([code]) for code in b'[]{},:"\\1')])
+        found = outcome(in_parts, text)
+        assert found == outcome(from_json, text), text
+        refusals += found == "refused"
+    assert 100 < refusals < 500
+    monkeypatch.setattr(parsing, "_MARKS_IN_A_CALL", 2)
+    deep = [b"[" * depth + b"1" + b"]" * depth for depth in (limits.MAX_JSON_DEPTH, limits.MAX_JSON_DEPTH + 1)]
+    for text in (*deep, b"[1,2,3,]", b"[,1,2,3]", b"[1,2],[3,4]", b"{1:[1,2,3]}", b'{"a":[1,2,3],"b":1,"a":2}'):
+        assert outcome(in_parts, text) == outcome(from_json, text), text
+
+
+def test_the_parser_gets_a_long_body_a_little_at_a_time(client, monkeypatch):
+    commas = []
+    monkeypatch.setattr(parsing, "from_json", lambda text, **_: commas.append(text.count(b",")) or from_json(text))
+    answer = post(client, TEXT, prompt="a", max_tokens=1, allowed_token_ids=[7] * 100_000, return_token_ids=True)
+    assert answer["choices"][0]["token_ids"] == [7] and max(commas) <= 2**15
+
+
+def test_full_collections_wait_while_requests_hold_much_but_not_for_ever(monkeypatch):
+    usual, held = gc.get_threshold(), [2**30]
+    monkeypatch.setattr(gc, "get_count", lambda: (0, 0, usual[2] + 1))
+    monkeypatch.setattr(gc, "get_stats", lambda: [{"collections": len(held)}])
+    with process.without_long_pauses(lambda: held[0]):
+        wait_until(lambda: gc.get_threshold()[2] > usual[2])
+        held[0] = 0
+        wait_until(lambda: gc.get_threshold() == usual)
+        monkeypatch.setattr(process, "LONGEST_DELAY_SECONDS", 0.3)
+        held[:] = [2**30, 0]
+        wait_until(lambda: gc.get_threshold()[2] > usual[2])
+        wait_until(lambda: gc.get_threshold() == usual)
+    assert gc.get_threshold() == usual
 
 
 def test_json_in_pieces_is_the_same_json(monkeypatch):

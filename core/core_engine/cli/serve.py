@@ -127,11 +127,13 @@ def run(args: Namespace) -> int:
 
         on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         settings = replace(settings, loopback_host=args.host if on_loopback else None)
-        with AsyncLLM(**options) as llm, without_long_pauses():
-            settings = replace(settings, request_memory_bytes=budget or room_for_requests())
+        with AsyncLLM(**options) as llm:
+            llm.engine.index_vocabulary()
+            server = Server(llm, replace(settings, request_memory_bytes=budget or room_for_requests()))
             with _blaming_the_address(args.host, args.port):
                 listener.listen()  # fails if another server was loading for the same port, and finished first
-            Server(llm, settings).run([listener])
+            with without_long_pauses(lambda: server.traffic.budget.used):
+                server.run([listener])
             if llm.engine.failure:
                 raise llm.engine.failure
     return 0

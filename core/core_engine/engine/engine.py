@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
 from types import SimpleNamespace
 from typing import Any
 
 from core_engine.chat.turn import Chat
 from core_engine.config.args import EngineArgs
-from core_engine.contracts.errors import EngineError
+from core_engine.contracts.errors import EngineError, RequestError
 from core_engine.contracts.logits import LogitsProcessor
 from core_engine.engine.cache.manager import CacheManager
 from core_engine.engine.dispatcher import Dispatcher, Sink
@@ -59,7 +59,7 @@ class Engine:
         self._supervisor = Supervisor(
             self._dispatcher, started.launcher, replicas=len(batchers), max_restarts=args.max_restarts
         )
-        grammars = GrammarCompiler(self.tokenizer, self.model.vocab_size, self.preparer.eos_token_ids)
+        grammars = self._grammars = GrammarCompiler(self.tokenizer, self.model.vocab_size, self.preparer.eos_token_ids)
         self._stop_check = StopCheck(grammars, self._dispatcher.deliver)
         self._replicas = self._dispatcher.replicas
         self._replicas += [
@@ -105,6 +105,12 @@ class Engine:
                 yield self._weights
             finally:
                 self._dispatcher.is_asleep = self.is_sleeping
+
+    def index_vocabulary(self) -> None:
+        """Or the first grammar would, and no other thread runs meanwhile."""
+        if not self.model.pooler:
+            with suppress(RequestError):  # the requests that need it will be told
+                self._grammars.indexed_vocabulary()
 
     def reset_prefix_cache(self) -> None:
         for replica in self._replicas:

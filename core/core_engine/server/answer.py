@@ -32,6 +32,7 @@ Json = dict[str, Any]
 
 MAX_TOKENS_ON_LOOP = 512
 """Events for more tokens than this, each logprob counting as one, are written off the event loop."""
+_TASKS_AT_ONCE = 64
 
 
 class Usage(NamedTuple):
@@ -184,6 +185,8 @@ class Answer(QueuedAnswer, ABC):
 
         for number, stream in enumerate(streams):
             exchange.cleanup.callback(asyncio.create_task(forward(number, stream)).cancel)
+            if number % _TASKS_AT_ONCE == _TASKS_AT_ONCE - 1:
+                await asyncio.sleep(0)
         for _ in streams:
             while (arrival := await arrivals.get()) is not None:
                 if isinstance(arrival, Exception):

@@ -1,7 +1,6 @@
 """JSON in and out, off the event loop.
 
-A thread is not enough: the parser and the writer hold the GIL throughout a call. So what the parser gets is bounded,
-and the writer gets a little at a time.
+A thread is not enough: the parser and the writer hold the GIL throughout a call. So each gets a little at a time.
 """
 
 import codecs
@@ -10,19 +9,18 @@ import re
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
-import numpy as np
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from core_engine.server import weights
 from core_engine.server.errors import ApiError, invalid_fields
+from core_engine.server.parsing import count_json, parse_json
 from core_engine.server.settings import MAX_JSON_PARTS, MAX_JSON_VALUES
 from core_engine.server.traffic import Exchange
 
 _JSON_TYPE = re.compile(r"\s*application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
-_COUNTED_BYTES = 2**18
 _ITEMS_IN_A_CALL = 128
 _LEVELS = 4
 """Down to a choice's lists of logprobs."""
@@ -58,27 +56,13 @@ def _parse(exchange: Exchange, model: type[BaseModel]) -> BaseModel:
         raise ApiError(400, f"the body has over {limits}; send less in each request")
     exchange.memory.add(weights.of_json(len(text), values, parts), "send less in each request")
     try:
-        # Unlike the standard library's, this parser refuses NaN, half characters and over 200 levels of nesting.
-        given = from_json(text, allow_inf_nan=False)
+        given = parse_json(text, values + parts)
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
     try:
         return model.model_validate(given)
     except ValidationError as error:
         raise invalid_fields(error) from None
-
-
-def count_json(text: bytes | bytearray) -> tuple[int, int]:
-    """Its values but those that come first in an array or object; and its arrays, objects and keys."""
-    counts, in_string, left_over = np.zeros(256, np.int64), False, b""
-    for start in range(0, len(text), _COUNTED_BYTES):
-        piece = (left_over + text[start : start + _COUNTED_BYTES]).replace(b"\\\\", b"")
-        left_over = b"\\" * piece.endswith(b"\\")
-        codes = np.frombuffer(b'"' * in_string + piece.replace(b'\\"', b"") + b" ", np.uint8)
-        inside = np.logical_xor.accumulate(codes == ord('"'))
-        counts += np.bincount(codes[~inside], minlength=256)
-        in_string = bool(inside[-1])
-    return int(counts[ord(",")]), sum(int(counts[code]) for code in b"[{:")
 
 
 def json_response(content: Any) -> Response:

@@ -4,7 +4,9 @@ import gc
 import logging
 import resource
 import sys
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import psutil
@@ -24,6 +26,10 @@ OWN_DESCRIPTORS = 256
 """Kept for weights, adapters and the workers that a restart brings."""
 SWITCH_SECONDS = 0.0005
 """A step gives up the GIL several times, and waits this long for it whenever another thread is busy."""
+QUIET_REQUEST_BYTES = 64 * 2**20
+"""Requests that weigh more may hold so many objects that a walk through them would be felt."""
+LONGEST_DELAY_SECONDS = 60
+_WATCH_SECONDS = 0.05
 
 
 def room_for_connections(asked: int | None) -> int:
@@ -51,17 +57,33 @@ def room_for_requests() -> int:
 
 
 @contextmanager
-def without_long_pauses() -> Iterator[None]:
-    """Enter it once the model has loaded."""
-    usual = sys.getswitchinterval()
+def without_long_pauses(request_bytes: Callable[[], int]) -> Iterator[None]:
+    """Enter it once all that lasts has been made."""
+    usual, done = sys.getswitchinterval(), threading.Event()
     # A full collection stops every thread to walk the libraries' objects. Frozen ones are left out, and so never freed,
     # which a worker in this process must be when it is restarted.
     if psutil.Process().children():
         gc.freeze()
     sys.setswitchinterval(SWITCH_SECONDS)
+    watcher = threading.Thread(target=_delay_full_collections, args=(request_bytes, done), name="core-engine-collector")
+    watcher.start()
     try:
         with logging_in_background():
             yield
     finally:
+        done.set()
+        watcher.join()
         sys.setswitchinterval(usual)
         gc.unfreeze()
+
+
+def _delay_full_collections(request_bytes: Callable[[], int], done: threading.Event) -> None:
+    """While requests hold much. Or an answer's million logprobs would be walked each time they grew by a quarter."""
+    young, middle, old = gc.get_threshold()
+    collections, allowed_at = -1, 0.0
+    while not done.wait(_WATCH_SECONDS):
+        is_quiet, so_far = request_bytes() <= QUIET_REQUEST_BYTES, gc.get_stats()[-1]["collections"]
+        if so_far != collections or gc.get_count()[-1] <= old:  # none is owed
+            collections, allowed_at = so_far, time.monotonic() + LONGEST_DELAY_SECONDS
+        gc.set_threshold(young, middle, old if is_quiet or time.monotonic() > allowed_at else 2**30)
+    gc.set_threshold(young, middle, old)

@@ -156,7 +156,7 @@ class GrammarCompiler:
             if lark.text != source:  # it points into text that the client did not write
                 error = re.sub(r"^(?:at )?\d+\(\d+\): |\n +\d+ \| (?s:.*)", "", error)
             raise RequestError(f"the structured output cannot be compiled: {error[:1000]}")
-        return Grammar(matcher.deep_copy(), lark, self._indexed_vocabulary())
+        return Grammar(matcher.deep_copy(), lark, self.indexed_vocabulary())
 
     def _compile(self, source: str, salt: str, reply: ReplyGrammar | None) -> tuple[LLMatcher, Lark]:
         from core_engine.engine.structured.gbnf import is_gbnf
@@ -193,7 +193,7 @@ class GrammarCompiler:
     def _matcher(self, lark: str, **raised: Any) -> LLMatcher:
         from llguidance import LLMatcher, LLParserLimits
 
-        tokens, limits = self._indexed_vocabulary().tokens, LLParserLimits(verbose_errors=False, **raised)
+        tokens, limits = self.indexed_vocabulary().tokens, LLParserLimits(verbose_errors=False, **raised)
         grammar = LLMatcher.grammar_from_lark(lark)
         # llguidance recurses along references from rule to rule, and a stack that overflows ends the process.
         with ThreadPoolExecutor(1) as thread:
@@ -205,7 +205,7 @@ class GrammarCompiler:
                     threading.stack_size(usual)
             return compiling.result()
 
-    def _indexed_vocabulary(self) -> _Vocabulary:
+    def indexed_vocabulary(self) -> _Vocabulary:
         from llguidance.hf import from_tokenizer
 
         with self._lock:
@@ -223,5 +223,5 @@ class GrammarCompiler:
 
 def mask_of(token_ids: Iterable[int], words: int) -> IntArray:
     flags = np.zeros(32 * words, dtype=np.bool_)
-    flags[[token_id for token_id in token_ids if token_id < len(flags)]] = True
+    flags[list({token_id for token_id in token_ids if token_id < len(flags)})] = True
     return np.packbits(flags, bitorder="little").view(np.int32)
