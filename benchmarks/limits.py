@@ -39,6 +39,8 @@ LENGTH = 8192
 CAP_BYTES = 3 * 2**30
 """Beyond what the idle server has mapped."""
 REFUSAL_SECONDS = 1.0
+DROPPED = 499
+"""In place of a status. Beyond --max-connections, one that has yet to send its request gives way."""
 SLACK = 3
 """Ten times the input may take this many times ten as long."""
 TEXT, CHAT, TOKENIZE, COUNT = "/v1/completions", "/v1/chat/completions", "/tokenize", "/v1/messages/count_tokens"
@@ -243,6 +245,13 @@ def cpu_seconds(server: Served) -> float:
     return sum(sum(one.cpu_times()[:2]) for one in (server.process, *server.process.children()))
 
 
+async def status_of(server: Served, request: bytes) -> int:
+    try:
+        return await send(server.port, request)
+    except (ConnectionError, EOFError):
+        return DROPPED
+
+
 async def trial(server: Served, limit: Limit, size: int) -> Trial:
     """Of several requests, the status is the highest."""
     body = limit.body(max(size, 1))
@@ -250,7 +259,7 @@ async def trial(server: Served, limit: Limit, size: int) -> Trial:
     Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # the peak begins anew
     before, health = peak_bytes(server), [0.0]
     watching, started = asyncio.create_task(watch_health(server.port, health.append)), cpu_seconds(server)
-    status = max(await asyncio.gather(*(send(server.port, request) for request in requests)))
+    status = max(await asyncio.gather(*(status_of(server, request) for request in requests)))
     seconds = cpu_seconds(server) - started
     await asyncio.sleep(0.1)  # a poll that was held up ends
     watching.cancel()
@@ -262,7 +271,7 @@ def problems_of(tenth: Trial, full: Trial, over: Trial, budget: int, *, is_crowd
         "fails within the limit": {tenth.status, full.status} != {200},
         "time out of proportion": full.seconds > 10 * SLACK * tenth.seconds + 0.5,
         "more memory than a request may take": full.mebibytes * MIB > budget / 2,
-        "not refused": over.status not in ((400, 429) if is_crowd else (400, 413)),
+        "not refused": over.status not in ((400, 429, DROPPED) if is_crowd else (400, 413)),
         "refused slowly": over.seconds > REFUSAL_SECONDS + SLACK * full.seconds * is_crowd,  # its first are served
     }
     return [problem for problem, is_so in found.items() if is_so]

@@ -3,7 +3,7 @@
 from core_engine.chat.plan import ReplyParams
 from core_engine.config.sampling import SamplingParams
 
-DECODED_PIXEL = 10
+DECODED_PIXEL = 15
 """While an image is decoded and scaled."""
 PROMPT_TOKEN = 56
 SPELT_TOKEN = 200

@@ -16,8 +16,8 @@ from core_engine.server.answer import Json
 from core_engine.server.apis.responses.request import ItemReference, OutputItem, ResponsesRequest, qualified
 from core_engine.server.apis.responses.store import ResponseStore, Stored
 from core_engine.server.apis.turn import Transcript, TurnAnswer
-from core_engine.server.bodies import count_json
 from core_engine.server.errors import ApiError
+from core_engine.server.parsing import count_json
 from core_engine.server.service import Service
 from core_engine.server.settings import MAX_MESSAGES
 
