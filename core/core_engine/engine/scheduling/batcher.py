@@ -230,6 +230,9 @@ class Batcher:
 
     def _report(self, generation: Generation) -> list[Delivery]:
         generation.note_token()
+        if refusal := generation.lacks_room():
+            self.abort(generation.request)
+            return [(generation.request, refusal)]
         if not generation.jobs:
             self._generations.pop(generation.request, None)
             self.finished += 1
