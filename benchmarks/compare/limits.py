@@ -1,5 +1,7 @@
 """The tokens a second that this machine's bandwidth and arithmetic allow, as limits.c measures them."""
 
+import json
+import math
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -45,12 +47,20 @@ class Matrix(NamedTuple):
         return 2 * self.weights / (peaks.int8 if self.packed else max(peaks.floats, peaks.int8 / 2))
 
 
+def tensors_of(file: Path) -> dict[str, tuple[str, list[int], int]]:
+    """Each one's type, shape and bytes. They are kept, as gguf takes half a minute to get past a large vocabulary."""
+    if not (kept := file.with_suffix(".json")).exists():
+        tensors = gguf.GGUFReader(file).tensors
+        kept.write_text(json.dumps({t.name: (t.tensor_type.name, t.shape.tolist(), t.n_bytes) for t in tensors}))
+    return dict(json.loads(kept.read_text()))
+
+
 class Costs:
     """The least that a model's steps need. Whatever is in doubt is left out, so a share of the limit errs low."""
 
     def __init__(self, folder: Path, file: Path) -> None:
         self.config = config = AutoConfig.from_pretrained(folder)
-        matrices = {tensor.name: self._matrix(tensor) for tensor in gguf.GGUFReader(file).tensors}
+        matrices = {name: self._matrix(name, *facts) for name, facts in tensors_of(file).items()}
         self.head = matrices.get("output.weight", matrices["token_embd.weight"])
         self.layers = [matrix for name, matrix in matrices.items() if name.startswith("blk.")]
         # A prompt's earlier tokens need little of the last layer.
@@ -67,11 +77,10 @@ class Costs:
             if kind == "linear_attention"
         )
 
-    def _matrix(self, tensor: gguf.ReaderTensor) -> Matrix:
-        share = self.config.num_experts_per_tok / int(tensor.shape[-1]) if "_exps." in tensor.name else 1
-        packed = tensor.tensor_type.name not in ("F32", "F16", "BF16")
-        size = tensor.n_bytes if packed else tensor.n_elements * HELD_BYTES
-        return Matrix(share * tensor.n_elements, share * size, packed)
+    def _matrix(self, name: str, kind: str, shape: list[int], size: int) -> Matrix:
+        share = self.config.num_experts_per_tok / shape[-1] if "_exps." in name else 1
+        packed, weights = kind not in ("F32", "F16", "BF16"), math.prod(shape)
+        return Matrix(share * weights, share * (size if packed else weights * HELD_BYTES), packed)
 
     def tokens_a_second(self, workload: Workload, peaks: Peaks) -> float:
         layers, last_layer = (sum(m.arithmetic_seconds(peaks) for m in part) for part in (self.layers, self.last_layer))
