@@ -30,6 +30,7 @@ LONG_TESTS = {
     "test_a_table_and_its_head_match_the_dequantized_weight": "float32.*(_K|FP4|Q8_0|Q4_1|IQ4_XS|e4m3 in)",
     "test_a_row_has_the_same_bits_among_any_rows_and_beside_nan": None,
     "test_tasks_of_several_panels_give_the_bits_of_single_rows": None,
+    "test_a_replay_leaves_all_memory_as_eager_calls_do": "13-64",
     "test_products_that_fetch_the_next_attentions_history_keep_their_bits": "40-None-2",
 }
 """With a pattern for the cases that run by default. The others are marked slow."""
