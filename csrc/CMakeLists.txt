@@ -15,7 +15,7 @@ nanobind_add_module(_native NOMINSIZE
   ops/attention.cpp ops/attention_plan.cpp ops/compact_matrix.cpp ops/dense_matrix.cpp ops/experts.cpp
   ops/fixed_matrix.cpp ops/kv_cache.cpp ops/linear.cpp ops/matrix.cpp ops/operation.cpp ops/packed_layout.cpp
   ops/packed_matrix.cpp ops/packed_writer.cpp ops/recurrent.cpp ops/routing.cpp ops/rowwise.cpp
-  bindings/low_rank.cpp ops/low_rank.cpp
+  bindings/low_rank.cpp ops/low_rank.cpp bindings/sampling.cpp ops/sampling.cpp
   runtime/memory.cpp runtime/team.cpp
   simd/isa.cpp simd/portable.cpp)
 target_include_directories(_native PRIVATE .)

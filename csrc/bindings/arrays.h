@@ -84,5 +84,6 @@ void bind_attention(nb::module_& module);
 void bind_experts(nb::module_& module);
 void bind_low_rank(nb::module_& module);
 void bind_recurrent(nb::module_& module);
+void bind_sampling(nb::module_& module);
 
 }  // namespace engine

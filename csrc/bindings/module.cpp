@@ -48,6 +48,7 @@ NB_MODULE(_native, module) {
     bind_experts(module);
     bind_low_rank(module);
     bind_recurrent(module);
+    bind_sampling(module);
 }
 
 }  // namespace engine

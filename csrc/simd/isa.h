@@ -222,6 +222,24 @@ struct LowRankKernel {
     void (*expand)(const LowRankTile&);                                        // wide += thin @ weights
 };
 
+// A logit weighs 2 ** ((logit - peak) * scale).
+struct Weighing {
+    float peak, scale;
+};
+
+// Each takes a whole block of logits.
+struct SamplingKernel {
+    static constexpr int BLOCK = 256;
+
+    float (*highest)(const float* logits);  // infinity if one is NaN
+    void (*weigh)(const float* logits, Weighing, float* weights);
+    // Both give the total weight of the logits that exceed the bound.
+    float (*weigh_above)(const float* logits, Weighing, float bound);
+    float (*sum_above)(const float* logits, const float* weights, float bound);
+    // The places of the logits in (low, high], in any order. Returns their count.
+    int (*find_between)(const float* logits, float low, float high, int32_t* places);
+};
+
 struct Isa {
     const char* name;
     DenseKernel exact[3], fast[5];  // by the weights' type; `fast` may round its inputs, and for bytes is only paged
@@ -257,6 +275,7 @@ struct Isa {
     void (*recur)(const Recurrence&);
 
     LowRankKernel low_rank[3];  // by the weights' type
+    SamplingKernel sampling;
 };
 
 Isa portable_isa();

@@ -7,6 +7,7 @@
 #include "simd/packed.h"
 #include "simd/recurrent.h"
 #include "simd/rowwise.h"
+#include "simd/sampling.h"
 
 namespace engine {
 namespace {
@@ -38,6 +39,7 @@ Isa make_isa(const char* name) {
     isa.low_rank[F32] = low_rank_kernel<F32>();
     isa.low_rank[F16] = low_rank_kernel<F16>();
     isa.low_rank[BF16] = low_rank_kernel<BF16>();
+    isa.sampling = {highest_logit, weigh, weigh_above, sum_above, find_between};
     return isa;
 }
 

@@ -1,4 +1,4 @@
-"""Both samplers, on the CPU, against transformers' logits processors."""
+"""The samplers, on the CPU, against transformers' logits processors."""
 
 from dataclasses import replace
 
@@ -12,6 +12,7 @@ from core_engine.runner.finite import FiniteCheck
 from core_engine.runner.sampling.device import DeviceSampler
 from core_engine.runner.sampling.host import HostSampler
 from core_engine.runner.transfers import Transfers
+from core_engine_builtin.cpu.kernels import CpuKernels
 from core_engine_builtin.reference.kernels import ReferenceKernels
 
 VOCAB_SIZE = 1003
@@ -23,9 +24,19 @@ def device_sampler(transfers):
     return DeviceSampler(ReferenceKernels(spec=spec), transfers, FiniteCheck(transfers))
 
 
-@pytest.fixture(params=["host", "device"])
+def host_sampler(kind):
+    spec = KernelSpec(device="cpu", dtype="float32", activation_dtype="float32", max_tokens=1)
+    return HostSampler(CpuKernels(spec=spec) if kind == "native" else None)
+
+
+@pytest.fixture(params=["numpy", "native"])
+def host(request):
+    return host_sampler(request.param)
+
+
+@pytest.fixture(params=["numpy", "native", "device"])
 def sampler(request):
-    return HostSampler() if request.param == "host" else device_sampler(Transfers("cpu"))
+    return device_sampler(Transfers("cpu")) if request.param == "device" else host_sampler(request.param)
 
 
 def random_logits(rows, seed=0):
@@ -183,19 +194,37 @@ def test_a_row_with_nothing_allowed_draws_token_zero_and_has_no_candidates(sampl
     assert draw_once(sampler, logits, replace(settings, num_candidates=3), allowed=mask([])).candidates == []
 
 
-def test_on_the_host_neither_the_batch_nor_the_threads_change_a_bit():
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize(
+    "edits",
+    [
+        {"banned": (7,)},
+        {"allowed": mask([3])},
+        {"history": np.array([7], np.int32), "settings": DrawSettings(repetition_penalty=2, presence_penalty=1)},
+        {"settings": DrawSettings(temperature=1, logit_bias={7: -1e300})},
+    ],
+)
+def test_no_edit_hides_a_row_that_is_not_finite(host, bad, edits):
+    logits = random_logits(2)
+    logits[1, slice(None) if bad < 0 else 7] = bad
+    draws = [Draw(row=row, **{"settings": DrawSettings()} | edits) for row in (4, 9)]
+    assert host.draw(logits, draws).not_finite == [9]
+
+
+def test_on_the_host_neither_the_batch_nor_the_threads_change_a_bit(host):
     logits, draws, threads = random_logits(32), mixed_draws(32), torch.get_num_threads()
     try:
         torch.set_num_threads(2)
-        together = HostSampler().draw(logits, draws).read()
+        together = host.draw(logits, draws).read()
         torch.set_num_threads(1)
-        alone = [HostSampler().draw(row.clone()[None], [d]).read()[0] for row, d in zip(logits, draws, strict=True)]
+        alone = [host.draw(row.clone()[None], [d]).read()[0] for row, d in zip(logits, draws, strict=True)]
     finally:
         torch.set_num_threads(threads)
     assert together == alone
 
 
-def test_the_two_samplers_agree_on_a_mixed_batch_and_leave_the_logits_alone():
+def test_the_two_samplers_agree_on_a_mixed_batch_and_leave_the_logits_alone(host):
     logits, draws = random_logits(200).bfloat16().float(), mixed_draws(200)  # rounding makes ties
     untouched = logits.clone()
 
@@ -203,8 +232,8 @@ def test_the_two_samplers_agree_on_a_mixed_batch_and_leave_the_logits_alone():
         scores = [outcome.scores] if outcome.scores else [candidate.scores for candidate in outcome.candidates or ()]
         return outcome.token_id, [(token.token_id, token.rank) for one in scores for token in (one.token, *one.top)]
 
-    host, device = (sampler.draw(logits, draws).read() for sampler in (HostSampler(), device_sampler(Transfers("cpu"))))
-    assert list(map(essence, host)) == list(map(essence, device))
+    ours, theirs = (sampler.draw(logits, draws).read() for sampler in (host, device_sampler(Transfers("cpu"))))
+    assert list(map(essence, ours)) == list(map(essence, theirs))
     assert logits.equal(untouched)
 
 
@@ -216,11 +245,11 @@ def test_the_device_sampler_never_reads_a_value_from_the_device():
     assert drawn.token_ids.shape == (40,)
 
 
-def test_the_samplers_agree_on_processed_logprobs():
+def test_the_samplers_agree_on_processed_logprobs(host):
     draws = [replace(draw, settings=replace(draw.settings, processed_logprobs=True)) for draw in mixed_draws(60)]
     logits = random_logits(len(draws))
-    host, device = (one.draw(logits, draws).read() for one in (HostSampler(), device_sampler(Transfers("cpu"))))
-    pairs = [(ours.scores, theirs.scores) for ours, theirs in zip(host, device, strict=True) if ours.scores]
+    both = (one.draw(logits, draws).read() for one in (host, device_sampler(Transfers("cpu"))))
+    pairs = [(ours.scores, theirs.scores) for ours, theirs in zip(*both, strict=True) if ours.scores]
     assert any(score.logprob == -np.inf for ours, _ in pairs for score in ours.top)
     for ours, theirs in pairs:
         found, expected = ([score.logprob for score in (one[0], *one.top)] for one in (ours, theirs))

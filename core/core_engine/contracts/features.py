@@ -21,6 +21,8 @@ BYTE_SCALES = "byte_scales"
 TWO_LEVEL_SCALES = "two_level_scales"
 PACKED_EMBEDDINGS = "packed_embeddings"
 PACKED_FORMS = (FIVE_AND_SIX_BITS, FLOAT_CODES, FLOAT_OFFSETS, BYTE_SCALES, TWO_LEVEL_SCALES, PACKED_EMBEDDINGS)
+# `sample` is called on the host too, where the core would otherwise draw with NumPy.
+HOST_SAMPLING = "host_sampling"
 
 # attention and kernels: every operation can be recorded by the worker whose `Capture.feature` this is
 CUDA_GRAPH = "cuda_graph"

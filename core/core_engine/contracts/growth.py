@@ -11,6 +11,7 @@ from core_engine.contracts import features
 
 FEATURE_METHODS: Mapping[tuple[str, str], tuple[str, ...]] = {
     ("executor", features.REMOTE_DEVICES): ("call_beside_device",),
+    ("kernels", features.HOST_SAMPLING): ("sample",),
     ("kernels", features.PACKED_EMBEDDINGS): ("prepare_packed_embedding", "embed"),
     ("quantization", features.QUANTIZE_ON_LOAD): ("quantize",),
     ("quantization", features.WRITE_CHECKPOINTS): ("write",),

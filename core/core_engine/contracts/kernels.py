@@ -322,9 +322,9 @@ class Kernels(Configurable, ABC):
         """
         plain.selective_scan(query, key, value, dt, dt_bias, dt_limits, rates, skip, state, rows, out)
 
-    # Sampling, for workers whose device is not the host. `logits` is [rows, vocabulary], in the activation dtype or in
-    # float32, and may hold minus infinity. Tokens are ordered by logit, and those that tie by id. Ids and ranks are
-    # int32. These are never recorded, and must not wait for the device.
+    # Sampling. On the host only `sample` is called, and only with HOST_SAMPLING. `logits` is [rows, vocabulary], in the
+    # activation dtype or in float32, and may hold minus infinity. Tokens are ordered by logit, and those that tie by
+    # id. Ids and ranks are int32. These are never recorded, and must not wait for the device.
 
     def sample(self, *, logits: Tensor, settings: Tensor | None, tokens: Tensor, finite: Tensor) -> None:
         """Fill `tokens` and int32 `finite`, both [rows]. A row whose highest logit is not finite gets 0 in both.

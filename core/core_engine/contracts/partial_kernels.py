@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from core_engine.contracts.features import PACKED_FORMS, PACKED_WEIGHTS
+from core_engine.contracts.features import HOST_SAMPLING, PACKED_FORMS, PACKED_WEIGHTS
 from core_engine.contracts.kernels import Activation, Kernels, KernelSpec
 from core_engine.contracts.packed import PackedWeight
 
@@ -82,10 +82,12 @@ def written_operations(cls: type[PartialKernels]) -> set[str]:
 
 
 def features_left_to_the_rest(cls: type) -> frozenset[str]:
-    """Kernels that never see a matrix serve every form of it that the next plugin does."""
-    if issubclass(cls, PartialKernels) and not any(name.startswith("prepare_") for name in written_operations(cls)):
-        return frozenset({PACKED_WEIGHTS, *PACKED_FORMS})
-    return frozenset()
+    """Kernels that never see a matrix serve every form of it that the next plugin does, and so with sampling."""
+    if not issubclass(cls, PartialKernels):
+        return frozenset()
+    written = written_operations(cls)
+    forms = () if any(name.startswith("prepare_") for name in written) else (PACKED_WEIGHTS, *PACKED_FORMS)
+    return frozenset(forms if "sample" in written else (*forms, HOST_SAMPLING))
 
 
 def backed_by(cls: type[Kernels], rest: type[Kernels]) -> type[Kernels]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.attention import AttentionBackend
+from core_engine.contracts.features import HOST_SAMPLING
 from core_engine.contracts.hooks import Kind
 from core_engine.contracts.kernels import Kernels
 from core_engine.contracts.loader import Loader
@@ -136,9 +137,8 @@ class ModelRunner:
             )
             kernels = self._kernels(spec=setup.kernel_spec(self._device))
             transfers = self._transfers
-            self._sampler: Sampler = (
-                HostSampler() if transfers.on_host else DeviceSampler(kernels, transfers, self._finite)
-            )
+            on_host = HostSampler(kernels if HOST_SAMPLING in self._kernel_features else None)
+            self._sampler: Sampler = on_host if transfers.on_host else DeviceSampler(kernels, transfers, self._finite)
             operations = Operations(
                 weights=weights, kernels=kernels, ranks=Ranks(self._worker), head_bits=setup.quantize_head
             )

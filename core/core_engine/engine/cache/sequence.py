@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from core_engine.engine.adapters import Adapter
@@ -31,6 +32,7 @@ class Sequence:
     latest_snapshot: bytes = b""
     images: tuple[PlacedImage, ...] = ()
     _digests: list[bytes] = field(default_factory=list)
+    _packed: "array[int]" = field(default_factory=lambda: array("i"))
 
     def copy(self) -> "Sequence":
         """The same tokens, out of the cache."""
@@ -42,7 +44,13 @@ class Sequence:
             images=self.images,
             is_long=self.is_long,
             _digests=self._digests.copy(),
+            _packed=self._packed[:],
         )
+
+    def followed_by(self, more: Iterable[int]) -> "array[int]":
+        """A new array of its tokens and more. Tokens are only ever added, so each is converted once."""
+        self._packed.extend(self.token_ids[len(self._packed) :])
+        return self._packed + array("i", more)
 
     def start_over(self, salt: str) -> None:
         """The cache that it was in is gone, so nothing is given back."""

@@ -70,7 +70,7 @@ class DecodingJob(Job):
             row=row,
             settings=settings,
             uniform=request.uniform(sample, position) if settings.temperature else 0.0,
-            history=np.array([*sequence.token_ids, *unconfirmed], np.int32) if settings.penalized else None,
+            history=np.frombuffer(sequence.followed_by(unconfirmed), np.int32) if settings.penalized else None,
             prompt_length=len(request.prompt_token_ids),
             banned=banned,
             allowed=completion.allowed(),

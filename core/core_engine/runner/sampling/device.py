@@ -10,10 +10,8 @@ from core_engine.contracts.kernels import Kernels
 from core_engine.contracts.step import Candidate, Draw, IntArray, Scores, TokenScore
 from core_engine.runner.finite import FiniteCheck
 from core_engine.runner.sampling import Drawn, Outcome
-from core_engine.runner.sampling.edits import LIMIT, Edits, bounded, edits_of
+from core_engine.runner.sampling.edits import LIMIT, Edits, edits_of, settings_of
 from core_engine.runner.transfers import Transfers
-
-_BELOW_ONE = 1 - 2.0**-24
 
 
 class DeviceSampler:
@@ -130,13 +128,5 @@ class DeviceSampler:
             logits.masked_fill_(bits.flatten(1)[:, :vocab_size] == 0, -torch.inf)
 
     def _settings(self, draws: Sequence[Draw], vocab_size: int) -> Tensor | None:
-        """As `Kernels.sample` takes them."""
-        if not any(draw.settings.temperature for draw in draws):
-            return None
-        rows = []
-        for draw in draws:
-            its = draw.settings
-            temperature = bounded(its.temperature) if its.temperature and not its.num_candidates else 0
-            top_k = min(its.top_k or vocab_size, vocab_size)
-            rows.append((temperature, its.min_p, top_k, its.top_p, min(draw.uniform, _BELOW_ONE)))
-        return self._upload(np.array(rows, dtype=np.float32))
+        settings = settings_of(draws, vocab_size)
+        return None if settings is None else self._upload(settings)

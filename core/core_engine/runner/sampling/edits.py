@@ -1,5 +1,6 @@
-"""What a draw's bias, penalties and masks do to a row of logits, worked out on the host for either sampler."""
+"""What a draw's bias, penalties and masks do to a row of logits, and the settings that are left for the kernels."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,12 @@ from core_engine.contracts.step import Draw, IntArray
 
 LIMIT = 1e30
 """Settings and edited logits stay between 1 / LIMIT and LIMIT in size, so that float32 arithmetic makes no NaN."""
+
+_BELOW_ONE = 1 - 2.0**-24
+_MINUS_INFINITY = 0xFF800000
+
+Row = NDArray[np.float32]
+Ids = NDArray[np.intp]
 
 
 class Edits(NamedTuple):
@@ -25,7 +32,60 @@ def bounded(value: float) -> float:
     return min(max(value, 1 / LIMIT), LIMIT)
 
 
+def settings_of(draws: Sequence[Draw], vocab_size: int) -> NDArray[np.float32] | None:
+    """As `Kernels.sample` takes them."""
+    if not any(draw.settings.temperature for draw in draws):
+        return None
+    rows = []
+    for draw in draws:
+        its = draw.settings
+        temperature = bounded(its.temperature) if its.temperature and not its.num_candidates else 0
+        top_k = min(its.top_k or vocab_size, vocab_size)
+        rows.append((temperature, its.min_p, top_k, its.top_p, min(draw.uniform, _BELOW_ONE)))
+    return np.array(rows, dtype=np.float32)
+
+
+def has_edits(draw: Draw) -> bool:
+    return bool(draw.history is not None or draw.settings.logit_bias or draw.banned or draw.allowed is not None)
+
+
+def edit(row: Row, draw: Draw) -> list[tuple[Ids | slice, Row]]:
+    """In place, on the host. Returns the places that changed, in order, with what they held.
+
+    A row that is not finite stays so. Assigning to an id twice is harmless, so a history needs no sorting.
+    """
+    settings, changes = draw.settings, list[tuple[Ids | slice, Row]]()
+
+    def take(ids: Ids) -> Row:
+        changes.append((ids, held := row.take(ids)))
+        return held
+
+    with np.errstate(over="ignore", invalid="ignore"):
+        if settings.logit_bias:
+            ids = np.array(list(settings.logit_bias))
+            row[ids] = take(ids) + np.clip(list(settings.logit_bias.values()), -LIMIT, LIMIT).astype(np.float32)
+        if draw.history is not None and settings.repetition_penalty != 1:
+            values, repetition = take(ids := draw.history.astype(np.intp)), bounded(settings.repetition_penalty)
+            shrunk = np.where(values > 0, values / repetition, values * repetition)
+            row[ids] = np.where(np.isfinite(values), np.minimum(np.maximum(shrunk, -LIMIT), LIMIT), values)
+        if draw.history is not None and (settings.presence_penalty or settings.frequency_penalty):
+            ids, penalty = draw.history[draw.prompt_length :].astype(np.intp), settings.presence_penalty
+            if settings.frequency_penalty:
+                ids, counts = np.unique(ids, return_counts=True)
+                penalty += counts * settings.frequency_penalty
+            row[ids] = take(ids) - np.float32(penalty)
+        if banned := _banned(draw):
+            ids = np.array(banned)
+            row[ids] = take(ids) - np.inf
+        if draw.allowed is not None:
+            changes.append((slice(None), row.copy()))
+            # 0 or minus infinity, by their bits: `np.where` would take a branch for each token.
+            row += np.multiply(~unpack(draw.allowed, len(row)), _MINUS_INFINITY, dtype=np.uint32).view(np.float32)
+    return changes
+
+
 def edits_of(draw: Draw) -> Edits | None:
+    """The same as data, with each id once, for a device to apply to a whole batch."""
     settings = draw.settings
     history = draw.history if settings.penalized else None
     if history is None and not settings.logit_bias and not draw.banned:

@@ -1,37 +1,54 @@
-"""Sampling on the CPU. Each row goes through numpy alone, so neither its batch nor the threads can change a bit."""
+"""Sampling on the CPU. Each row is worked on alone, so neither its batch nor the threads can change a bit."""
 
-from collections.abc import Callable, Sequence
-from math import isfinite, nextafter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from math import isfinite
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 from torch import Tensor
 
-from core_engine.contracts.step import Candidate, Draw, DrawSettings, IntArray, Scores, TokenScore
+from core_engine.contracts.kernels import Kernels
+from core_engine.contracts.step import Candidate, Draw, IntArray, Scores, TokenScore
 from core_engine.runner.sampling import Drawn, Outcome
-from core_engine.runner.sampling.edits import LIMIT, bounded, edits_of, unpack
-
-Row = NDArray[np.float32]
-Ids = NDArray[np.intp]
-
-_BLOCK = 256
-_COLUMNS = 512
-_FEW_TO_SORT = 1024
+from core_engine.runner.sampling.edits import Row, edit, has_edits, settings_of
+from core_engine.runner.sampling.filters import choose, drawn_from, in_order
 
 
 class HostSampler:
+    def __init__(self, kernels: Kernels | None = None) -> None:
+        """Without kernels that sample on the host, NumPy does."""
+        self._kernels = kernels
+
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> Drawn:
-        rows = logits.float().numpy()
+        logits = logits.float().contiguous()
+        rows = logits.numpy()
+        with _edited_in_place(rows, draws):
+            tokens, finite = self._choose(logits, draws)
         outcomes, not_finite = [], []
-        for index, draw in enumerate(draws):
-            row = rows[index]
-            likeliest = int(row.argmax())  # or the first NaN, so the check needs no pass of its own
-            if isfinite(row[likeliest]):
-                outcomes.append(_draw(row, likeliest, draw, _edited))
+        for row, draw, token, is_finite in zip(rows, draws, tokens, finite, strict=True):
+            if is_finite or isfinite(row.max()):  # a mask may have left nothing
+                outcomes.append(_outcome(row, draw, token, _edited))
             else:
                 outcomes.append(Outcome(0))
                 not_finite.append(draw.row)
         return Drawn([outcome.token_id for outcome in outcomes], lambda: outcomes, not_finite)
+
+    def _choose(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[int]]:
+        """Each row's token, and whether its highest logit is finite."""
+        if self._kernels is None:
+            rows = logits.numpy()
+            chosen = [choose(row, draw) for row, draw in zip(rows, draws, strict=True)]
+            return chosen, [isfinite(row[token]) for row, token in zip(rows, chosen, strict=True)]
+        settings = settings_of(draws, logits.shape[1])
+        tokens, finite = np.empty(len(draws), np.int32), np.empty(len(draws), np.int32)
+        self._kernels.sample(
+            logits=logits,
+            settings=None if settings is None else torch.from_numpy(settings),
+            tokens=torch.from_numpy(tokens),
+            finite=torch.from_numpy(finite),
+        )
+        return tokens.tolist(), finite.tolist()
 
     def score(self, logits: Tensor, targets: IntArray, num_logprobs: int) -> Callable[[], list[Scores]]:
         rows = zip(logits.float().numpy(), targets.tolist(), strict=True)
@@ -44,7 +61,7 @@ class _Distribution:
         self._logits = logits
         self.logprobs = logits - logits.max()
         self.logprobs -= np.log(np.exp(self.logprobs).sum())
-        best = _in_order(logits, num_logprobs).tolist()
+        best = in_order(logits, num_logprobs).tolist()
         self._top = [TokenScore(token, float(self.logprobs[token]), rank) for rank, token in enumerate(best, 1)]
 
     def scores(self, token: int) -> Scores:
@@ -57,124 +74,36 @@ def draw_processed(logits: Row, draws: Sequence[Draw], process: Callable[[Row], 
     """Draws that differ only in their random number, with `process` between the edits and the choice."""
     start = _Distribution(logits, 0).logprobs if draws[0].settings.num_candidates else logits
     processed = process(_edited(start, draws[0]))
-    return [_draw(logits, 0, draw, lambda row, draw: processed) for draw in draws]
+    return [_outcome(logits, draw, choose(processed, draw), lambda row, draw: processed) for draw in draws]
 
 
-def _draw(logits: Row, likeliest: int, draw: Draw, edited: Callable[[Row, Draw], Row]) -> Outcome:
+def _outcome(logits: Row, draw: Draw, token: int, edited: Callable[[Row, Draw], Row]) -> Outcome:
+    """A token with the logprobs that were asked for, or in its place a beam's candidates."""
     settings = draw.settings
     if settings.num_candidates:
         own = _Distribution(logits, settings.num_logprobs or 0)
         adjusted = edited(own.logprobs, draw)
-        best = [token for token in _in_order(adjusted, settings.num_candidates).tolist() if adjusted[token] > -np.inf]
+        best = [token for token in in_order(adjusted, settings.num_candidates).tolist() if adjusted[token] > -np.inf]
         candidates = [Candidate(float(adjusted[token]), own.scores(token)) for token in best]
         return Outcome(best[0] if best else 0, candidates=candidates)
-    adjusted = edited(logits, draw)
-    token = likeliest if adjusted is logits else int(adjusted.argmax())
-    reports_processed = settings.processed_logprobs and settings.num_logprobs is not None
-    if settings.temperature and isfinite(peak := float(adjusted[token])):
-        tokens, weights = _filtered(adjusted, peak, settings)
-        index = _pick(weights, draw.uniform)
-        token = index if tokens is None else int(tokens[index])
-        if reports_processed:
-            adjusted = np.full_like(logits, -np.inf)
-            with np.errstate(divide="ignore"):
-                adjusted[slice(None) if tokens is None else tokens] = np.log(weights)
     if settings.num_logprobs is None:
         return Outcome(token)
-    return Outcome(token, _Distribution(adjusted if reports_processed else logits, settings.num_logprobs).scores(token))
+    if settings.processed_logprobs:
+        logits = drawn_from(edited(logits, draw), settings, token)
+    return Outcome(token, _Distribution(logits, settings.num_logprobs).scores(token))
 
 
 def _edited(row: Row, draw: Draw) -> Row:
-    if edits := edits_of(draw):
-        row = row.copy()
-        values = row[edits.token_ids] + edits.bias
-        with np.errstate(over="ignore"):
-            values = np.where(values > 0, values / edits.repetition, values * edits.repetition)
-        row[edits.token_ids] = values.clip(-LIMIT, LIMIT) - edits.penalty
-    if draw.allowed is not None:
-        row = np.where(unpack(draw.allowed, len(row)), row, np.float32(-np.inf))
+    if has_edits(draw):
+        edit(row := row.copy(), draw)
     return row
 
 
-def _filtered(logits: Row, peak: float, settings: DrawSettings) -> tuple[Ids | None, Row]:
-    """The tokens that top-k leaves, or None for all, and their weights.
-
-    Each filter keeps a prefix of the same order, so top-k may go first and spare the others most of the row.
-    """
-    tokens = _highest(logits, settings.top_k) if 0 < settings.top_k < len(logits) else None
-    if tokens is not None:
-        logits = logits[tokens]
-    weights = logits - np.float32(peak)
-    with np.errstate(over="ignore", under="ignore"):
-        weights /= np.float32(bounded(settings.temperature))
-        np.exp(weights, out=weights)
-    if settings.min_p:
-        weights *= weights >= settings.min_p
-    if settings.top_p < 1:
-        _keep_nucleus(logits, weights, settings.top_p)
-    return tokens, weights
-
-
-def _keep_nucleus(logits: Row, weights: Row, top_p: float) -> None:
-    """Leave weight only on the fewest best tokens that hold `top_p` of it."""
-    total = float(weights.sum())
-    # Tokens lighter than this weigh less than 1 - top_p all together, so the cut lies among the others.
-    band, needed = weights.compress(weights >= min(1.0, (1 - top_p) * total / len(weights))), top_p * total
-    while len(band) > _FEW_TO_SORT:
-        sample = np.sort(band[:: len(band) // 15])
-        heavier = band > sample[len(sample) // 2]
-        weight = float((band * heavier).sum())
-        if not weight:
-            break
-        if weight >= needed:
-            band = band.compress(heavier)
-        else:
-            band, needed = band.compress(~heavier), needed - weight
-    heavy = np.sort(band)[::-1]
-    last = min(int(heavy.cumsum(dtype=np.float64).searchsorted(needed)), len(heavy) - 1)
-    lightest = heavy[last]
-    ties = (weights == lightest).nonzero()[0]
-    weights *= weights > lightest
-    weights[ties[_highest(logits[ties], int(np.count_nonzero(heavy[: last + 1] == lightest)))]] = lightest
-
-
-def _pick(weights: Row, uniform: float) -> int:
-    """The index at which the running weight passes `uniform` of the whole: first the block, then within it."""
-    block = 0
-    if len(weights) > _BLOCK:
-        block, uniform = _locate(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), uniform)
-    return block * _BLOCK + _locate(weights[block * _BLOCK : (block + 1) * _BLOCK], uniform)[0]
-
-
-def _locate(weights: Row, uniform: float) -> tuple[int, float]:
-    """An index that has weight, and how far into that weight `uniform` falls."""
-    running = weights.cumsum(dtype=np.float64)
-    target = min(uniform * running[-1], nextafter(running[-1], 0))
-    index = int(running.searchsorted(target, side="right"))
-    before = running[index - 1] if index else 0.0
-    return index, float((target - before) / (running[index] - before))
-
-
-def _highest(row: Row, count: int) -> Ids:
-    """The ids of the `count` best, ascending."""
-    if count >= len(row):
-        return np.arange(len(row))
-    # Each column's maximum is a token's logit, so the `count` best are no lower than the `count` best of those.
-    narrowed = 4 * count <= _COLUMNS <= len(row)
-    sample = row[: len(row) - len(row) % _COLUMNS].reshape(-1, _COLUMNS).max(axis=0) if narrowed else row
-    ids: Ids = (row >= np.partition(sample, -count)[-count]).nonzero()[0]
-    if len(ids) <= count:
-        return ids
-    values = row[ids]
-    cutoff = np.partition(values, -count)[-count]
-    kept = values > cutoff
-    kept[(values == cutoff).nonzero()[0][: count - np.count_nonzero(kept)]] = True
-    return ids.compress(kept)
-
-
-def _in_order(row: Row, count: int) -> Ids:
-    """The ids of the `count` best, best first."""
-    if count <= 1:
-        return np.array([row.argmax()][:count], dtype=np.intp)
-    ids = _highest(row, count)
-    return ids[np.argsort(-row[ids], kind="stable")]
+@contextmanager
+def _edited_in_place(rows: Row, draws: Sequence[Draw]) -> Iterator[None]:
+    """Copying a row would take longer than drawing from it."""
+    changes = [(rows[index], edit(rows[index], draw)) for index, draw in enumerate(draws) if has_edits(draw)]
+    yield
+    for row, its_changes in changes:
+        for places, values in reversed(its_changes):
+            row[places] = values

@@ -15,7 +15,8 @@ from core_engine.contracts.errors import ConfigError, RequestError
 from core_engine.contracts.logits import LogitsContext, LogitsProcessor, LogitsProcRequestState
 from core_engine.contracts.step import Draw, StepResult
 from core_engine.runner.sampling import result_of
-from core_engine.runner.sampling.host import Row, draw_processed
+from core_engine.runner.sampling.edits import Row
+from core_engine.runner.sampling.host import draw_processed
 
 _SPARE_SLOT = 0
 """Where a new request is shown to the processors, to learn whether any wants it."""

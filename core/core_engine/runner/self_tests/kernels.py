@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from core_engine.config.setup import ModelSetup
-from core_engine.contracts.features import PACKED_EMBEDDINGS
+from core_engine.contracts.features import HOST_SAMPLING, PACKED_EMBEDDINGS
 from core_engine.contracts.kernels import ClampedSwiGLU, ExpertActivation, Kernels, Routing, fuses_experts
 from core_engine.contracts.model.caches import StateCache
 from core_engine.contracts.model.feed_forward import MLP, Experts, LayerEmbedding
@@ -58,6 +58,8 @@ class KernelScenarios:
                 yield scenario(op.packed_embedding, tokens=self._few, vocabulary=131, width=256, form=form), True
         if self._kernels.spec.device != "cpu":
             yield from self._sampling(spec.vocab_size)
+        elif HOST_SAMPLING in self._features:  # `reference` takes long over a whole vocabulary
+            yield from self._drawing(_fewer(spec.vocab_size, 8192))
 
     def _decoder(self, spec: ModelSpec) -> Planned:
         width = spec.width
@@ -219,11 +221,13 @@ class KernelScenarios:
         yield on_state(scan, "", _LONG, heads=1, groups=1, **sizes), False
 
     def _sampling(self, vocabulary: int) -> Planned:
-        count, rows = min(5, vocabulary), self._within(2)
-        yield scenario(sampling.sample, tokens=rows, vocabulary=vocabulary, greedy=True), False
-        yield scenario(sampling.sample, tokens=self._within(9), vocabulary=vocabulary, few=True), False
+        yield from self._drawing(vocabulary)
         for operation in sampling.best_tokens, sampling.rank_tokens:
-            yield scenario(operation, tokens=rows, vocabulary=vocabulary, count=count), False
+            yield scenario(operation, tokens=self._within(2), vocabulary=vocabulary, count=min(5, vocabulary)), False
+
+    def _drawing(self, vocabulary: int) -> Planned:
+        yield scenario(sampling.sample, tokens=self._within(2), vocabulary=vocabulary, greedy=True), False
+        yield scenario(sampling.sample, tokens=self._within(9), vocabulary=vocabulary, few=True), False
 
     def _matrix(self, outputs: int, inputs: int, *, bias: bool = False) -> Planned:
         return self._product(op.linear, outputs, inputs, form=self._forms.usual, bias=bias)

@@ -39,7 +39,7 @@ def core_engine_kernels() -> list[Descriptor]:
             contract="1.0",
             priority=10,
             devices=("cpu",),
-            features=frozenset({features.PACKED_WEIGHTS, *features.PACKED_FORMS, RECORDING}),
+            features=frozenset({features.PACKED_WEIGHTS, *features.PACKED_FORMS, features.HOST_SAMPLING, RECORDING}),
         )
     ]
 

@@ -176,6 +176,9 @@ class CpuKernels(Kernels):
         tensors = query, key, value, dt, dt_bias, rates, skip, state, rows, out
         submit(_native.selective_scan(self._isa, *map(lend, tensors), *dt_limits))
 
+    def sample(self, *, logits: Tensor, settings: Tensor | None, tokens: Tensor, finite: Tensor) -> None:
+        submit(_native.sample(self._isa, lend(logits), _optional(settings), lend(tokens), lend(finite)))
+
 
 def _optional(tensor: Tensor | None) -> object:
     return None if tensor is None else lend(tensor)
