@@ -1,5 +1,5 @@
 // Nothing is sorted. Each filter keeps the tokens above some logit, so it is enough to list the band of tokens around
-// that logit and to bisect there. An estimate places the band; one that is wrong costs a pass and changes no result.
+// that logit and to bisect there. An estimate places the band; one that is wrong only costs a pass.
 // One thread makes a whole draw, so neither the batch nor the threads can change it.
 #include "ops/sampling.h"
 
@@ -8,6 +8,7 @@
 #include <cmath>
 #include <numbers>
 #include <numeric>
+#include <ranges>
 #include <utility>
 
 namespace engine {
@@ -16,6 +17,7 @@ namespace {
 constexpr Index BLOCK = SamplingKernel::BLOCK;
 constexpr Index STRIDE = 64;    // estimates are made from one token in so many
 constexpr double MARGIN = 2.5;  // in standard deviations of an estimate
+constexpr double FLAT = 32 * STRIDE;  // a total weight, of which the best token has 1
 
 struct Settings {
     float temperature, min_p, top_k, top_p, uniform;
@@ -77,33 +79,31 @@ struct Tokens {
     // Leaves the fewest best tokens that weigh `needed`, and one at least. All logits are in (low, high].
     void keep(double needed, float low, float high) {
         const float cut = reaching(std::max(needed, DBL_MIN), low, high);
-        const double missing = needed - weight_above(cut);
-        // The tied go behind the better ones. They differ in nothing but their ids.
-        Index better = 0, tied = 0;
-        float tied_weight = 1;
-        for (Index i = 0; i < count; i++) {
-            const int32_t id = ids[i];
-            const float logit = logits[i], weight = weights[i];
-            if (logit == cut) [[unlikely]] {
-                ids[better + tied++] = id;
-                tied_weight = weight;
-            } else {
-                const bool is_better = logit > cut;
-                ids[better + tied] = ids[better];
-                ids[is_better ? better : better + tied] = id;
-                logits[better] = logit;
-                weights[better] = weight;
-                better += is_better;
-            }
+        const int32_t last = last_of_the_tied(cut, needed - weight_above(cut));
+        Index kept = 0;
+        for (Index i = 0, end = count; i < end; i++) {
+            const int32_t id = ids[kept] = ids[i];
+            const float logit = logits[kept] = logits[i];
+            weights[kept] = weights[i];
+            kept += (logit > cut) | ((logit == cut) & (id <= last));
         }
-        const Index taken = std::min<double>(tied, std::max(1.0, std::ceil(missing / tied_weight)));
-        std::nth_element(ids + better, ids + better + taken, ids + better + tied);
-        std::fill_n(logits + better, taken, cut);
-        std::fill_n(weights + better, taken, tied_weight);
-        count = better + taken;
+        count = kept;
     }
 
 private:
+    // The id up to which the tokens that have this logit weigh `needed`.
+    int32_t last_of_the_tied(float logit, double needed) const {
+        const auto tied_up_to = [&](int32_t last) {
+            int32_t tied = 0;
+            for (Index i = 0; i < count; i++) tied += (logits[i] == logit) & (ids[i] <= last);
+            return tied;
+        };
+        if (tied_up_to(INT32_MAX) <= 1) return INT32_MAX;
+        const double taken = std::max(1.0, needed / weights[std::find(logits, logits + count, logit) - logits]);
+        const auto candidates = std::views::iota(0, *std::max_element(ids, ids + count));
+        return *std::ranges::partition_point(candidates, [&](int32_t id) { return tied_up_to(id) < taken; });
+    }
+
     void pad() { std::fill(logits + count, logits + round_up(count, BLOCK), -INFINITY); }
 };
 
@@ -115,9 +115,10 @@ public:
                round_up(size, BLOCK) * (sizeof(int32_t) + 2 * sizeof(float));
     }
 
-    Draw(const SamplingKernel& kernel, const float* logits, Index size, byte* scratch)
+    Draw(const SamplingKernel& kernel, const float* logits, const float* next_row, Index size, byte* scratch)
         : kernel_(kernel),
           logits_(logits),
+          fetching_(next_row),
           size_(size),
           blocks_(ceil_div(size, BLOCK)),
           sums_(take<double>(scratch, blocks_)),
@@ -159,19 +160,36 @@ private:
 
     const float* block(Index b) const { return (b + 1) * BLOCK <= size_ ? logits_ + b * BLOCK : last_; }
 
-    // Sums the weight above `high` by block and returns its total. The tokens in (low, high] become the band.
-    double split(float low, float high) {
+    // Sums the weight above `high` by block, and makes the tokens in (low, high] the band. Gives the weights above
+    // `high` and above `bound`, which is no higher.
+    std::pair<double, double> split(float low, float high, float bound) {
+        double above_high = 0, above_bound = 0;
         high_ = high;
         band_.count = 0;
         for (Index b = 0; b < blocks_; b++) {
-            sums_[b] = highest_[b] > high ? kernel_.weigh_above(block(b), weighing_, high) : 0;
+            sums_[b] = 0;
+            if (highest_[b] > bound) {
+                fetch_next_row(b);
+                const auto [first, second] = kernel_.weigh_above(block(b), weighing_, {high, bound});
+                above_high += sums_[b] = first;
+                above_bound += second;
+            }
             if (low >= high || highest_[b] <= low) continue;
             const Index first = band_.count;
             band_.count += kernel_.find_between(block(b), low, high, band_.ids + first);
             for (Index i = first; i < band_.count; i++) band_.logits[i] = logits_[band_.ids[i] += b * BLOCK];
         }
         band_.weigh(weighing_);
-        return std::accumulate(sums_, sums_ + blocks_, 0.0);
+        fetching_ = nullptr;
+        return {above_high, above_bound};
+    }
+
+    double split(float low, float high) { return split(low, high, high).first; }
+
+    // Memory is idle while a block is weighed, and the next draw will begin by waiting for it.
+    void fetch_next_row(Index b) const {
+        for (Index i = b * BLOCK; fetching_ && i < std::min(size_, (b + 1) * BLOCK); i += LINE / sizeof(float))
+            __builtin_prefetch(fetching_ + i, 0, 2);
     }
 
     // Borrows the band, for the logits that pass min-p among evenly spaced ones.
@@ -181,6 +199,11 @@ private:
             band_.logits[band_.count] = logits[i];
             band_.count += logits[i] > floor_;
         }
+        return band_;
+    }
+
+    const Tokens& spaced() {
+        list(logits_, size_, STRIDE).weigh(weighing_);
         return band_;
     }
 
@@ -200,9 +223,13 @@ private:
     }
 
     void keep_nucleus(double top_p) {
-        const double total = split(floor_, floor_), needed = std::max(top_p * total, DBL_MIN);
-        auto [low, high] = around_the_cut(total - needed);
-        double above = split(low, high);
+        // Where no token stands out, the total can be estimated too, and one pass finds it along with the band.
+        double total = STRIDE * spaced().weight_above(floor_);
+        const bool is_flat = total >= FLAT;
+        if (!is_flat) total = split(floor_, floor_);
+        auto [low, high] = around_the_cut(is_flat ? band_ : spaced(), (1 - top_p) * total);
+        auto [above, above_bound] = split(low, high, is_flat ? floor_ : high);
+        const double needed = std::max(top_p * (is_flat ? above_bound : total), DBL_MIN);
         if (above >= needed)
             above = split(low = high, peak_);
         else if (above + band_.weight_above(low) < needed && low > floor_)
@@ -211,9 +238,7 @@ private:
     }
 
     // Estimates under which logit the tokens weigh `tail`. These are light and many, so a few of them tell it well.
-    std::pair<float, float> around_the_cut(double tail) {
-        Tokens& some = list(logits_, size_, STRIDE);
-        some.weigh(weighing_);
+    std::pair<float, float> around_the_cut(const Tokens& some, double tail) const {
         const double all = some.weight_above(floor_);
         const auto estimate = [&](float logit) { return STRIDE * (all - some.weight_above(logit)); };
         const auto error = [&](float logit) {
@@ -238,7 +263,7 @@ private:
     }
 
     const SamplingKernel& kernel_;
-    const float* logits_;
+    const float *logits_, *fetching_;
     const Index size_, blocks_;
     float last_[BLOCK];  // a block that the row does not fill
 
@@ -263,7 +288,8 @@ Operation sample(const Isa& isa, Rows logits, std::optional<Grid<float>> setting
     const auto run = [=, &isa](Context& context) {
         context.team.parallel(logits.rows, Draw::scratch_bytes(logits.width), [&](Index row, byte* scratch) {
             const auto setting = [&](Index column) { return settings ? (*settings)(row, column) : 0; };
-            Draw draw(isa.sampling, logits.at(row), logits.width, scratch);
+            const float* next_row = row + 1 < logits.rows ? logits.at(row + 1) : nullptr;
+            Draw draw(isa.sampling, logits.at(row), next_row, logits.width, scratch);
             finite[row] = draw.is_finite();
             tokens[row] = finite[row] ? draw.choose({setting(0), setting(1), setting(2), setting(3), setting(4)}) : 0;
         });

@@ -230,11 +230,14 @@ struct Weighing {
 // Each takes a whole block of logits.
 struct SamplingKernel {
     static constexpr int BLOCK = 256;
+    struct Two {
+        float first, second;
+    };
 
     float (*highest)(const float* logits);  // infinity if one is NaN
     void (*weigh)(const float* logits, Weighing, float* weights);
-    // Both give the total weight of the logits that exceed the bound.
-    float (*weigh_above)(const float* logits, Weighing, float bound);
+    // Both give the total weight of the logits that exceed a bound.
+    Two (*weigh_above)(const float* logits, Weighing, Two bounds);
     float (*sum_above)(const float* logits, const float* weights, float bound);
     // The places of the logits in (low, high], in any order. Returns their count.
     int (*find_between)(const float* logits, float low, float high, int32_t* places);

@@ -9,14 +9,7 @@ namespace {
 constexpr int BLOCK_VECTORS = SamplingKernel::BLOCK / LANES;
 constexpr int CHAINS = 4;  // of operations that do not wait for each other
 
-template <class Term>
-INLINE float block_sum(Term term) {
-    Floats sums[CHAINS]{};
-    ROLLED_FOR (int v = 0; v < BLOCK_VECTORS; v += CHAINS)
-        UNROLLED_FOR (int c = 0; c < CHAINS; c++) sums[c] += term((v + c) * LANES);
-    return reduce_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
-}
-
+INLINE Floats where(Ints mask, Floats value) { return Floats(Ints(value) & mask); }
 INLINE Floats weights_of(Floats logits, Weighing weighing) { return exp2((logits - weighing.peak) * weighing.scale); }
 
 float highest_logit(const float* logits) {
@@ -39,15 +32,25 @@ void weigh(const float* logits, Weighing weighing, float* weights) {
         store(weights + i, weights_of(load<Floats>(logits + i), weighing));
 }
 
-float weigh_above(const float* logits, Weighing weighing, float bound) {
-    return block_sum([&](int i) {
-        const Floats x = load<Floats>(logits + i);
-        return Floats(Ints(weights_of(x, weighing)) & (x > bound));
-    });
+SamplingKernel::Two weigh_above(const float* logits, Weighing weighing, SamplingKernel::Two bounds) {
+    Floats first{}, second{};
+    ROLLED_FOR (int i = 0; i < SamplingKernel::BLOCK; i += LANES) {
+        const Floats x = load<Floats>(logits + i), weights = weights_of(x, weighing);
+        first += where(x > bounds.first, weights);
+        second += where(x > bounds.second, weights);
+    }
+    return {reduce_sum(first), reduce_sum(second)};
 }
 
 float sum_above(const float* logits, const float* weights, float bound) {
-    return block_sum([&](int i) { return Floats(load<Ints>(weights + i) & (load<Floats>(logits + i) > bound)); });
+    Floats sums[CHAINS]{};
+    ROLLED_FOR (int v = 0; v < BLOCK_VECTORS; v += CHAINS) {
+        UNROLLED_FOR (int c = 0; c < CHAINS; c++) {
+            const int i = (v + c) * LANES;
+            sums[c] += where(load<Floats>(logits + i) > bound, load<Floats>(weights + i));
+        }
+    }
+    return reduce_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
 // Each lane collects a bit from each vector of a run, so there is a branch for a hit and none for a vector.
