@@ -22,11 +22,11 @@ def key(*facts: object, distributions: Iterable[str] = (), sources: Iterable[Pat
     """Changes with a fact's `repr`, a distribution's version, or the content of a file or of the code in a folder."""
     versions = [(name, _version(name)) for name in sorted(distributions)]
     digest = hashlib.sha256(repr((sys.version_info[:2], facts, versions)).encode())
-    for source in sources:
-        for file in _code_under(source) if source.is_dir() else [source]:
-            digest.update(os.fsencode(file.relative_to(source)))
-            with suppress(OSError):
-                digest.update(hashlib.sha256(file.read_bytes()).digest())
+    for source in map(str, sources):  # over hundreds of files, pathlib takes longer than the hashing
+        for path in _code_under(source) if os.path.isdir(source) else [source]:
+            digest.update(os.fsencode(path.removeprefix(source)))
+            with suppress(OSError), open(path, "rb", buffering=0) as file:
+                digest.update(hashlib.sha256(file.read()).digest())
     return digest.hexdigest()
 
 
@@ -78,7 +78,7 @@ def _version(distribution: str) -> str | None:
     return next((found.version for found in metadata.distributions(name=distribution)), None)
 
 
-def _code_under(folder: Path) -> Iterator[Path]:
+def _code_under(folder: str) -> Iterator[str]:
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if name != "__pycache__")
-        yield from (Path(parent, name) for name in sorted(names) if name.endswith(_CODE_SUFFIXES))
+        yield from (os.path.join(parent, name) for name in sorted(names) if name.endswith(_CODE_SUFFIXES))

@@ -22,9 +22,10 @@ from core_engine.registry.slips import feature_slips, unknown_hook
 
 def installed_origins() -> list[Origin]:
     """The built-in entry points, then the others by distribution."""
-    origins = []
-    for entry in metadata.entry_points(group=hooks.ENTRY_POINT_GROUP):
-        about: Any = entry.dist.metadata if entry.dist else None
+    origins, entries = [], metadata.entry_points(group=hooks.ENTRY_POINT_GROUP)
+    described: dict[Any, Any] = {dist: dist.metadata for dist in {entry.dist for entry in entries} if dist}
+    for entry in entries:
+        about = described.get(entry.dist)
         name, version = (about and about.get(key) for key in ("Name", "Version"))
         distribution = canonicalize_name(name or entry.name)
         origins.append(Origin(name=entry.name, target=entry.value, distribution=distribution, version=version or ""))

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
-from functools import cached_property, wraps
+from functools import cache, cached_property, partial, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
@@ -63,6 +63,10 @@ def _on_device(method: Callable[Concatenate["ModelRunner", P], T]) -> Callable[C
             return method(runner, *args, **kwargs)
 
     return call
+
+
+def _first_rows(hidden: Tensor, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    return hidden[:count], logits[:count]
 
 
 class _InFlight(NamedTuple):
@@ -170,6 +174,8 @@ class ModelRunner:
                 self._forward = Forward(self._model, self._caches, inputs, self._worker, setup)
                 logits = 0 if model.pooler else model.vocab_size
                 self._logits = self._model.hidden.new_empty(min(LOGIT_ROWS, setup.max_tokens), logits)
+                # After a step the processor's caches are cold, and torch then takes 50 microseconds over a slice.
+                self._first_rows = cache(partial(_first_rows, self._model.hidden, self._logits))
         costs: dict[Kind, str | None] = {"loader": checkpoint.cost, "kernels": weights.lowering.cost()}
         return {kind: cost for kind, cost in costs.items() if cost}
 
@@ -262,7 +268,7 @@ class ModelRunner:
         self._worker.close()
 
     def _drop_the_model(self) -> None:
-        for name in ("_forward", "_model", "_logits", "_sampler", "_pooling", "_caches"):
+        for name in ("_forward", "_model", "_logits", "_first_rows", "_sampler", "_pooling", "_caches"):
             vars(self).pop(name, None)
         self._images = None
 
@@ -277,11 +283,11 @@ class ModelRunner:
 
     def _logits_of(self, step: Step, rows: list[int]) -> Tensor:
         first, count = rows[0], len(rows)
-        if rows == list(range(first, first + count)):
-            hidden = self._model.hidden[first : first + count]
-        else:
+        hidden, logits = self._first_rows(count)
+        if rows != list(range(first, first + count)):
             hidden = self._model.hidden.index_select(0, self._transfers.upload(np.array(rows)))
-        logits = self._logits[:count]
+        elif first:
+            hidden = self._model.hidden[first : first + count]
         slots = self._transfers.upload(adapter_slots(step)[rows]) if self._model.adapters else None
         self._model.logits(hidden, logits, slots)
         return logits

@@ -1,7 +1,7 @@
 """Sampling on the CPU. Each row is worked on alone, so neither its batch nor the threads can change a bit."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import cache
 from math import isfinite
 
 import numpy as np
@@ -19,19 +19,26 @@ class HostSampler:
     def __init__(self, kernels: Kernels | None = None) -> None:
         """Without kernels that sample on the host, NumPy does."""
         self._kernels = kernels
+        self._results = cache(_result_buffers)
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> Drawn:
         logits = logits.float().contiguous()
-        rows = logits.numpy()
-        with _edited_in_place(rows, draws):
-            tokens, finite = self._choose(logits, draws)
+        # Rows are edited in place and then put back, since copying one would take longer than drawing from it.
+        edited = [(logits.numpy()[index], draw) for index, draw in enumerate(draws) if has_edits(draw)]
+        changes = [(row, *change) for row, draw in edited for change in edit(row, draw)]
+        tokens, finite = self._choose(logits, draws)
+        for row, places, values in reversed(changes):
+            row[places] = values
+
         outcomes, not_finite = [], []
-        for row, draw, token, is_finite in zip(rows, draws, tokens, finite, strict=True):
-            if is_finite or isfinite(row.max()):  # a mask may have left nothing
-                outcomes.append(_outcome(row, draw, token, _edited))
-            else:
+        for index, (draw, token) in enumerate(zip(draws, tokens, strict=True)):
+            if not (finite[index] or isfinite(logits.numpy()[index].max())):  # a mask may have left nothing
                 outcomes.append(Outcome(0))
                 not_finite.append(draw.row)
+            elif draw.settings.num_logprobs is None and not draw.settings.num_candidates:
+                outcomes.append(Outcome(token))
+            else:
+                outcomes.append(_outcome(logits.numpy()[index], draw, token, _edited))
         return Drawn([outcome.token_id for outcome in outcomes], lambda: outcomes, not_finite)
 
     def _choose(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[int]]:
@@ -40,15 +47,12 @@ class HostSampler:
             rows = logits.numpy()
             chosen = [choose(row, draw) for row, draw in zip(rows, draws, strict=True)]
             return chosen, [isfinite(row[token]) for row, token in zip(rows, chosen, strict=True)]
-        settings = settings_of(draws, logits.shape[1])
-        tokens, finite = np.empty(len(draws), np.int32), np.empty(len(draws), np.int32)
-        self._kernels.sample(
-            logits=logits,
-            settings=None if settings is None else torch.from_numpy(settings),
-            tokens=torch.from_numpy(tokens),
-            finite=torch.from_numpy(finite),
-        )
-        return tokens.tolist(), finite.tolist()
+        table = settings_of(draws, logits.shape[1])
+        settings = None if table is None else torch.from_numpy(table)
+        both, tokens, finite = self._results(len(draws))
+        self._kernels.sample(logits=logits, settings=settings, tokens=tokens, finite=finite)
+        chosen, verdicts = both.tolist()
+        return chosen, verdicts
 
     def score(self, logits: Tensor, targets: IntArray, num_logprobs: int) -> Callable[[], list[Scores]]:
         rows = zip(logits.float().numpy(), targets.tolist(), strict=True)
@@ -99,11 +103,6 @@ def _edited(row: Row, draw: Draw) -> Row:
     return row
 
 
-@contextmanager
-def _edited_in_place(rows: Row, draws: Sequence[Draw]) -> Iterator[None]:
-    """Copying a row would take longer than drawing from it."""
-    changes = [(rows[index], edit(rows[index], draw)) for index, draw in enumerate(draws) if has_edits(draw)]
-    yield
-    for row, its_changes in changes:
-        for places, values in reversed(its_changes):
-            row[places] = values
+def _result_buffers(count: int) -> tuple[IntArray, Tensor, Tensor]:
+    both = np.empty((2, count), np.int32)
+    return both, torch.from_numpy(both[0]), torch.from_numpy(both[1])
