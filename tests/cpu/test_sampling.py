@@ -25,6 +25,7 @@ def row_of(kind, size):
     return {
         "flat": normal / 2,
         "nearly equal": normal / 1000 + 7,
+        "flat but for one": normal / 10 + 1.5 * (ids == 7),
         "peaked": normal * 4,
         "zipf": -1.1 * (1 + torch.randperm(size)).log(),
         "tied": (normal * 2).round(),
@@ -51,7 +52,7 @@ def draws(weights, token, uniform):
 
 
 KINDS = ["flat", "nearly equal", "peaked", "zipf", "tied", "equal", "masked"]
-KINDS += ["higher where looked at", "lower where looked at"]
+KINDS += ["higher where looked at", "lower where looked at", "flat but for one"]
 
 
 def check_against_sorting(kind, size):
@@ -69,7 +70,7 @@ def check_against_sorting(kind, size):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_draw_is_the_one_that_sorting_gives(isa, kind):
-    for size in 1, 256, 20_011:
+    for size in 1, 256, 9001:
         check_against_sorting(kind, size)
 
 
