@@ -33,7 +33,7 @@ def write_flat(folder: str) -> str:
     sizes = {"hidden_size": 640, "intermediate_size": 2048, "num_hidden_layers": 18, "vocab_size": 262144}
     config = AutoConfig.for_model("gemma3_text", num_attention_heads=4, num_key_value_heads=1, head_dim=256, **sizes)
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)  # type: ignore[no-untyped-call]
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(folder)
     return folder
 

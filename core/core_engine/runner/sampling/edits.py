@@ -69,11 +69,12 @@ def edit(row: Row, draw: Draw) -> list[tuple[Ids | slice, Row]]:
             shrunk = np.where(values > 0, values / repetition, values * repetition)
             row[ids] = np.where(np.isfinite(values), np.minimum(np.maximum(shrunk, -LIMIT), LIMIT), values)
         if draw.history is not None and (settings.presence_penalty or settings.frequency_penalty):
-            ids, penalty = draw.history[draw.prompt_length :].astype(np.intp), settings.presence_penalty
+            ids = draw.history[draw.prompt_length :].astype(np.intp)
+            counts: Ids | int = 0
             if settings.frequency_penalty:
                 ids, counts = np.unique(ids, return_counts=True)
-                penalty += counts * settings.frequency_penalty
-            row[ids] = take(ids) - np.float32(penalty)
+            penalty = np.asarray(counts * settings.frequency_penalty + settings.presence_penalty, np.float32)
+            row[ids] = take(ids) - penalty
         if banned := _banned(draw):
             ids = np.array(banned)
             row[ids] = take(ids) - np.inf
