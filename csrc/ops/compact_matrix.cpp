@@ -8,9 +8,6 @@ namespace {
 
 constexpr int QUADS = CHUNK / 4, PAIR_WEIGHTS = 2 * PANEL;
 
-// Which of a pair's bytes belongs to its weight `index`: the tile zips bytes within each 16.
-constexpr int zip_place(int index) { return index % PANEL / 8 * 16 + index / PANEL * 8 + index % 8; }
-
 // A chunk's bytes, in the order of a compact chunk's.
 struct Planes {
     uint8_t lows[QUADS][2][LINE], highs[QUADS][2][LINE];
@@ -20,7 +17,7 @@ struct Planes {
         copy_chunk(weight, panel, chunk, plain);
         for (int pair = 0; pair < 2 * QUADS; pair++) {
             uint16_t zipped[PAIR_WEIGHTS];
-            for (int i = 0; i < PAIR_WEIGHTS; i += 8) std::memcpy(&zipped[zip_place(i)], &plain[pair][i], 16);
+            for (int i = 0; i < PAIR_WEIGHTS; i += 8) std::memcpy(&zipped[CompactChunk::place(i)], &plain[pair][i], 16);
             for (int i = 0; i < LINE; i++) {
                 lows[pair / 2][pair % 2][i] = zipped[i] & 0xff;
                 highs[pair / 2][pair % 2][i] = zipped[i] >> 8;
@@ -31,7 +28,8 @@ struct Planes {
     // Stores code(high byte), of four bits, for a quad's two pairs.
     template <class Code>
     void encode(int quad, uint8_t* to, Code code) const {
-        for (int i = 0; i < LINE; i++) to[i] = code(highs[quad][0][i]) | code(highs[quad][1][i]) << 4;
+        for (int i = 0; i < LINE; i++)
+            to[i] = code(highs[quad][0][i]) | code(highs[quad][1][i]) << CompactChunk::code_shift(1);
     }
 };
 
@@ -108,14 +106,7 @@ void CompactMatrix::multiply(const Pass& pass) const {
 }
 
 void CompactMatrix::read_row(Index output, float* out) const {
-    for (Index i = 0; i < inputs; i++) {
-        const CompactChunk& chunk = at(output / PANEL, i / CHUNK);
-        const int quad = i % CHUNK / 4, pair = i / 2 % 2, place = zip_place(panel_index(BF16, i % 2, output % PANEL));
-        const auto nibble = [&](const uint8_t* codes) -> uint32_t { return codes[place] >> 4 * pair & 15; };
-        const uint32_t code = nibble(chunk.quads[quad].codes);
-        const uint32_t high = chunk.spill ? nibble(chunk.spill->codes[quad]) << 4 | code : chunk.table[code];
-        out[i] = std::bit_cast<float>(high << 24 | chunk.quads[quad].lows[pair][place] << 16);
-    }
+    for (Index i = 0; i < inputs; i++) out[i] = at(output / PANEL, i / CHUNK).weight(i % CHUNK, output % PANEL);
 }
 
 }  // namespace engine

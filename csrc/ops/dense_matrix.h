@@ -2,6 +2,8 @@
 #pragma once
 
 #include "ops/matrix.h"
+#include "simd/compact_format.h"
+#include "simd/fixed_format.h"
 
 namespace engine {
 

@@ -1,5 +1,3 @@
-#include <bit>
-
 #include "ops/dense_matrix.h"
 
 namespace engine {
@@ -35,16 +33,7 @@ void FixedMatrix::multiply(const Pass& pass) const {
 }
 
 void FixedMatrix::read_row(Index output, float* out) const {
-    const int column = output % PANEL;
-    for (Index i = 0; i < inputs; i++) {
-        const FixedWeights& chunk = *at(output / PANEL, i / CHUNK);
-        const FixedWeights::Quad& quad = chunk.quads[i % CHUNK / 4];
-        const int place = FixedWeights::place(i % 4);
-        const int code = quad.codes[4 * (column / 16 * 8 + column % 8) + place] >> column / 8 % 2 * 4;
-        const float size = (quad.magnitudes[4 * column + place] << (code & 7)) *
-                           std::bit_cast<float>(uint32_t(chunk.exponents[column]) << 23);
-        out[i] = code & 8 ? -size : size;
-    }
+    for (Index i = 0; i < inputs; i++) out[i] = at(output / PANEL, i / CHUNK)->weight(i % CHUNK, output % PANEL);
 }
 
 }  // namespace engine

@@ -9,6 +9,7 @@ PackedMatrix::PackedMatrix(Team& team, const Isa& isa, Arena& arena, bool exact,
       layout_(source, exact),
       kernel_(isa.packed(layout_.format)),
       memory_(arena.take(team, panels() * layout_.panel_bytes)) {
+    require(kernel_.tile, "no kernel multiplies this coding");
     chunks = layout_.places.size();
     chunk_bytes = layout_.exact ? CHUNK * sizeof(float) : kernel_.chunk_bytes;
     tile_rows = layout_.exact ? isa.exact[F32].rows : PACKED_TILE_ROWS;

@@ -15,8 +15,8 @@ namespace engine {
 namespace {
 
 constexpr Index BLOCK = SamplingKernel::BLOCK;
-constexpr Index STRIDE = 64;    // estimates are made from one token in so many
-constexpr double MARGIN = 2.5;  // in standard deviations of an estimate
+constexpr Index STRIDE = 64;          // estimates are made from one token in so many
+constexpr double MARGIN = 2.5;        // in standard deviations of an estimate
 constexpr double FLAT = 32 * STRIDE;  // a total weight, of which the best token has 1
 
 struct Settings {

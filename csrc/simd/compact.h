@@ -4,6 +4,7 @@
 // two.
 #pragma once
 
+#include "simd/compact_format.h"
 #include "simd/dense.h"
 
 namespace engine {
@@ -41,7 +42,7 @@ __attribute__((noinline)) void compact_tile(const PanelTile& tile) {
                         table = repeat_16_bytes(chunk[i / 2].table);
                     }
                     const auto nibbles = [&](const uint8_t* from) {
-                        return load<Ints>(from + at) >> 4 * pair & LOW_NIBBLES;
+                        return load<Ints>(from + at) >> CompactChunk::code_shift(pair) & LOW_NIBBLES;
                     };
                     Ints highs = look_up(table, nibbles(quad.codes));
                     if (spill) [[unlikely]]

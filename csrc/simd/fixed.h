@@ -1,10 +1,13 @@
 // bfloat16 weights times inputs in 16-bit integers, of which some processors multiply more in a cycle than of floats.
 #pragma once
 
+#include "simd/fixed_format.h"
+
 namespace engine {
 namespace {
 
 constexpr int QUADS = CHUNK / 4;
+static_assert(LANES == 8, "a vector's columns must share their nibbles");
 
 // A column's unit is the power of two that puts its largest weight's eight bits at the top of FixedWeights::BITS.
 inline void fix_weights(const uint16_t* plain, FixedWeights& out) {
@@ -31,8 +34,9 @@ inline void fix_weights(const uint16_t* plain, FixedWeights& out) {
                 codes |= (Words(shift) | bits >> 31 << 3) << place;
             }
             store(out.quads[quad].magnitudes + v * VECTOR_BYTES, magnitudes);
-            uint8_t* shared = out.quads[quad].codes + v / 2 * VECTOR_BYTES;
-            store(shared, v % 2 ? load<Words>(shared) | codes << 4 : codes);
+            uint8_t* shared = out.quads[quad].codes + FixedWeights::code_offset(v * LANES);
+            const int shift = FixedWeights::code_shift(v * LANES);
+            store(shared, shift ? load<Words>(shared) | codes << shift : codes);
         }
     }
 }
@@ -64,7 +68,9 @@ struct RestoredWeights {
 
 INLINE void restore(const FixedWeights::Quad& quad, int v, Ints& first, Ints& second) {
     static constexpr int8_t FACTORS[16] = {1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0};
-    const Ints codes = load<Ints>(quad.codes + v / 2 * VECTOR_BYTES) >> v % 2 * 4 & LOW_NIBBLES;
+    const Ints codes =
+        load<Ints>(quad.codes + FixedWeights::code_offset(v * LANES)) >> FixedWeights::code_shift(v * LANES) &
+        LOW_NIBBLES;
     const Ints factors = look_up(repeat_16_bytes(reinterpret_cast<const uint8_t*>(FACTORS)), codes);
     const Ints magnitudes = load<Ints>(quad.magnitudes + v * VECTOR_BYTES), even = factors & 0x00ff00ff;
     first = Ints(multiply_byte_pairs(magnitudes, even));

@@ -42,23 +42,6 @@ struct Patch {
     Index rows, width, stride;
 };
 
-// A chunk of bfloat16 in 12 bits a weight. A weight's high byte is its sign and most of its exponent, and neighbouring
-// weights seldom have more than 16 different ones, so each has a 4-bit code for a table of them.
-struct CompactChunk {
-    // Two pairs of inputs. The second pair's codes are the high nibbles.
-    struct Quad {
-        uint8_t codes[LINE], lows[2][LINE];
-    };
-    // Where they do have more, the codes are the high bytes' lower halves and these are the upper.
-    struct Spill {
-        uint8_t codes[CHUNK / 4][LINE];
-    };
-
-    uint8_t table[16];
-    const Spill* spill;  // or null
-    Quad quads[CHUNK / 4];
-};
-
 // sums[rows][PANEL] = resumed + x @ weights, adding one input after another.
 struct DenseTile {
     const byte* x = nullptr;  // [depth][rows][STRIP], of the kernel's input type
@@ -155,25 +138,8 @@ struct PackedKernel {
     void (*tile)(const PackedTile&);
 };
 
-// A chunk of bfloat16 as integers of BITS and a sign, in 12 bits each: a magnitude, and a code of its sign and shift.
-struct FixedWeights {
-    static constexpr int MAX_SHIFT = 6, BITS = 8 + MAX_SHIFT;
-
-    // Four inputs, as a word for each column. Every eight columns' codes take the low or, in turn, the high nibbles.
-    struct Quad {
-        uint8_t codes[2 * PANEL], magnitudes[4 * PANEL];
-    };
-    // An input's byte in its word: one pair has the even bytes and the other the odd.
-    static constexpr int place(int input) { return input % 2 * 2 + input / 2 % 2; }
-
-    uint8_t exponents[PANEL];  // of each column's unit, biased as a float's
-    Quad quads[CHUNK / 4];
-};
-
-struct FixedInputs {
-    int16_t values[CHUNK];
-    float unit;
-};
+struct FixedWeights;
+struct FixedInputs;
 
 struct FixedTile {
     const FixedInputs* x;  // [chunks][rows]
