@@ -12,7 +12,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from benchmarks.compare import models
-from benchmarks.compare.limits import Costs, Machine
+from benchmarks.compare.limits import Costs, Machine, Peaks
 from benchmarks.compare.timers import LlamaBench, Worker
 from benchmarks.compare.workloads import WORKLOADS
 
@@ -51,22 +51,26 @@ def measure(args: argparse.Namespace, model: str, weights: str, machine: Machine
     file = models.gguf_of(model, ("BF16" if native else "F16") if dense else weights, CACHE)
     costs, timers = Costs(folder, file), start(args, model, folder, file, dense)
     samples: dict[str, dict[str, list[float]]] = {name: {} for name in args.workloads}
+    peaks: list[Peaks] = []
     for turn in range(args.rounds):
-        peaks = machine and machine.peaks()
-        print(f"{model}, {weights}, round {turn + 1}: {peaks}", file=sys.stderr)
         for name in args.workloads:
             if name == "long" and turn >= args.long_rounds:
                 continue
             workload = WORKLOADS[name]
-            rates = {LIMIT: peaks and costs.tokens_a_second(workload, peaks)}
+            if machine:
+                peaks.append(machine.peaks())
             for engine in list(timers)[:: -1 if turn % 2 else 1]:  # no engine always goes first
-                rates[engine] = timers[engine].rate(workload, random.Random(f"{name} {turn}"))
-            for engine, rate in rates.items():
-                if rate:
+                if rate := timers[engine].rate(workload, random.Random(f"{name} {turn}")):
                     samples[name].setdefault(engine, []).append(rate)
     for timer in timers.values():
         timer.close()
-    return {name: {engine: statistics.median(all_) for engine, all_ in row.items()} for name, row in samples.items()}
+    rates = {name: {engine: statistics.median(all_) for engine, all_ in row.items()} for name, row in samples.items()}
+    if peaks:  # the best of each, so that a busy moment of the host cannot flatter a share
+        best = Peaks(*map(max, zip(*peaks, strict=True)))
+        print(f"{model}, {weights}: {best}", file=sys.stderr)
+        for name in rates:
+            rates[name][LIMIT] = costs.tokens_a_second(WORKLOADS[name], best)
+    return rates
 
 
 def cell(rates: Rates) -> str:
