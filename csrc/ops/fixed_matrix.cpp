@@ -28,7 +28,7 @@ void FixedMatrix::multiply(const Pass& pass) const {
     each_tile(pass, false, [&](const DenseTile& tile, int index) {
         isa.fixed.tile({reinterpret_cast<const FixedInputs*>(tile.x), tile.rows, slab.chunks,
                         at(slab.panel, slab.first_chunk), tile.sums, tile.resumed != nullptr, prefetch.ahead(index),
-                        2 * prefetch.step_of(index), pass.later});
+                        2 * prefetch.step_of(index), pass.end, pass.later});
     });
 }
 

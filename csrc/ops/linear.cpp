@@ -13,7 +13,8 @@ constexpr Index TASK_SCRATCH = SLAB_SCRATCH + 2 * SUMS * sizeof(float);
 
 // A product, cut into tasks.
 struct Job : Product {
-    Job(const Product& product, int threads, Index products) : Product(product), threads(threads) {
+    Job(const Product& product, int threads, Index products)
+        : Product(product), threads(threads), alone(products == 1) {
         const Matrix& weight = *layer->weight;
         unit = std::max(weight.tile_rows, layer->gate ? layer->gate->tile_rows : 0);
         units = ceil_div(out.rows, unit);
@@ -31,6 +32,12 @@ struct Job : Product {
     }
 
     Index block_start(int block) const { return std::min(out.rows, block * units / blocks * unit); }
+
+    // The threads start on equal runs of a lone product's tasks.
+    Index run_end(int task) const {
+        const int panels = layer->weight->panels(), sharing = alone && tasks == panels ? threads : 1;
+        return ceil_div(panels * (task % panels * sharing / panels + 1), sharing);
+    }
 
     void prepare(const Matrix& matrix, byte* memory, Index first, Index count) const {
         const PreparedRows rows{&matrix, memory, out.rows};
@@ -74,6 +81,7 @@ struct Job : Product {
                                     .stride = out.stride};
                 matrix.multiply({{panel, chunk, chunks},
                                  next,
+                                 matrix.address(run_end(task), 0),
                                  prepared + first_row * matrix.row_bytes(),
                                  first_row,
                                  rows,
@@ -87,6 +95,7 @@ struct Job : Product {
     }
 
     int threads;
+    bool alone;
     Index unit, units, blocks;  // a block is a whole number of units, which are tiles
     Index task_panels, tasks;
     int block_tasks;                        // 64-bit division is slow enough to show beside a small task

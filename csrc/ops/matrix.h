@@ -22,6 +22,7 @@ struct FusedInput;
 struct Pass {
     Slab slab;
     const byte* next;  // the slab to prefetch meanwhile
+    const byte* end;   // of the run of panels that this thread probably has
     const byte* x;
     Index first_row;
     int rows;

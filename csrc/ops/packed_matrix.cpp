@@ -66,7 +66,7 @@ void PackedMatrix::multiply(const Pass& pass) const {
     }
     each_tile(pass, false, [&](const DenseTile& tile, int index) {
         kernel_.tile({tile.x, tile.rows, weights, tile.sums, tile.resumed != nullptr, prefetch.ahead(index),
-                      2 * prefetch.step_of(index)});
+                      2 * prefetch.step_of(index), pass.end});
     });
 }
 

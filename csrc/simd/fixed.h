@@ -2,6 +2,7 @@
 #pragma once
 
 #include "simd/fixed_format.h"
+#include "simd/stream.h"
 
 namespace engine {
 namespace {
@@ -102,13 +103,11 @@ struct FixedSums {
 // A chunk's first rows restore its weights in registers, and keep them if there are more rows.
 template <int ROWS, bool KEEPS>
 INLINE void first_rows(const FixedWeights& weights, RestoredWeights& kept, const Floats* units, const FixedInputs* x,
-                       float* out, const byte* ahead, int advance) {
+                       float* out, const byte* end) {
     FixedSums<ROWS> sums{x, {}};
-    ROLLED_FOR (int quad = 0; quad < QUADS; quad++) {
-        // Rows that need no second turn are bound by memory, and on Zen 3 fetching `ahead` as well only slows them.
-        if constexpr (KEEPS) prefetch(ahead + quad * advance);
-        for (int line = 0; line < int(sizeof weights.quads[0]); line += LINE)
-            prefetch_near(reinterpret_cast<const byte*>(&weights.quads[quad]) + line);
+    const StreamAhead<sizeof weights> ahead(reinterpret_cast<const byte*>(&weights), end);
+    UNROLLED_FOR (int quad = 0; quad < QUADS; quad++) {
+        ahead.fetch(quad, QUADS);
         UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) {
             Ints pairs[2];
             restore(weights.quads[quad], v, pairs[0], pairs[1]);
@@ -138,7 +137,7 @@ inline void fixed_tile(const FixedTile& shared_tile) {
     constexpr int ROWS = 2;
     const FixedTile tile = shared_tile;  // copies, which the stores below cannot be taken to change
     Pieces later = *tile.later;
-    const int share = ceil_div(tile.step, ceil_div(tile.rows, ROWS)), advance = ceil_div(share, QUADS);
+    const int share = ceil_div(tile.step, std::max((tile.rows - 1) / ROWS, 1)), advance = ceil_div(share, QUADS);
     RestoredWeights kept;
     Floats units[PANEL_VECTORS];
     for (int i = 0; !tile.resume && i < tile.rows * PANEL; i += LANES) store(tile.sums + i, pinned(Ints{}));
@@ -150,12 +149,12 @@ inline void fixed_tile(const FixedTile& shared_tile) {
             units[v] = Floats(widen_bytes(reinterpret_cast<const byte*>(weights.exponents) + v * LANES) << 23);
         if (tile.rows <= ROWS) {
             if (tile.rows == 1)
-                first_rows<1, false>(weights, kept, units, x, tile.sums, ahead, advance);
+                first_rows<1, false>(weights, kept, units, x, tile.sums, tile.end);
             else
-                first_rows<ROWS, false>(weights, kept, units, x, tile.sums, ahead, advance);
+                first_rows<ROWS, false>(weights, kept, units, x, tile.sums, tile.end);
             continue;
         }
-        first_rows<ROWS, true>(weights, kept, units, x, tile.sums, ahead, advance);
+        first_rows<ROWS, true>(weights, kept, units, x, tile.sums, tile.end);
         int r = ROWS;
         ROLLED_FOR (; r + ROWS <= tile.rows; r += ROWS) {
             if (later.count > 0 && r % (3 * ROWS) == ROWS) {
@@ -163,9 +162,10 @@ inline void fixed_tile(const FixedTile& shared_tile) {
                 UNROLLED_FOR (int at = 0; at < Pieces::BYTES; at += LINE) prefetch(piece + at);
                 later.count--;
             }
-            more_rows<ROWS>(kept, units, x + r, tile.sums + r * PANEL, ahead += share, advance);
+            more_rows<ROWS>(kept, units, x + r, tile.sums + r * PANEL, ahead, advance);
+            ahead += share;
         }
-        if (r < tile.rows) more_rows<1>(kept, units, x + r, tile.sums + r * PANEL, ahead + share, advance);
+        if (r < tile.rows) more_rows<1>(kept, units, x + r, tile.sums + r * PANEL, ahead, advance);
     }
     *tile.later = later;
 }

@@ -130,6 +130,7 @@ struct PackedTile {
     bool resume;
     const byte* ahead;  // prefetch `step` bytes from here on with each chunk, unless there are few rows
     int step;
+    const byte* end;  // of the weights that this thread will probably read
 };
 
 struct PackedKernel {
@@ -149,7 +150,8 @@ struct FixedTile {
     bool resume;
     const byte* ahead;  // prefetch `step` bytes from here on with each chunk, if there are over two rows
     int step;
-    Pieces* later;  // the tile prefetches as many as it has time for, and takes them off
+    const byte* end;  // of the weights that this thread will probably read
+    Pieces* later;    // the tile prefetches as many as it has time for, and takes them off
 };
 
 struct FixedKernel {

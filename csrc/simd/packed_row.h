@@ -3,13 +3,16 @@
 #pragma once
 
 #include "simd/packed.h"
+#include "simd/stream.h"
 
 namespace engine {
 namespace {
 
 template <class S>
 struct RowChunk {
-    static constexpr int STEPS = S::PASSES * S::PART_WORDS, LINES = S::BITS * PANEL * CHUNK / 8 / LINE;
+    static constexpr int STEPS = S::PASSES * S::PART_WORDS;
+    static constexpr int BYTES =
+        S::BITS * PANEL * CHUNK / 8 + (S::OFFSET || S::PARTS > 1 ? 2 : 1) * LINE;  // with usual headers
 
     Ints weights[S::PARTS][STEPS][PANEL_VECTORS], zeros[PANEL_VECTORS];
     Factors factors[S::PARTS];
@@ -43,20 +46,16 @@ struct RowChunk {
     }
 
     template <int ROWS, bool KEEPS>
-    INLINE void first_rows(const PackedSlab& slab, int c, auto& reader, const S::Inputs* x,
+    INLINE void first_rows(const PackedTile& tile, int c, auto& reader, const S::Inputs* x,
                            Floats (*out)[PANEL_VECTORS]) {
+        const PackedSlab& slab = tile.weights;
         const ChunkPlace& place = slab.places[c];
         const byte* codes = slab.panel + place.codes;
         const Ints table = S::table(*slab.format);
-        // Only near prefetches: on Zen 3, fetching further ahead as well costs a tenth of the bandwidth.
-        for (const byte* header = c ? slab.panel + slab.places[c - 1].codes + LINES * LINE : codes - LINE;
-             header < codes; header += LINE)
-            prefetch_near(header);
+        const StreamAhead<BYTES> ahead(codes, tile.end);
         UNROLLED_FOR (int part = 0; part < S::PARTS; part++) {
             const auto unpack = [&](int step, int v) __attribute__((always_inline)) {
-                const int done = part * STEPS + step, all = S::PARTS * STEPS;
-                UNROLLED_FOR (int line = done * LINES / all; line < (done + 1) * LINES / all; line++)
-                    if (v == 0) prefetch_near(codes + line * LINE);
+                if (v == 0) ahead.fetch(part * STEPS + step, S::PARTS * STEPS);
                 const Ints levels = S::levels(codes, word_at(part, step), v * LANES, table, step % S::PASSES);
                 if constexpr (KEEPS) weights[part][step][v] = levels;
                 return levels;
@@ -90,7 +89,7 @@ void row_tile(const PackedTile& shared_tile) {
         UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) totals[0][v] = load<Floats>(tile.sums + v * LANES);
         for (int c = 0; c < tile.weights.chunks; c++) {
             RowChunk<S> chunk;
-            chunk.template first_rows<1, false>(tile.weights, c, reader, x + c, totals);
+            chunk.template first_rows<1, false>(tile, c, reader, x + c, totals);
         }
         UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) store(tile.sums + v * LANES, totals[0][v]);
         return;
@@ -99,7 +98,7 @@ void row_tile(const PackedTile& shared_tile) {
     for (int c = 0; c < tile.weights.chunks; c++, x += tile.rows) {
         for (int at = 0; tile.rows > MAX_TILE_ROWS && at < tile.step; at += LINE)
             prefetch(tile.ahead + c * tile.step + at);
-        chunk.template first_rows<2, true>(tile.weights, c, reader, x, out);
+        chunk.template first_rows<2, true>(tile, c, reader, x, out);
         int r = 2;
         ROLLED_FOR (; r + 2 <= tile.rows; r += 2) chunk.template more_rows<2>(x + r, out + r);
         if (r < tile.rows) chunk.template more_rows<1>(x + r, out + r);
