@@ -187,5 +187,5 @@ def test_the_only_key_reads_the_metrics(llm):
 def test_the_metrics_key_opens_the_metrics_and_nothing_else(llm):
     with server_thread(llm, api_keys=("first", "second"), metrics_key="watcher") as client:
         assert "vllm:prompt_tokens_total" in client.get("/metrics", headers=bearer("watcher")).text
-        error_of(client.get("/metrics", headers=bearer("first")), 401)
+        assert "--metrics-key" in error_of(client.get("/metrics", headers=bearer("first")), 401)["message"]
         error_of(client.post(TEXT, json=INPUT[TEXT], headers=bearer("watcher")), 401)

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import random
+import re
 import tracemalloc
 from contextlib import ExitStack, closing
 
@@ -55,6 +56,14 @@ def test_2048_long_prompts_with_prompt_logprobs_are_refused_after_a_few_are_read
     assert error["code"] == "request_too_large" and "one may take 1,024.0 MiB" in error["message"]
     assert len(read) < 16
     assert metrics(client)["vllm:prompt_tokens_total"] == before and reserved(client) == 0
+
+
+def test_a_refusal_says_how_many_prompts_fit(llm):
+    with server_thread(llm, request_memory_bytes=MIB) as client:
+        error = error_of(client.post(TEXT, json={"prompt": ["a"] * 60, "max_tokens": 1}), 400)
+        [count] = map(int, re.findall(r"Of its prompts, (\d+) fit", error["message"]))
+        assert len(post(client, TEXT, prompt=["a"] * count, max_tokens=1)["choices"]) == count
+        error_of(client.post(TEXT, json={"prompt": ["a"] * (count + 2), "max_tokens": 1}), 400)
 
 
 def test_every_route_is_weighed(llm):

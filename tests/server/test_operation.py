@@ -194,6 +194,15 @@ def test_each_request_logs_one_line_without_its_text(llm):
     assert "secret" not in "".join(lines)
 
 
+def test_a_stream_that_fails_is_not_logged_like_one_that_finished(llm, monkeypatch):
+    monkeypatch.setattr("core_engine.server.weights._OUTPUT_TOKEN", 1500)
+    with server_log() as lines, server_thread(llm, request_memory_bytes=2**20) as client:
+        stream(client, CHAT, **INPUT[CHAT], max_tokens=3, ignore_eos=True)
+        stream(client, CHAT, **INPUT[CHAT], ignore_eos=True)
+    finished, failed = (line for line in lines if f"POST {CHAT} 200" in line)
+    assert finished.endswith("completion_tokens=3") and failed.endswith("(ended by the error 400 request_too_large)")
+
+
 @pytest.mark.parametrize("pace", [("--concurrency", 3), ("--rate", 200)])
 def test_the_load_test_reports_what_the_server_did(client, capsys, pace):
     before = metrics(client)["vllm:prompt_tokens_total"]

@@ -30,9 +30,9 @@ class Access:
             raise ApiError(403, message, code="host_not_allowed")
         wants_metrics = path.startswith("/metrics")
         if wants_metrics and self._metrics_key:
-            return _key_number(headers, [self._metrics_key.encode()])
+            return _key_number(headers, [self._metrics_key.encode()], "the key of --metrics-key")
         if self._keys:
-            number = _key_number(headers, self._keys)
+            number = _key_number(headers, self._keys, "the API key")
             if wants_metrics and len(set(self._keys)) > 1:
                 # On a quiet server, the totals give the size and time of each of another key's requests.
                 message = "metrics cover the requests of every key; give their reader its own with --metrics-key"
@@ -53,14 +53,14 @@ class Access:
         return address.is_loopback or address.is_unspecified
 
 
-def _key_number(headers: Headers, keys: list[bytes]) -> int:
+def _key_number(headers: Headers, keys: list[bytes], name: str) -> int:
     """Anthropic's clients may send both headers, one of them with a placeholder."""
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     for given in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
         matches = [secrets.compare_digest(given.encode("latin-1"), key) for key in keys]
         if any(matches):
             return matches.index(True)
-    message = "the API key is missing or wrong; send the header 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+    message = f"{name} is missing or wrong; send the header 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
     raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
 

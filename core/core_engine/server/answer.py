@@ -140,10 +140,13 @@ class Answer(QueuedAnswer, ABC):
         self.service.engine.require_generator()
         prompts, params = self.prepare()
         self.memory.add(weights.of_settings(params), "send fewer bad_words")
-        token_ids, at_most = [], STRETCH_TOKENS if self._request.token_limit is None else None
+        token_ids: list[list[int]] = []
+        at_most = STRETCH_TOKENS if self._request.token_limit is None else None
         for ids in prompts:
             weight = weights.of_generation(len(ids), params, self.service.engine.max_model_len, at_most)
-            self.memory.add(weight, "set a lower max_tokens, or ask for fewer prompts, samples or logprobs")
+            remedy = "set a lower max_tokens, or ask for fewer prompts, samples or logprobs"
+            # Weighing stops at the first prompt too many, so the error's numbers cannot tell how many to drop.
+            self.memory.add(weight, f"{remedy}. Of its prompts, {len(token_ids)} fit" if token_ids else remedy)
             token_ids.append(ids)
         return token_ids, params
 
@@ -208,6 +211,7 @@ class Answer(QueuedAnswer, ABC):
                 number = await anext(results, None)
         except Exception as error:
             failure = as_api_error(error)
+            exchange.note_late_failure(failure)
         exchange.last_events = None
         yield b"".join([*written, *self.last_events(failure)])
 

@@ -53,9 +53,9 @@ class Gate:
             with exchange.cleanup:
                 await self._admit_and_answer(scope, receive, send)
         except ClientDisconnect:
-            exchange.note += " (the connection ended)"
+            exchange.ending += " (the connection ended)"
         except asyncio.CancelledError:  # the task ends here anyway, and uvicorn would log a traceback
-            exchange.note += " (cut off by the shutdown)"
+            exchange.ending += " (cut off by the shutdown)"
             await self._fail(scope, receive, send, shutting_down())
         except Exception as error:
             await self._fail(scope, receive, send, as_api_error(error))
@@ -64,7 +64,7 @@ class Gate:
             exchange.body, exchange.last_events = bytearray(), None  # an idle connection keeps its last scope
             if self._log_requests and not (scope["path"] in POLLED_PATHS and exchange.status == 200):
                 summary = f"{exchange.status or '-'} {time.monotonic() - exchange.arrival_time:.3f}s{exchange.note}"
-                logger.info("%s %s %s", scope["method"], quote(scope["path"][:200]), summary)
+                logger.info("%s %s %s", scope["method"], quote(scope["path"][:200]), summary + exchange.ending)
 
     async def _admit_and_answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, path = scope["exchange"], scope["path"]

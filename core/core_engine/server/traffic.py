@@ -43,6 +43,12 @@ class Exchange:
     last_events: Callable[[ApiError], Iterator[bytes]] | None = None
     """How a stream that has begun reports a failure."""
     note: str = ""
+    ending: str = ""
+    """For the log, where the status does not tell how it ended."""
+
+    def note_late_failure(self, error: ApiError) -> None:
+        """Without the message, which may quote the request."""
+        self.ending = f" (ended by the error {error.status}{f' {error.code}' if error.code else ''})"
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
         """Off the event loop."""
