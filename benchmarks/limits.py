@@ -39,8 +39,9 @@ LENGTH = 8192
 CAP_BYTES = 3 * 2**30
 """Beyond what the idle server has mapped."""
 REFUSAL_SECONDS = 1.0
-DROPPED = 499
-"""In place of a status. Beyond --max-connections, one that has yet to send its request gives way."""
+PATIENCE_SECONDS = 300
+UNANSWERED = 999
+"""In place of a status, if the connection was dropped or the answer did not end in time."""
 SLACK = 3
 """Ten times the input may take this many times ten as long."""
 TEXT, CHAT, TOKENIZE, COUNT = "/v1/completions", "/v1/chat/completions", "/tokenize", "/v1/messages/count_tokens"
@@ -247,22 +248,30 @@ def cpu_seconds(server: Served) -> float:
 
 async def status_of(server: Served, request: bytes) -> int:
     try:
-        return await send(server.port, request)
-    except (ConnectionError, EOFError):
-        return DROPPED
+        return await asyncio.wait_for(send(server.port, request), PATIENCE_SECONDS)
+    except (ConnectionError, EOFError, TimeoutError):
+        return UNANSWERED
+
+
+async def highest_status(server: Served, requests: list[bytes]) -> int:
+    sending = []
+    for request in requests:
+        sending.append(asyncio.create_task(status_of(server, request)))
+        await asyncio.sleep(0)  # or all would connect before any wrote, and silent connections rightly give way
+    return max(await asyncio.gather(*sending))
 
 
 async def trial(server: Served, limit: Limit, size: int) -> Trial:
-    """Of several requests, the status is the highest."""
     body = limit.body(max(size, 1))
     requests = [written(limit.path, one) for one in (body if isinstance(body, list) else [body])]
     Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # the peak begins anew
     before, health = peak_bytes(server), [0.0]
     watching, started = asyncio.create_task(watch_health(server.port, health.append)), cpu_seconds(server)
-    status = max(await asyncio.gather(*(status_of(server, request) for request in requests)))
+    status = await highest_status(server, requests)
     seconds = cpu_seconds(server) - started
     await asyncio.sleep(0.1)  # a poll that was held up ends
-    watching.cancel()
+    if not watching.cancel():  # a poll was dropped
+        health.append(math.inf)
     return Trial(status, seconds, max(peak_bytes(server) - before, 0) / MIB, max(health))
 
 
@@ -271,7 +280,8 @@ def problems_of(tenth: Trial, full: Trial, over: Trial, budget: int, *, is_crowd
         "fails within the limit": {tenth.status, full.status} != {200},
         "time out of proportion": full.seconds > 10 * SLACK * tenth.seconds + 0.5,
         "more memory than a request may take": full.mebibytes * MIB > budget / 2,
-        "not refused": over.status not in ((400, 429, DROPPED) if is_crowd else (400, 413)),
+        "not refused": over.status not in ((400, 429) if is_crowd else (400, 413)),
+        "/health failed": math.inf in (tenth.health, full.health, over.health),
         "refused slowly": over.seconds > REFUSAL_SECONDS + SLACK * full.seconds * is_crowd,  # its first are served
     }
     return [problem for problem, is_so in found.items() if is_so]

@@ -4,6 +4,8 @@ import json
 
 import pytest
 from core_engine.chat.events import CallArguments, CallStart
+from core_engine.chat.formats.description import first_named
+from core_engine.chat.formats.writing import written_calls
 
 from tests.chat.conversations import user
 from tests.chat.replies import follower_of, function
@@ -71,6 +73,16 @@ def test_a_call_with_an_unclosed_brace_is_never_valid_and_the_next_one_arrives(a
     assert (content, good) == ("", ("time", {})) and "tool_call" not in broken
     with pytest.raises(json.JSONDecodeError):
         json.loads(broken)
+
+
+@both_vocabularies
+@pytest.mark.parametrize("name", ["pythonic", "gemma4", "qwen3_xml"])
+@pytest.mark.parametrize("keys", [(" ", "a", " a"), (" a", "  ", "a"), ("a", " ", "  ")])
+def test_a_parameters_name_keeps_the_blanks_that_it_begins_with(name, keys, as_tokens):
+    arguments = {key: {" ": number} for number, key in enumerate(keys)}
+    tools = [function("f", {"properties": {key: {"type": "object"} for key in keys}})]
+    text = written_calls(first_named("calls", name), [{"function": {"name": "f", "arguments": arguments}}])
+    assert follower_of(name, "", as_tokens).says(text, held=False, tools=tools) == ("", "", [("f", arguments)])
 
 
 def test_text_that_spells_a_marker_is_text_where_the_marker_is_a_token():

@@ -153,6 +153,33 @@ def test_a_suspect_whose_worker_is_killed_again_is_not_blamed_and_uses_up_no_res
     assert fleet.last(request).outputs == alone(request).outputs
 
 
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("crashes", [1, 2])
+def test_a_client_that_hangs_up_before_it_is_blamed_uses_up_no_restarts(replicas, crashes):
+    fleet = served(replicas=replicas, max_restarts=1)
+    for _ in range(6):
+        before = len(fleet.deaths)
+        fleet.submit(poison := make_request([1, POISON]))
+        while len(fleet.deaths) < before + crashes:
+            fleet.next_timer()
+            fleet.turn()
+        fleet.dispatcher.cancel(poison)
+        fleet.drain()
+        assert {stats.state for stats in fleet.stats()} == {"ready"}
+
+
+def test_a_replica_that_crashes_on_what_another_answers_is_given_up():
+    fleet = served(replicas=2, max_restarts=2)
+    for _ in range(4):
+        fleet.submit(*(requests := [plain(2, seed=seed) for seed in range(8)]))
+        fleet.kills_in_a_step = int(fleet.stats()[0].state == "ready")
+        fleet.replicas[0].turn(0)
+        fleet.replicas[0].turn(0)
+        fleet.drain()
+        assert all(fleet.last(one).outputs == alone(one).outputs for one in requests)
+    assert [stats.state for stats in fleet.stats()] == ["failed", "ready"]
+
+
 def test_workers_that_crash_on_everything_are_given_up():
     fleet, requests = Fleet(FULL, [1000], **ROOMY), [make_request([POISON]) for _ in range(100)]
     fleet.submit(*requests)

@@ -1,7 +1,9 @@
 """Clients that say nothing, say it slowly, or do not listen."""
 
+import asyncio
 import resource
 import socket
+import threading
 import time
 from contextlib import ExitStack, suppress
 
@@ -10,6 +12,7 @@ from core_engine.server import connections
 
 from tests.server.serving import (
     MESSAGES,
+    PATIENCE,
     TEXT,
     client_for,
     connect,
@@ -109,6 +112,24 @@ def test_at_the_cap_silent_connections_give_way_and_running_requests_do_not(llm)
             post(newcomer, TEXT, prompt="a", max_tokens=1)
             wait_until(lambda: metrics(newcomer)["vllm:num_requests_running"] == 1)
         assert len(client.server.server_state.connections) <= 9
+
+
+def test_at_the_cap_a_request_that_has_come_but_is_not_yet_read_is_answered(llm, monkeypatch):
+    monkeypatch.setattr(connections, "GRACE_SECONDS", 0)  # as if the event loop had paused after each accept
+    may_accept, accept_from = threading.Event(), connections.Connections.accept_from
+
+    async def late(self, listener):
+        listener.listen()
+        await asyncio.to_thread(may_accept.wait, PATIENCE)
+        await accept_from(self, listener)
+
+    monkeypatch.setattr(connections.Connections, "accept_from", late)
+    with server_thread(llm, max_connections=4) as client, ExitStack() as stack:
+        crowd = [stack.enter_context(connect(client)) for _ in range(20)]
+        for connection in crowd:
+            connection.sendall(HEALTH)
+        may_accept.set()
+        assert [connection.recv(12) for connection in crowd] == [b"HTTP/1.1 200"] * 20
 
 
 def test_when_all_places_are_at_work_newcomers_get_429_and_probes_are_answered(llm):

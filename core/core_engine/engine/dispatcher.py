@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import attrgetter
@@ -22,6 +22,7 @@ Sink = Callable[[list[Delivery]], None]
 class _Ticket:
     sink: Sink
     is_aborted: bool = False
+    was_in_crash: bool = False
 
 
 class Dispatcher:
@@ -29,6 +30,8 @@ class Dispatcher:
         self.replicas: list[Replica] = []
         self.failure: EngineError | None = None
         self.is_asleep = False
+        self.aborted_after_crash = 0
+        """How many requests of steps that crashed have been aborted."""
         # Reentrant, because the garbage collector may close an engine on a thread that holds it.
         self.lock = threading.Condition(threading.RLock())
         self._is_paused = False
@@ -81,6 +84,7 @@ class Dispatcher:
                 by_sink[ticket.sink].append((request, outcome))
                 if is_last(outcome):
                     del self._tickets[request]
+                    self.aborted_after_crash += ticket.was_in_crash and ticket.is_aborted
                     self._router.finished(request)
                     if self._by_id.get(request.id) is request:
                         del self._by_id[request.id]
@@ -88,6 +92,11 @@ class Dispatcher:
                 self.lock.notify_all()
         for sink, share in by_sink.items():
             sink(share)
+
+    def note_crash(self, requests: Iterable[Request]) -> None:
+        with self.lock:
+            for request in filter(self._tickets.__contains__, requests):
+                self._tickets[request].was_in_crash = True
 
     def route_among(self, replicas: Collection[int]) -> None:
         with self.lock:

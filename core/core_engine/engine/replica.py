@@ -42,6 +42,8 @@ class Death:
     error: EngineError
     executor: Executor
     """Still to be closed."""
+    requests: set[Request]
+    """Those of the steps that were running."""
     has_suspect: bool
     """A request ran alone."""
     has_culprit: bool
@@ -214,7 +216,8 @@ class Replica:
         self._deliver(list(errors.items()))
         if executor := self._executor:
             self._executor = self._own_executor = None
-            self._on_death(self, Death(error, executor, has_suspect=bool(suspect), has_culprit=bool(culprit)))
+            running = {chunk.job.request for plan in plans for chunk in plan.chunks}
+            self._on_death(self, Death(error, executor, running, has_suspect=bool(suspect), has_culprit=bool(culprit)))
 
     def _hand_over(self, take: Callable[[Arrivals], None]) -> None:
         if self._executor is None:

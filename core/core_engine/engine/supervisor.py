@@ -37,6 +37,7 @@ class _Watch:
     deaths: int = 0
     failed_starts: int = 0
     finished_before: int = 0
+    aborted_before: int = 0
     starting: Executor | None = None
     why_failed: str = ""
 
@@ -72,14 +73,7 @@ class Supervisor:
         index = self._replicas.index(replica)
         watch = self._watches[index]
         with self._lock:
-            if replica.finished > watch.finished_before or self._now() - watch.since >= STEADY_SECONDS:
-                watch.deaths = 0
-            if death.has_culprit or not death.has_suspect:  # a suspect's crashes count as one, when it is blamed
-                watch.deaths += 1
-            # A client must not be able to make it give up. But if nothing has ever worked, no request is to blame.
-            if death.has_culprit and any(one.finished for one in self._replicas):
-                for one in self._watches:
-                    one.deaths = 0
+            self._count(watch, replica, death)
             delay = self._decide(index, death.error)
             self._later(0, partial(self._bury, index, death.executor, delay))
         self._report(index, "has died", death.error, delay)
@@ -97,6 +91,21 @@ class Supervisor:
         while others := [one for one in self._threads if one.is_alive() and one is not threading.current_thread()]:
             with suppress(KeyboardInterrupt):
                 others[0].join()
+
+    def _count(self, watch: _Watch, replica: Replica, death: Death) -> None:
+        """A client must not be able to make it give up. But if nothing has ever worked, no request is to blame."""
+        has_worked = any(one.finished for one in self._replicas)
+        was_steady = replica.finished > watch.finished_before or self._now() - watch.since >= STEADY_SECONDS
+        has_suspect_left = self._dispatcher.aborted_after_crash > watch.aborted_before  # before it could be blamed
+        if was_steady or (has_worked and has_suspect_left):
+            watch.deaths = 0
+        watch.aborted_before = self._dispatcher.aborted_after_crash
+        self._dispatcher.note_crash(death.requests)
+        if death.has_culprit or not death.has_suspect:  # a suspect's crashes count as one, when it is blamed
+            watch.deaths += 1
+        if death.has_culprit and has_worked:
+            for one in self._watches:
+                one.deaths = 0
 
     def _decide(self, index: int, error: EngineError) -> float | None:
         """The seconds until the next attempt, or None for never."""

@@ -11,6 +11,7 @@ import ssl
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from operator import attrgetter
 from typing import Any
 
@@ -56,6 +57,13 @@ class Connection(H11Protocol):
     def is_owed_nothing(self) -> bool:
         """Whether the next move is the client's: a handshake, headers or a body."""
         return self.conn.their_state in (h11.IDLE, h11.SEND_BODY) and not self._unsent_bytes()
+
+    def has_unread_bytes(self) -> bool:
+        """After a pause of the event loop, a connection may seem quiet though its request has come."""
+        try:
+            return bool(self.client_socket.recv(1, socket.MSG_PEEK))
+        except OSError:
+            return False
 
     def is_overdue(self, now: float) -> bool:
         if not (unsent := self._unsent_bytes()) or unsent != self._unsent:
@@ -118,7 +126,8 @@ class Connections:
             return
         before = time.monotonic() - GRACE_SECONDS
         quiet = [one for one in self._open if one.last_heard < before and one.is_owed_nothing]
-        for connection in sorted(quiet, key=attrgetter("last_heard"))[: 1 + self._most // 64]:
+        silent = (one for one in sorted(quiet, key=attrgetter("last_heard")) if not one.has_unread_bytes())
+        for connection in islice(silent, 1 + self._most // 64):
             connection.drop()
         await asyncio.sleep(0.001 if quiet else GRACE_SECONDS / 4)
 

@@ -22,7 +22,7 @@ CONSTANTS = {"true": True, "True": True, "false": False, "False": False, "null":
 _OBJECT, _ARRAY, _COMMA, _COLON = (compiled(rf"\s*{mark}") for mark in (r"\{", r"\[", ",", ":"))
 _OBJECT_END, _ARRAY_END = compiled(r"\s*\}"), compiled(r"\s*\]")
 _SCALAR = compiled(rf"\s*(-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?|{'|'.join(CONSTANTS)})(?=[^\w.+-])")
-_BARE_KEY = compiled(rf"\s*+([^:,{{}}{ANY_MARKER}]+)(?=:)")
+_BARE_KEY = compiled(rf"(?|\s*+([^:,{{}}{ANY_MARKER}]+)|(\s++))(?=:)")
 _QUOTE = compiled(r"""\s*(['"])""")
 _HEX = "[0-9a-fA-F]"
 _ESCAPE = (
@@ -51,9 +51,17 @@ class Signature:
         usual = rf"[^\n<>{ANY_MARKER}]+?" if calls.values == "raw" else r"[^\n=:,(){}]+?"
         listed = self.function.keys if calls.argument else ()
         odd = [re.escape(key) for key in sorted(listed, key=len, reverse=True) if not re.fullmatch(usual, key)]
-        fields = {"key": f"(?P<key>{any_of([*odd, usual])})", "is_string": "(?P<is_string>true|false)"}
-        lead = markers.regex(calls.argument.partition("{value}")[0], **fields)
-        return (compiled_apart if odd else compiled)(rf"\s*+(?:{markers.regex(calls.separator)})?\s*+{lead}")
+
+        def lead(keys: list[str]) -> str:
+            fields = {"key": f"(?P<key>{any_of(keys)})", "is_string": "(?P<is_string>true|false)"}
+            return markers.regex(calls.argument.partition("{value}")[0], **fields)
+
+        separator = markers.regex(calls.separator)
+        pattern = rf"\s*+(?:{separator})?\s*+{lead([*odd, usual])}"
+        if indented := [re.escape(key) for key in listed if key[:1].isspace()]:  # these keep their blanks
+            space = re.escape(calls.separator[len(calls.separator.rstrip()) :])
+            pattern = rf"(?:\s*+{separator}(?:{space})?+)?{lead(indented)}|{pattern}"
+        return (compiled_apart if odd or indented else compiled)(pattern)
 
 
 def signatures_of(syntax: Syntax, functions: Mapping[str, Function]) -> dict[str, Signature]:
