@@ -39,6 +39,12 @@ _SHAPE_BY_TYPE = {
 }
 
 
+def always_guessing(tokens, method="ngram", **settings):
+    """Engine options under which the guesses do not depend on a clock."""
+    config = {"method": method, "num_speculative_tokens": tokens, "enable_adaptive_verification": False}
+    return {"speculative_config": config | settings}
+
+
 def tiny_tokenizer():
     """Byte-level BPE of VOCAB_SIZE tokens that puts BOS before a text."""
     tokenizer = Tokenizer(models.BPE())

@@ -8,7 +8,7 @@ from core_engine.chat.events import End
 
 from tests.chat.conversations import user
 from tests.chat.replies import PLAIN, Follower, follower_of, function, is_allowed, tokenizer_for
-from tests.tiny import EOS
+from tests.tiny import EOS, always_guessing
 
 OPENS = PLAIN + "{% if add_generation_prompt %}assistant: <think>\n{% endif %}{# </think> <tool_call> <|user|> #}"
 UNIT = {"properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"], "additionalProperties": False}
@@ -110,7 +110,7 @@ def chosen_calls(llm):
 
 @pytest.mark.parametrize(
     "options",
-    [{"prompt_lookup_tokens": 3}, pytest.param({"distributed_executor_backend": "mp"}, marks=pytest.mark.slow)],
+    [always_guessing(3), pytest.param({"distributed_executor_backend": "mp"}, marks=pytest.mark.slow)],
 )
 def test_guessing_and_running_ahead_do_not_slip_past_the_start_of_a_call(llm, roomy_model, tokenizer_folder, options):
     with LLM(roomy_model, tokenizer=tokenizer_folder, **options) as other:

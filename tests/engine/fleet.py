@@ -11,14 +11,12 @@ from collections import defaultdict, deque
 from core_engine import EngineError
 from core_engine.engine.cache.manager import CacheManager
 from core_engine.engine.dispatcher import Dispatcher
-from core_engine.engine.output.text import Detokenizer
 from core_engine.engine.outputs import is_last
 from core_engine.engine.replica import Replica
-from core_engine.engine.scheduling.batcher import Batcher
 from core_engine.engine.scheduling.scheduler import Scheduler
 from core_engine.engine.supervisor import Supervisor
 
-from tests.engine.simulation import LetterTokenizer, result_of
+from tests.engine.simulation import batcher_of, result_of
 
 POISON = 7
 """A token that crashes whichever worker reads it."""
@@ -75,7 +73,7 @@ class Workers:
 
 
 class Fleet(Supervisor):
-    def __init__(self, layout, num_blocks, *, replicas=1, max_restarts=5, run_ahead=False, **limits):
+    def __init__(self, layout, num_blocks, *, replicas=1, max_restarts=5, run_ahead=False, max_guesses=0, **limits):
         self.layout, self.time, self.timers, self._order = layout, 0.0, [], itertools.count()
         self.failing_starts = self.wrong_states = 0
         self.workers, self.all_workers, self.deaths, self.starts = {}, [], [], []
@@ -83,11 +81,7 @@ class Fleet(Supervisor):
         self.dispatcher = Dispatcher(replicas)
         super().__init__(self.dispatcher, self, replicas=replicas, max_restarts=max_restarts)
         self.batchers = [
-            Batcher(
-                Scheduler(CacheManager(layout, num_blocks, prefix_caching=True), **limits),
-                Detokenizer(LetterTokenizer()),
-                "float32",
-            )
+            batcher_of(Scheduler(CacheManager(layout, num_blocks, prefix_caching=True), **limits), max_guesses)
             for _ in range(replicas)
         ]
         self.replicas = self.dispatcher.replicas

@@ -18,6 +18,8 @@ from core_engine.engine.request import Request
 from core_engine.engine.router import prefix_keys
 from core_engine.engine.scheduling.batcher import Batcher
 from core_engine.engine.scheduling.scheduler import Scheduler
+from core_engine.engine.speculation.lookup import PromptLookup
+from core_engine.engine.speculation.speculator import Speculator
 
 VOCABULARY = 6
 EOS = 0
@@ -61,12 +63,18 @@ def ranking(prefix):
     return [TokenScore(token, logprobs[rank], rank + 1) for rank, token in enumerate(tokens)]
 
 
+def batcher_of(scheduler, max_guesses=0):
+    """It takes every guess that it can get, so that no clock decides what a test does."""
+    speculator = Speculator(scheduler, [PromptLookup(max_guesses, 2, 4)] if max_guesses else [], adaptive=False)
+    return Batcher(scheduler, Detokenizer(LetterTokenizer()), "float32", speculator=speculator)
+
+
 class Simulation:
-    def __init__(self, layout, num_blocks, *, prefix_caching=True, run_ahead=False, **limits):
+    def __init__(self, layout, num_blocks, *, prefix_caching=True, run_ahead=False, max_guesses=0, **limits):
         self.layout, self.limits, self.run_ahead = layout, limits, run_ahead
         self.cache = CacheManager(layout, num_blocks, prefix_caching=prefix_caching)
         self.scheduler = Scheduler(self.cache, **limits)
-        self.batcher = Batcher(self.scheduler, Detokenizer(LetterTokenizer()), "float32")
+        self.batcher = batcher_of(self.scheduler, max_guesses)
         self.slots = {}
         self.states = {}
         self.rows_computed = 0
@@ -84,7 +92,8 @@ class Simulation:
             plan = self.scheduler.schedule()
             assert plan.chunks, "work is queued and nothing was scheduled"
             self._launch(plan)
-        if self.run_ahead and (plan := self.scheduler.schedule_ahead(self.in_flight[0][0])) and plan.chunks:
+        may_run_ahead = self.run_ahead and not self.batcher.speculator.would_guess(self.in_flight[0][0])
+        if may_run_ahead and (plan := self.scheduler.schedule_ahead(self.in_flight[0][0])) and plan.chunks:
             self._launch(plan)
         self.record(self.batcher.apply(*self.in_flight.popleft()))
         self.check_references()
@@ -116,6 +125,7 @@ class Simulation:
             assert all(1 <= block <= pool.size for block in counted)
 
     def _launch(self, plan):
+        self.batcher.speculator.add_guesses(plan, None)
         step, size = self.batcher.build_step(plan), self.layout.block_size
         self.steps += 1
         assert len(step.token_ids) <= self.limits["max_tokens"]

@@ -5,7 +5,7 @@ import torch
 from core_engine import LLM, BeamSearchParams, RequestError, SamplingParams
 from transformers import AutoModelForCausalLM
 
-from tests.tiny import EOS
+from tests.tiny import EOS, always_guessing
 
 PROMPT = "Once upon a time"
 
@@ -21,7 +21,7 @@ def tokens(llm, **params):
     return result.prompt_token_ids + result.outputs[0].token_ids
 
 
-@pytest.mark.parametrize("options", [{}, {"prompt_lookup_tokens": 4}, {"distributed_executor_backend": "mp"}])
+@pytest.mark.parametrize("options", [{}, always_guessing(4), {"distributed_executor_backend": "mp"}])
 def test_a_bad_words_last_token_is_banned_after_its_others_as_in_transformers(llama, reference, options):
     with LLM(llama, max_model_len=64, **options) as llm:
         encode = llm.get_tokenizer().backend_tokenizer.encode

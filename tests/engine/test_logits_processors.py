@@ -5,6 +5,8 @@ import torch
 from core_engine import LLM, ConfigError, LogitsProcessor, RequestError, SamplingParams
 from transformers import AutoModelForCausalLM, NoRepeatNGramLogitsProcessor
 
+from tests.tiny import always_guessing
+
 PROMPT = [5, 6, 7, 8]
 
 
@@ -47,7 +49,7 @@ class Count(LogitsProcessor):
 
 @pytest.fixture(scope="module")
 def counting(llama):
-    few = {"max_num_seqs": 3, "max_model_len": 48, "num_gpu_blocks_override": 4, "prompt_lookup_tokens": 4}
+    few = {"max_num_seqs": 3, "max_model_len": 48, "num_gpu_blocks_override": 4, **always_guessing(4)}
     with LLM(llama, logits_processors=[f"{__name__}:Count"], **few) as llm:
         yield llm
 

@@ -6,11 +6,12 @@ import shutil
 import pytest
 import torch
 from core_engine import LLM, AsyncLLM, EngineError, RequestError, SamplingParams
+from core_engine.engine.speculation.lookup import Repeats
 from core_engine_builtin.cpu.isa import LIMIT_VARIABLE, NAMES, choose_isa
 
 from tests.model.harness import edit_tensors
 from tests.quantization.fixtures import copy_of
-from tests.tiny import tiny_checkpoint
+from tests.tiny import always_guessing, tiny_checkpoint
 
 BAD = 5
 SOUND = list(range(10, 50))
@@ -232,13 +233,9 @@ def test_a_step_that_runs_ahead_of_a_nan_harms_no_other_request(one_bad_token, h
 
 def test_a_guessed_token_that_gives_nan_does_not_fail_a_sound_request(one_bad_token, healthy, monkeypatch):
     guesses = []
-
-    def guess(token_ids, limit):
-        guesses.append(limit)
-        return [BAD] * limit
-
-    monkeypatch.setattr("core_engine.engine.scheduling.prompt_lookup.guess", guess)
-    with LLM(one_bad_token, prompt_lookup_tokens=3, **SMALL) as llm:
+    monkeypatch.setattr(Repeats, "chances", lambda _, limit: [1.0] * limit)
+    monkeypatch.setattr(Repeats, "following", lambda _, count: guesses.append(count) or [BAD] * count)
+    with LLM(one_bad_token, **always_guessing(3), **SMALL) as llm:
         [found] = generate(llm, SOUND, logprobs=1)
     assert guesses and bits(found) == bits(*generate(healthy, SOUND, logprobs=1))
 

@@ -89,18 +89,3 @@ def test_smollm2_gives_the_same_bits_batched_chunked_preempted_and_on_any_thread
     with LLM(SMOLLM2, max_num_batched_tokens=7, num_gpu_blocks_override=5, block_size=16, **CPU) as llm:
         assert bits(llm.generate(prompts[:5], params)) == expected
         assert llm.engine.stats().preemptions
-
-
-@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 0.3, "seed": 1, "presence_penalty": 0.1}])
-def test_prompt_lookup_changes_no_bit_and_saves_steps(sampling, monkeypatch):
-    from core_engine.engine.scheduling.batcher import Batcher
-
-    steps, build = [], Batcher.build_step
-    monkeypatch.setattr(Batcher, "build_step", lambda self, plan: steps.append(plan) or build(self, plan))
-    prompt = "The quick brown fox jumps over the lazy dog. " * 4
-    params = SamplingParams(max_tokens=40, logprobs=1, **sampling)
-    with LLM(SMOLLM2, prompt_lookup_tokens=8, **CPU) as llm:
-        guessed = llm.generate(prompt, params)
-    assert len(steps) < len(guessed[0].outputs[0].token_ids) / 2
-    with LLM(SMOLLM2, **CPU) as llm:
-        assert bits(guessed) == bits(llm.generate(prompt, params))

@@ -84,7 +84,7 @@ def run_scenario(seed, kind="paged"):
         run_ahead=rng.random() < 0.5,
         max_sequences=rng.choice([4, 5, 16]),
         max_tokens=rng.choice([1, 3, 8, 64]),
-        max_drafts=rng.choice([0, 0, 6]),
+        max_guesses=rng.choice([0, 0, 6]),
     )
     aborted = set()
     for index, request in enumerate(requests):
@@ -116,6 +116,7 @@ def test_any_mix_of_requests_reads_the_right_slots_and_returns_every_block(kind,
     stats = [run_scenario(seed, kind).batcher.stats() for seed in range(seeds)]
     assert sum(each.preemptions for each in stats) > seeds / 5
     assert sum(each.prefix_cache_hits for each in stats) > seeds
+    assert sum(each.guessed_tokens for each in stats) > sum(each.accepted_tokens for each in stats) > 0
 
 
 def test_the_property_test_catches_a_double_free(monkeypatch):
@@ -171,7 +172,7 @@ def turn(simulation, prompt, max_tokens=1):
     return list(result.outputs[0].token_ids), result.num_cached_tokens
 
 
-@pytest.mark.parametrize("options", [{}, {"run_ahead": True}, {"max_drafts": 4}])
+@pytest.mark.parametrize("options", [{}, {"run_ahead": True}, {"max_guesses": 4}])
 def test_a_state_is_found_again_at_the_end_of_a_prompt_and_of_its_reply(options):
     simulation, prompt = Simulation(HYBRID, [1000, 12], **ROOMY, **options), [1, 2, 3] * 30
     reply, _ = turn(simulation, prompt, 200)

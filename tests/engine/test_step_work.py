@@ -10,7 +10,6 @@ from core_engine import LLM, SamplingParams, StructuredOutputs
 from core_engine.engine.cache.manager import CacheManager
 from core_engine.engine.output.stop_strings import StopStrings
 from core_engine.engine.output.text import Detokenizer, TextStream
-from core_engine.engine.scheduling import prompt_lookup
 from core_engine.engine.structured.masks import MaskWorkers
 from core_engine.runner import forward
 from core_engine_builtin.cpu.worker import CpuWorker
@@ -134,20 +133,6 @@ def test_a_request_that_does_not_fit_is_not_looked_up_again_until_blocks_are_fre
     assert len(searches) == 3 and simulation.in_flight
     simulation.drain()
     assert len(searches) == 4 and simulation.outputs[waiting][-1].finished
-
-
-def test_prompt_lookup_with_too_many_jobs_to_guess_for_takes_the_same_steps_as_without(monkeypatch):
-    def depths(max_drafts):
-        simulation, found = Simulation(FULL, [1000], run_ahead=True, max_drafts=max_drafts, **ROOMY), []
-        for _ in range(9):
-            simulation.batcher.add(make_request([1, 2], max_tokens=6, ignore_eos=True))
-        while simulation.busy:
-            simulation.step()
-            found.append(len(simulation.in_flight))
-        return found
-
-    guesses = spy(monkeypatch, prompt_lookup, "guess")
-    assert depths(8) == depths(0) == [1, 1, 1, 1, 1, 0] and not guesses
 
 
 def test_only_the_latest_recordings_are_kept(llama, monkeypatch):

@@ -38,7 +38,7 @@ def run_scenario(seed):
         run_ahead=rng.random() < 0.5,
         max_sequences=rng.choice([4, 5, 16]),
         max_tokens=rng.choice([1, 3, 8, 64]),
-        max_drafts=rng.choice([0, 0, 6]),
+        max_guesses=rng.choice([0, 0, 6]),
     )
     accepted, aborted, unsent = [], set(), requests.copy()
     for _ in range(300):

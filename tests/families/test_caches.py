@@ -12,7 +12,7 @@ from core_engine.runner.runner import ModelRunner
 from tests.engine.test_same_bits import bits, mixed_requests, threads  # noqa: F401
 from tests.families.test_features import logprobs_of
 from tests.model.harness import edit_json, edit_tensors
-from tests.tiny import tiny_checkpoint
+from tests.tiny import always_guessing, tiny_checkpoint
 
 STATES = ["qwen3_5_moe_text", "granitemoehybrid", "lfm2", "mamba2"]
 SHARED, WINDOWED, LATENT = "gemma4_text", "gpt_oss", "deepseek_v3"
@@ -48,7 +48,7 @@ def test_batches_chunks_hits_preemption_guesses_and_threads_change_no_bit(checkp
         expected = [llm.generate(prompt, own, False)[0] for prompt, own in zip(prompts, params, strict=True)]
     threads(2)
     tight = {"num_gpu_blocks_override": 5 if case == "mamba2" else 44 if case == WINDOWED else 24}
-    with LLM(folder, max_num_batched_tokens=19, prompt_lookup_tokens=8, **tight, **options) as llm:
+    with LLM(folder, max_num_batched_tokens=19, **tight, **always_guessing(8), **options) as llm:
         assert bits(llm.generate(prompts, params)) == bits(expected)
         crowded = llm.engine.stats()
     with LLM(folder, **options) as llm:
@@ -73,10 +73,10 @@ def test_a_second_turn_computes_little_more_than_its_new_tokens(checkpoint, case
 def test_guesses_that_are_partly_wrong_leave_the_state_right(checkpoint, case, rows):
     folder, prompt = checkpoint(case)[0], [40, 41, 42, 40, 41, 43] * 5
     params = SamplingParams(seed=1, max_tokens=60, logprobs=0, logit_bias=dict.fromkeys([40, 41, 42], 100))
-    with LLM(folder, prompt_lookup_tokens=4, **SMALL) as llm:
+    with LLM(folder, **always_guessing(4), **SMALL) as llm:
         guessed = answer(llm, prompt, params)
     assert len(rows) < 60 and sum(rows) > 30 + 60
-    with LLM(folder, **SMALL) as llm:
+    with LLM(folder, prompt_lookup_tokens=0, **SMALL) as llm:
         assert answer(llm, prompt, params).outputs == guessed.outputs
 
 
@@ -135,7 +135,7 @@ def test_a_state_that_is_not_finite_fails_its_request_and_is_never_found_again(c
         assert answer(llm, prompt, params).outputs == after.outputs
 
 
-@pytest.mark.parametrize("options", [{}, {"prompt_lookup_tokens": 4, "max_num_batched_tokens": 50}])
+@pytest.mark.parametrize("options", [{}, {**always_guessing(4), "max_num_batched_tokens": 50}])
 def test_a_sequence_that_crosses_the_rope_switch_is_computed_again(checkpoint, options):
     (folder, model), prompt = checkpoint("phi3:longrope"), tokens(250)
     params = SamplingParams(temperature=0, max_tokens=12, logprobs=0, ignore_eos=True)
@@ -157,7 +157,7 @@ def test_a_sequence_that_crosses_the_rope_switch_is_computed_again(checkpoint, o
 def test_a_length_that_is_lowered_to_fit_leaves_room_for_a_batch_and_for_snapshots(checkpoint, case, tmp_path, rows):
     folder = shutil.copytree(checkpoint(case)[0], tmp_path / "model")
     edit_json(folder / "config.json", max_position_embeddings=262144)
-    with LLM(folder, kv_cache_memory_bytes=2**24) as llm:
+    with LLM(folder, kv_cache_memory_bytes=2**24, prompt_lookup_tokens=0) as llm:
         assert llm.max_model_len < 262144
         llm.generate([{"prompt_token_ids": tokens(20, seed)} for seed in range(8)], GREEDY)
         assert len(rows) == GREEDY.max_tokens
@@ -168,7 +168,7 @@ def test_a_grammar_gives_a_hybrid_the_same_bits_beside_other_requests(tmp_path):
     sizes = {"head_dim": 16, "linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
     folder = tiny_checkpoint(tmp_path, "qwen3_5_text", num_hidden_layers=4, linear_num_value_heads=4, **sizes)
     params = SamplingParams(seed=0, n=2, max_tokens=40, logprobs=0, structured_outputs={"regex": "[a-c]{20}[0-9]"})
-    with LLM(folder, block_size=4, prompt_lookup_tokens=4) as llm:
+    with LLM(folder, block_size=4, **always_guessing(4)) as llm:
         [alone], [beside, _] = (
             llm.generate("Hello world", params),
             llm.generate(["Hello world", "Hi"], [params, GREEDY]),

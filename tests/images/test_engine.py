@@ -17,7 +17,7 @@ from tests.engine.faults import fail_step
 from tests.images.families import logprobs, noise, saved
 from tests.images.test_families import SCORED, SMALL
 from tests.images.test_pictures import png_that_claims
-from tests.tiny import tiny_checkpoint
+from tests.tiny import always_guessing, tiny_checkpoint
 
 GREEDY = replace(SCORED, prompt_logprobs=None, max_tokens=8)
 UNLIKE = ["qwen3_vl", "qwen3_5", "gemma3"]
@@ -56,7 +56,7 @@ def test_the_same_bits_in_any_batch_chunk_or_cache(checkpoint, name, monkeypatch
     with LLM(tiny.folder, **SMALL, language_model_only=True) as llm:
         assert bits(llm.generate(prompts[-1], params)[0]) == alone[-1]
     monkeypatch.setattr(scheduling, "HELD_NUMBERS", 1)
-    tight = {"max_num_batched_tokens": 13, "block_size": 16, "mm_processor_cache_gb": 0, "prompt_lookup_tokens": 2}
+    tight = {"max_num_batched_tokens": 13, "block_size": 16, "mm_processor_cache_gb": 0, **always_guessing(2)}
     blocks = {"gemma3": 18, "qwen3_vl": 10, "qwen3_5": 10}[name]
     with LLM(tiny.folder, max_model_len=112, max_num_seqs=4, num_gpu_blocks_override=blocks, **tight) as llm:
         for _ in range(2):

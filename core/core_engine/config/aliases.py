@@ -40,7 +40,6 @@ ALIASES: Mapping[str, Mapping[str, Alias]] = {
         "mm_processor_cache_type": Alias(_NO_EFFECT, flag_type=str),
         "config_format": Alias("config.json is read; leave it out", only=("auto", "hf"), flag_type=str),
         "hf_token": Alias("set HF_TOKEN", only=(True,), flag_type=str, is_secret=True),
-        "speculative_config": Alias("use prompt_lookup_tokens", only=(), flag_type=dict),
         "kv_transfer_config": Alias("the engine exchanges no cache with others", only=(), flag_type=dict),
     },
     "generate": {},

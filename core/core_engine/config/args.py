@@ -81,8 +81,13 @@ class EngineArgs:
         None, "The most tokens in one step. Default: 512 on a CPU, 4096 elsewhere.", minimum=1
     )
     enable_prefix_caching: bool = option(True, "Reuse the cache of prompts that begin alike.")
-    prompt_lookup_tokens: int = option(
-        0, "Guess up to this many tokens a step from text that repeats. The output stays the same.", minimum=0
+    prompt_lookup_tokens: int | None = option(
+        None,
+        "The most tokens to guess at once from text that repeats; 0 is off. Default: 8 where that changes no bit.",
+        minimum=0,
+    )
+    speculative_config: dict[str, Any] | None = option(
+        None, "Where guesses come from: method (ngram, draft_model or mtp), model and num_speculative_tokens."
     )
     enable_lora: bool = option(False, "Let requests choose LoRA adapters.")
     max_loras: int = option(4, "The most adapters in one step. Requests for others wait their turn.", minimum=1)
@@ -175,7 +180,7 @@ def checked_value(name: str, value: Any, kind: Any, choices: tuple[Any, ...] | N
         raise ConfigError(f"{name} must be at least {minimum} and finite, not {value}")
     if kind is dict:
         try:
-            return json.loads(json.dumps(value)) or None
+            return json.loads(json.dumps(value, default=os.fspath)) or None
         except (TypeError, ValueError, RecursionError) as error:
             raise ConfigError(f"{name} must hold only what JSON can: {error}") from None
     return kind(value)

@@ -25,6 +25,9 @@ PACKED_FORMS = (FIVE_AND_SIX_BITS, FLOAT_CODES, FLOAT_OFFSETS, BYTE_SCALES, TWO_
 # attention and kernels: every operation can be recorded by the worker whose `Capture.feature` this is
 CUDA_GRAPH = "cuda_graph"
 
+# attention and kernels: a row's result has the same bits whatever other rows a call has, and on any threads
+SAME_BITS = "same_bits"
+
 # quantization
 QUANTIZE_ON_LOAD = "quantize_on_load"
 WRITE_CHECKPOINTS = "write_checkpoints"

@@ -9,6 +9,7 @@ from typing import Any
 
 from core_engine.chat.turn import Chat
 from core_engine.config.args import EngineArgs
+from core_engine.config.speculation import LOOKUP_TOKENS
 from core_engine.contracts.errors import EngineError
 from core_engine.contracts.logits import LogitsProcessor
 from core_engine.engine.cache.manager import CacheManager
@@ -21,6 +22,9 @@ from core_engine.engine.request import Request
 from core_engine.engine.scheduling.batcher import Batcher
 from core_engine.engine.scheduling.images import HeldImages
 from core_engine.engine.scheduling.scheduler import Scheduler
+from core_engine.engine.speculation.lookup import PromptLookup
+from core_engine.engine.speculation.source import Source
+from core_engine.engine.speculation.speculator import Speculator
 from core_engine.engine.startup import Started, start
 from core_engine.engine.structured.grammar import GrammarCompiler
 from core_engine.engine.structured.stops import StopCheck
@@ -142,7 +146,6 @@ def _batcher(
         CacheManager(started.layout, started.num_blocks, prefix_caching=prefix_caching),
         max_sequences=setup.max_sequences,
         max_tokens=setup.token_budget or setup.max_tokens,
-        max_drafts=args.prompt_lookup_tokens,
         adapter_slots=setup.adapter_slots,
     )
     config = SimpleNamespace(  # what processors read of vLLM's
@@ -152,4 +155,12 @@ def _batcher(
     )
     processors = Processors(classes, config, sequences=setup.max_sequences, length=length, vocab_size=model.vocab_size)
     images = HeldImages(model.spec, model.spec.vision) if model.spec.vision else None
-    return Batcher(scheduler, detokenizer, model.dtype, processors, images)
+    return Batcher(scheduler, detokenizer, model.dtype, processors, images, _speculator(started, scheduler))
+
+
+def _speculator(started: Started, scheduler: Scheduler) -> Speculator:
+    asked = started.speculation
+    sources: list[Source] = []
+    if tokens := LOOKUP_TOKENS * started.same_bits if asked.lookup_tokens is None else asked.lookup_tokens:
+        sources.append(PromptLookup(tokens, asked.shortest_match, asked.longest_match))
+    return Speculator(scheduler, sources, adaptive=asked.adaptive)

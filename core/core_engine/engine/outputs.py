@@ -133,6 +133,10 @@ class EngineStats:
     prefix_cache_hits: int = 0
     preemptions: int = 0
     images_encoded: int = 0
+    drafts: int = 0
+    """How often a sequence had guesses in a step."""
+    guessed_tokens: int = 0
+    accepted_tokens: int = 0
     replicas: tuple[ReplicaStats, ...] = ()
 
 

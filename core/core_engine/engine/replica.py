@@ -17,6 +17,7 @@ from typing import Any
 
 from core_engine.contracts.errors import EngineError, RequestError
 from core_engine.contracts.executor import Executor
+from core_engine.contracts.step import Step, StepResult
 from core_engine.engine.output.generation import Generation
 from core_engine.engine.outputs import EngineStats
 from core_engine.engine.request import Request
@@ -159,7 +160,7 @@ class Replica:
             self._deliver(self._batcher.drop_failed_grammars())
             if not self._submit(executor, scheduler.schedule()):
                 return False
-        if self._run_ahead:
+        if self._run_ahead and not self._batcher.speculator.would_guess(self._in_flight[0]):
             self._submit(executor, scheduler.schedule_ahead(self._in_flight[0]))
         self._collect(executor)
         return True
@@ -170,6 +171,7 @@ class Replica:
         if plan.is_trial:  # or an earlier death would be blamed on it
             executor.check_health()
         self._in_flight.append(plan)
+        self._batcher.speculator.add_guesses(plan, partial(_run_step, executor))
         executor.submit(step=self._batcher.build_step(plan))
         return True
 
@@ -282,6 +284,11 @@ class Replica:
             self._begin(request)  # for its last output
         with self._changing([request]):
             self._deliver(self._batcher.abort(request))
+
+
+def _run_step(executor: Executor, step: Step) -> StepResult:
+    executor.submit(step=step)
+    return executor.collect()
 
 
 def _blamed(error: EngineError) -> RequestError:

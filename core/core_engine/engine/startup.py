@@ -13,6 +13,7 @@ from core_engine.collector import importing_libraries
 from core_engine.config.args import EngineArgs
 from core_engine.config.generation_config import SamplingDefaults, read_sampling_defaults, with_overrides
 from core_engine.config.setup import ModelSetup
+from core_engine.config.speculation import Speculation, read_speculation
 from core_engine.contracts.errors import ConfigError, SelfTestError
 from core_engine.contracts.executor import Executor, WorkerSpec
 from core_engine.engine.adapters import Adapters, check_ranks
@@ -49,6 +50,8 @@ class Started:
     num_blocks: Blocks
     max_model_len: int
     asynchronous: bool
+    speculation: Speculation
+    same_bits: bool
 
 
 def start(args: EngineArgs) -> Started:
@@ -61,7 +64,7 @@ def start(args: EngineArgs) -> Started:
 
 def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | None:
     """None if a backend failed its self-test. Its error goes into `failed`, for selection to act on."""
-    registry = discover(args.plugin_options)
+    speculation, registry = read_speculation(args), discover(args.plugin_options)
     # Collections would take a seventh of the time that importing torch and transformers does.
     with checking_core(registry.checker.ranges) as optional_libraries, importing_libraries():
         model = describe_model(args, registry)
@@ -118,6 +121,7 @@ def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | 
         files = dict(_on_every_worker(executors, WorkerHost.files_read))
         targets = _on_every_worker(executors, WorkerHost.adapter_targets)[0] if setup.adapter_slots else {}
         adapters = Adapters(setup, targets, loader, own=own_adapter, enabled=args.enable_lora, kept=args.max_cpu_loras)
+        same_bits = choices.same_bits and _on_every_worker(executors, WorkerHost.runs_only_kernels)[0]
         budget = min(_on_every_worker(executors, WorkerHost.cache_budget))
         num_blocks = _pool_sizes(requested, budget, demand, layout, device.bytes_per_block)
         max_model_len = _fit_length(args, setup, layout, num_blocks, device.bytes_per_block)
@@ -159,6 +163,8 @@ def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | 
         num_blocks=num_blocks,
         max_model_len=max_model_len,
         asynchronous=device.asynchronous or executors[0].asynchronous(),
+        speculation=speculation,
+        same_bits=same_bits,
     )
 
 

@@ -40,8 +40,12 @@ class Operations:
         self.weights, self.kernels, self.ranks = weights, kernels, ranks
         self._head_bits = head_bits
         self._shared_buffers: dict[int, Tensor] = {}
-        self.recordable = ranks.size == 1 or kernels.spec.device != "cpu"
-        """Whether a worker can record every operation built so far."""
+        self.only_kernels = True
+        """Whether every operation built so far is the kernels' own, and none is left to PyTorch."""
+
+    @property
+    def recordable(self) -> bool:
+        return self.only_kernels and (self.ranks.size == 1 or self.kernels.spec.device != "cpu")
 
     def buffer(self, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """Room for the largest step."""
@@ -57,7 +61,7 @@ class Operations:
     def note_call(self, function: Callable[..., None]) -> None:
         """A PyTorch body that the kernels inherit may wait for the device, or be invisible to a recording."""
         if not is_recordable(function):
-            self.recordable = False
+            self.only_kernels = False
 
     def linear(self, *parts: Matrix) -> Operation:
         """The parts' outputs side by side, from one product where their formats agree."""
@@ -65,7 +69,7 @@ class Operations:
         if whole is None:
             return _side_by_side([self.linear(part) for part in parts], [part.shape[0] for part in parts])
         if isinstance(whole.weight, CustomLinear):
-            self.recordable = False
+            self.only_kernels = False
             return _custom(whole.weight, None if whole.bias is None else whole.bias.to(kernels.spec.device))
         prepared = kernels.prepare_linear(weight=whole.weight, bias=whole.bias)
         return lambda x, out: kernels.linear(x=x, weight=prepared, out=out)
@@ -133,7 +137,7 @@ class Operations:
             self.note_call(kernels.mixture)
             return partial(kernels.mixture, weights=kernels.prepare_mixture(experts=whole, activation=activation))
 
-        self.recordable = False
+        self.only_kernels = False
         functions = [
             plain.expert_of(
                 kernels, self.function(gate) if gate else None, self.function(up), self.function(down), activation

@@ -65,6 +65,8 @@ class Choices:
     rejected: tuple[Rejection, ...]
     advice: tuple[str, ...]
     """How to use each faster device that stands idle, and what else makes this choice a poor one."""
+    same_bits: bool
+    """Whether the backends promise that no other row of a step changes a row's result."""
 
 
 def choose_backends(
@@ -128,10 +130,8 @@ def choose_backends(
     selector.choose("executor", [executor])
 
     capture = worker.capture_plan()
-    recordable = selector.chosen["attention"].descriptor.features.intersection(
-        *(k.descriptor.features for k in kernels)
-    )
-    eager = args.enforce_eager or (capture is not None and capture.feature not in recordable)
+    shared = selector.chosen["attention"].descriptor.features.intersection(*(k.descriptor.features for k in kernels))
+    eager = args.enforce_eager or (capture is not None and capture.feature not in shared)
     backends = {kind: plugin.name for kind, plugin in selector.chosen.items()}
     names: dict[Kind, str] = {"loader": model.loader, "architecture": model.architecture, **backends}
     used = [*kernels, *(registry.find(kind, name) for kind, name in names.items() if registry.has(kind, name))]
@@ -148,6 +148,7 @@ def choose_backends(
             *selector.rejected,
         ),
         advice=advice,
+        same_bits=features.SAME_BITS in shared,
     )
 
 

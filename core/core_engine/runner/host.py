@@ -121,6 +121,10 @@ class WorkerHost:
     def adapter_targets(self) -> Mapping[str, tuple[int, int]]:
         return self._runner.adapter_targets()
 
+    def runs_only_kernels(self) -> bool:
+        """Otherwise what the backends promise does not cover the whole model."""
+        return self._runner.only_kernels
+
     def cache_budget(self) -> int:
         return self._runner.cache_budget()
 

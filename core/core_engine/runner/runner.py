@@ -167,6 +167,7 @@ class ModelRunner:
                         spec.vision, spec.width, deepcopy(self._config), operations, transfers
                     )
                 weights.forget()
+                self.only_kernels = isinstance(spec, ModelSpec) and operations.only_kernels
                 self._forward = Forward(self._model, self._caches, inputs, self._worker, setup)
                 logits = 0 if model.pooler else model.vocab_size
                 self._logits = self._model.hidden.new_empty(min(LOGIT_ROWS, setup.max_tokens), logits)

@@ -51,6 +51,9 @@ class Metrics(Collector):
             (counter, "prefix_cache_hits", "Tokens found in the prefix cache.", stats.prefix_cache_hits),
             (counter, "num_preemptions", "Times that a request gave up its cache.", stats.preemptions),
             (counter, "images_encoded", "Times that the vision tower ran.", stats.images_encoded),
+            (counter, "spec_decode_num_drafts", "Times that a sequence had guesses in a step.", stats.drafts),
+            (counter, "spec_decode_num_draft_tokens", "Tokens guessed.", stats.guessed_tokens),
+            (counter, "spec_decode_num_accepted_tokens", "Guessed tokens that were right.", stats.accepted_tokens),
         ):
             family = kind(f"vllm:{name}", meaning, labels=["model_name"])
             family.add_metric([self._model_name], value)

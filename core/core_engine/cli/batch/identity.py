@@ -20,7 +20,7 @@ _SAME_BITS = frozenset(
         *("block_size", "data_parallel_size", "distributed_executor_backend", "enable_prefix_caching"),
         *("enforce_eager", "gpu_memory_utilization", "kv_cache_memory_bytes", "max_num_batched_tokens"),
         *("max_num_seqs", "num_gpu_blocks_override", "prompt_lookup_tokens", "worker_timeout", "download_dir"),
-        *("isolate_workers", "max_restarts"),
+        *("isolate_workers", "max_restarts", "speculative_config"),
         *("limit_mm_per_prompt", "max_image_pixels", "mm_processor_cache_gb"),
     ]
 )

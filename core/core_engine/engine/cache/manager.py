@@ -72,6 +72,15 @@ class CacheManager:
             kind.grow(sequence, start, count, copies)
         return count
 
+    def grow_for_guesses(self, sequence: Sequence, count: int, copies: list[BlockCopy]) -> int:
+        """As `grow`, past the known tokens, which have their room. Each guess needs a state to go back to."""
+        known = len(sequence.token_ids)
+        count = self.grow(sequence, known, min(count, self.states.room_for_guesses) if self.states else count, copies)
+        if self.states and count:
+            self.states.plan_guesses(sequence, count)
+            self.states.plan_snapshots(sequence, known, known + count)
+        return count
+
     def commit(self, sequence: Sequence, computed: int) -> None:
         """Record that the tokens up to `computed` are confirmed and in the cache."""
         for kind in self._kinds:

@@ -51,19 +51,26 @@ class States(CacheKind):
             copies.append(BlockCopy(self._number, source, sequence.state))
             pool.release(source)
 
-    def plan_snapshots(self, sequence: Sequence, start: int, stop: int, *, guessing: bool) -> int:
-        """For a step from `start` to `stop`. Returns where it must stop: a guess needs a slot to go back to."""
+    @property
+    def room_for_guesses(self) -> int:
+        """They leave most of a small pool to the snapshots that save whole prompts."""
+        return min(self._pool.free, 1 + self._pool.size // 4)
+
+    def plan_guesses(self, sequence: Sequence, count: int) -> None:
+        """A snapshot before each of the tokens that follow the known ones."""
+        known, sequence.is_guessing = len(sequence.token_ids), True
+        for length in range(known, known + count):
+            sequence.snapshots[length] = sequence.snapshots.get(length) or self._allocate()
+
+    def plan_snapshots(self, sequence: Sequence, start: int, stop: int) -> None:
+        """For the prefix cache, in a step from `start` to `stop`."""
         known, snapshots = len(sequence.token_ids), sequence.snapshots
-        if guessing and stop > known:
-            stop, sequence.is_guessing = min(stop, known + self._pool.free), True
-            snapshots |= {length: self._allocate() for length in range(known, stop)}
         for length in (
             sorted({*sequence.worth_keeping, stop // self._size * self._size}) if self._prefix_caching else ()
         ):
             is_new = start < length <= stop and length not in snapshots
             if is_new and self._pool.free and not (length <= known and self._refresh(sequence, length)):
                 snapshots[length] = self._allocate()
-        return stop
 
     def commit(self, sequence: Sequence, computed: int) -> None:
         # Without guesses, those past `computed` belong to a step that runs ahead.

@@ -19,6 +19,7 @@ from core_engine.engine.scheduling.images import HeldImages
 from core_engine.engine.scheduling.job import Chunk, Plan
 from core_engine.engine.scheduling.sampling import SampleJob
 from core_engine.engine.scheduling.scheduler import Scheduler
+from core_engine.engine.speculation.speculator import Speculator
 from core_engine.engine.structured.masks import MaskStream
 
 if TYPE_CHECKING:
@@ -35,8 +36,9 @@ class Batcher:
         dtype: str,
         processors: "Processors | None" = None,
         images: HeldImages | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
-        self.scheduler = scheduler
+        self.scheduler, self.speculator = scheduler, speculator or Speculator(scheduler)
         self._processors, self._images = processors, images
         self._dtype = dtype
         self._detokenizer = detokenizer
@@ -53,6 +55,7 @@ class Batcher:
     def forget_what_workers_hold(self) -> None:
         self.reset_prefix_cache()
         self.scheduler.adapters.clear()
+        self.speculator.forget(everything=True)
         if self._images:
             self._images.clear()
 
@@ -95,7 +98,10 @@ class Batcher:
     def abort(self, request: Request) -> list[Delivery]:
         if request not in self._generations:
             return []
-        return [(request, self._stop(self._generations[request], "abort").output())]
+        generation = self._stop(self._generations[request], "abort")
+        if not self.scheduler.running:  # no step may follow
+            self.speculator.forget()
+        return [(request, generation.output())]
 
     def drop_failed_grammars(self) -> list[Delivery]:
         errors = {
@@ -162,6 +168,7 @@ class Batcher:
         return self._images.add_to(step, plan) if self._images else step
 
     def apply(self, plan: Plan, result: StepResult) -> list[Delivery]:
+        self.speculator.note_end(plan)
         chunks, deliveries = self._drop_not_finite(plan.chunks, result)
         advanced: dict[Generation, None] = {}
         for chunk in chunks:
@@ -187,7 +194,7 @@ class Batcher:
                     deliveries.append((job.request, error))
                     continue
             elif job.request.max_tokens:
-                self._counters.generation_tokens += job.advance(chunk, result)
+                self._count_generated(chunk, job.advance(chunk, result))
             else:
                 self.scheduler.cache.commit(chunk.sequence, chunk.stop)
                 self._stop(generation, "length")
@@ -203,6 +210,7 @@ class Batcher:
                 self.finished += 1
             if generation.request.stream or not generation.jobs:
                 deliveries.append((generation.request, generation.outcome()))
+        self.speculator.forget()
         return deliveries
 
     def stats(self) -> EngineStats:
@@ -244,7 +252,7 @@ class Batcher:
                 continue
             if self._images:
                 self._images.forget(chunk.sequence)
-            if chunk.stop > len(chunk.sequence.token_ids):  # a guess may be to blame, so it runs again without
+            if chunk.guesses:  # a guess may be to blame, so it runs again without
                 job.may_guess = False
                 if self.scheduler.cache.layout.has_state and chunk.sequence.is_cached:
                     self.scheduler.recompute(job)
@@ -257,6 +265,14 @@ class Batcher:
         self._counters.prompt_tokens += len(generation.request.prompt_token_ids)
         self._counters.prefix_cache_queries += len(generation.request.prompt_token_ids)
         self._counters.prefix_cache_hits += generation.cached_tokens or 0
+
+    def _count_generated(self, chunk: Chunk, tokens: int) -> None:
+        self._counters.generation_tokens += tokens
+        if chunk.guesses:
+            self._counters.drafts += 1
+            self._counters.guessed_tokens += chunk.guesses
+            self._counters.accepted_tokens += tokens - 1
+            self.speculator.learn(chunk, tokens - 1)
 
     def _stop(self, generation: Generation, reason: str) -> Generation:
         for job in cast(list[DecodingJob], list(generation.jobs)):

@@ -43,9 +43,13 @@ class Job(ABC):
     def ready(self, sequence: Sequence) -> bool:
         """False while the sequence's next draw waits for a grammar."""
 
-    def drafts(self, limit: int) -> list[int]:
-        """Guesses at the tokens that come next, for the step to confirm."""
-        return []
+    @property
+    def is_running(self) -> bool:
+        return self.sequences[0].is_cached
+
+    def guess_limit(self) -> int:
+        """How many guesses at its next tokens a step could verify."""
+        return 0
 
     def can_run_ahead(self) -> bool:
         """Whether its next step can be planned before this step's token is known."""
@@ -60,6 +64,8 @@ class Chunk:
     sequence: Sequence
     start: int
     token_ids: list[int]
+    guesses: int = 0
+    """How many of the tokens, at their end, are guessed."""
     first_row: int = 0
     draws: range = range(0)
     """Its place among the rows and draws, once the step is built."""
@@ -80,6 +86,9 @@ class Plan:
     tokens: int = 0
     is_trial: bool = False
     """It holds one suspected request alone."""
+    is_ahead: bool = False
+    """Its tokens are those that the step before it is still drawing."""
+    started: float = 0.0
 
     def add(self, chunk: Chunk) -> None:
         self.chunks.append(chunk)

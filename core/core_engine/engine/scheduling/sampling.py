@@ -4,7 +4,6 @@ from core_engine.contracts.step import Draw, StepResult
 from core_engine.engine.cache.sequence import Sequence
 from core_engine.engine.output.completion import Completion
 from core_engine.engine.output.generation import Generation
-from core_engine.engine.scheduling import prompt_lookup
 from core_engine.engine.scheduling.decoding import DecodingJob
 from core_engine.engine.scheduling.job import Chunk, Job
 from core_engine.engine.scheduling.scheduler import Scheduler
@@ -22,12 +21,12 @@ class SampleJob(DecodingJob):
     def blocks_to_admit(self) -> tuple[int, ...]:
         return self.scheduler.cache.layout.blocks_needed(len(self.sequences[0].token_ids))
 
-    def drafts(self, limit: int) -> list[int]:
-        if self.generation.is_processed:
-            return []
-        if not self.may_guess or len(self._samples) > 1 or self._completion.is_held or not self._completion.token_ids:
-            return []
-        return prompt_lookup.guess(self.sequences[0].token_ids, min(limit, self._tokens_left() - 1))
+    def guess_limit(self) -> int:
+        sequence, completion = self.sequences[0], self._completion
+        is_decoding = completion.token_ids and sequence.is_cached and sequence.computed == len(sequence.token_ids) - 1
+        if not (is_decoding and self.may_guess) or self.generation.is_processed or completion.is_held:
+            return 0
+        return self._tokens_left() - 1
 
     def can_run_ahead(self) -> bool:
         if self.request.bad_words and self.request.bad_words.look_back:
@@ -43,10 +42,10 @@ class SampleJob(DecodingJob):
         last_known = len(sequence.token_ids) - 1 - chunk.start
         if last_known < 0:  # running ahead: the chunk is the token that is still being drawn
             return [self.draw(sequence, first_row, self._samples[0], chunk.token_ids)]
-        drafts = chunk.token_ids[last_known + 1 :]
+        guesses = chunk.token_ids[last_known + 1 :]
         return [
-            self.draw(sequence, first_row + last_known + count, sample, drafts[:count])
-            for count in range(len(drafts) + 1)
+            self.draw(sequence, first_row + last_known + count, sample, guesses[:count])
+            for count in range(len(guesses) + 1)
             for sample in self._samples
         ]
 
@@ -57,10 +56,10 @@ class SampleJob(DecodingJob):
             return 0
         sequence = chunk.sequence
         known = len(sequence.token_ids)
-        drafts = chunk.token_ids[known - chunk.start :]
-        for number, draft in zip(chunk.draws, [*drafts, None], strict=True):
+        # The verifier: a guess stands if the draw before it chose the same token, so each token is the plain one.
+        for number, guess in zip(chunk.draws, [*chunk.token_ids[known - chunk.start :], None], strict=True):
             self._append(result, number)
-            if self._completion.finish_reason or self._completion.is_held or result.token_ids[number] != draft:
+            if self._completion.finish_reason or self._completion.is_held or result.token_ids[number] != guess:
                 break
         self.scheduler.cache.commit(sequence, len(sequence.token_ids) - 1)
         if self._completion.finish_reason:

@@ -16,17 +16,13 @@ from core_engine.engine.scheduling.queue import FairQueue, Shares
 
 
 class Scheduler:
-    def __init__(
-        self, cache: CacheManager, *, max_sequences: int, max_tokens: int, max_drafts: int = 0, adapter_slots: int = 0
-    ) -> None:
+    def __init__(self, cache: CacheManager, *, max_sequences: int, max_tokens: int, adapter_slots: int = 0) -> None:
         self.cache = cache
         self.adapters = AdapterSlots(adapter_slots)
-        self.max_sequences = max_sequences
+        self.max_sequences, self.max_tokens = max_sequences, max_tokens
         self.running: list[Job] = []
         self.waiting = FairQueue()
         self.preemptions = 0
-        self._max_tokens = max_tokens
-        self._max_drafts = max_drafts
         self._was_trial = False
         self._refused: tuple[Job, list[int]] | None = None
         """The job that last did not fit, and the blocks that were free then."""
@@ -70,33 +66,40 @@ class Scheduler:
             if not plan.chunks:
                 fill(plan)
         self._was_trial = plan.is_trial
-        return self._with_snapshots(plan, guessing=True)
+        return self._with_snapshots(plan)
 
     def schedule_ahead(self, current: Plan) -> Plan | None:
         """The step after `current`, while that still runs. Only where every job simply decodes one more token."""
         chunks = [chunk for chunk in current.chunks if chunk.sequence.is_cached]
-        if current.is_trial or len(chunks) != len(self.running) or self._drafts_each() or self._may_admit():
+        if current.is_trial or len(chunks) != len(self.running) or self._may_admit():
             return None
         if not all(len(chunk.draws) == 1 and chunk.job.can_run_ahead() for chunk in chunks):
             return None
         if not self.cache.can_extend(len(chunks)) or any(self._crosses_switch(chunk.sequence, 1) for chunk in chunks):
             return None
-        plan = Plan()
+        plan = Plan(is_ahead=True)
         for chunk in chunks:
             self.cache.grow(chunk.sequence, chunk.stop, 1, plan.copies)
             plan.add(Chunk(chunk.job, chunk.sequence, chunk.stop, [-1 - chunk.draws[0]]))
-        return self._with_snapshots(plan, guessing=False)
+        return self._with_snapshots(plan)
+
+    def add_guesses(self, plan: Plan, chunk: Chunk, guesses: list[int]) -> None:
+        """As many as there are free blocks for, once the step is planned, so that they displace nobody."""
+        if not self._crosses_switch(chunk.sequence, len(guesses)):
+            chunk.guesses = self.cache.grow_for_guesses(chunk.sequence, len(guesses), plan.copies)
+            chunk.token_ids += guesses[: chunk.guesses]
+            plan.tokens += chunk.guesses
 
     def _fill(self, plan: Plan) -> None:
         self._make_way()
         preemptions = self.preemptions
         for job in self.running:  # preemption takes only from what follows
-            if plan.tokens >= self._max_tokens or not (job.suspected_until or self._advance(job, plan)):
+            if plan.tokens >= self.max_tokens or not (job.suspected_until or self._advance(job, plan)):
                 return
         if not self.waiting:
             return
         shares, suspect = Shares(self.running), self._suspect()
-        while self.waiting and plan.tokens < self._max_tokens and self.preemptions == preemptions:
+        while self.waiting and plan.tokens < self.max_tokens and self.preemptions == preemptions:
             job = self.waiting.head(shares)
             if suspect and not (job.suspected_until and job.request is suspect.request):
                 break
@@ -107,7 +110,7 @@ class Scheduler:
     def _fill_trial(self, plan: Plan) -> None:
         """A request that was in a step that crashed does that work again in steps of its own."""
         for job in self.running:  # only one request's suspects are admitted at a time
-            if job.suspected_until and (plan.tokens >= self._max_tokens or not self._advance(job, plan)):
+            if job.suspected_until and (plan.tokens >= self.max_tokens or not self._advance(job, plan)):
                 break
         plan.is_trial = bool(plan.chunks)
 
@@ -121,11 +124,11 @@ class Scheduler:
         shares = Shares(self.running)
         job = self.waiting.head(shares)
         # An owner's own long prompts go one by one, as the next may begin with the same blocks.
-        is_short = not shares.calls[job.call] and _to_compute(job) <= self._max_tokens // 2
+        is_short = not shares.calls[job.call] and _to_compute(job) <= self.max_tokens // 2
         may_pass = is_short or not shares.owners[job.request.owner]
         if victim := self._in_the_way(job, shares):
             self._preempt(victim)
-        elif may_pass and any(_to_compute(one) >= self._max_tokens for one in self.running):
+        elif may_pass and any(_to_compute(one) >= self.max_tokens for one in self.running):
             self._admit(job, shares)
 
     def _in_the_way(self, job: Job, shares: Shares) -> Job | None:
@@ -178,7 +181,7 @@ class Scheduler:
         """Add the job's rows to the plan. False if the step should take no more jobs."""
         planned = len(plan.chunks)
         for sequence, wanted in self._pending(job):
-            room = self._max_tokens - plan.tokens
+            room = self.max_tokens - plan.tokens
             if sequence.spans and not plan.chunks:  # the step grows to hold a span that it starts with
                 room = max([room, *(len(span) for span in sequence.spans if span.start == sequence.computed)])
             elif len(wanted) > room // 2 > 0 and not sequence.spans:
@@ -221,20 +224,13 @@ class Scheduler:
                 return [(first, first.token_ids[first.computed : common])]
             for sequence in job.sequences[1:]:
                 self.cache.share(first, sequence)
-        drafts = job.drafts(limit) if (limit := self._drafts_each()) else []
-        if drafts and self._crosses_switch(first, len(drafts)):
-            drafts = []
-        return [(sequence, sequence.token_ids[sequence.computed :] + drafts) for sequence in job.sequences]
+        return [(sequence, sequence.token_ids[sequence.computed :]) for sequence in job.sequences]
 
-    def _drafts_each(self) -> int:
-        return self._max_drafts // max(1, len(self.running))
-
-    def _with_snapshots(self, plan: Plan, *, guessing: bool) -> Plan:
+    def _with_snapshots(self, plan: Plan) -> Plan:
         """Last, so that they take no slot that a sequence needs."""
         if states := self.cache.states:
             for chunk in plan.chunks:
-                stop = states.plan_snapshots(chunk.sequence, chunk.start, chunk.stop, guessing=guessing)
-                del chunk.token_ids[stop - chunk.start :]
+                states.plan_snapshots(chunk.sequence, chunk.start, chunk.stop)
         return plan
 
     def _crosses_switch(self, sequence: Sequence, more_tokens: int) -> bool:

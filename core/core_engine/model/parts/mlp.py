@@ -47,5 +47,5 @@ def custom_part(build: Builder, part: CustomPart, x: Buffer, out: Buffer) -> Non
     def run(x: Tensor, out: Tensor) -> None:
         out.copy_(part.forward(x, *tensors))
 
-    build.operations.recordable = False
+    build.operations.only_kernels = False
     build.add(run, x, out)

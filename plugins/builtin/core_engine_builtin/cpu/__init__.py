@@ -23,6 +23,7 @@ def core_engine_attention() -> list[Descriptor]:
                     features.BIDIRECTIONAL,
                     features.INT8_CACHE,
                     features.FP8_CACHE,
+                    features.SAME_BITS,
                     RECORDING,
                 }
             ),
@@ -39,7 +40,7 @@ def core_engine_kernels() -> list[Descriptor]:
             contract="1.0",
             priority=10,
             devices=("cpu",),
-            features=frozenset({features.PACKED_WEIGHTS, *features.PACKED_FORMS, RECORDING}),
+            features=frozenset({features.PACKED_WEIGHTS, *features.PACKED_FORMS, features.SAME_BITS, RECORDING}),
         )
     ]
 

@@ -1,0 +1,72 @@
+"""What guessing costs on this model and machine, measured from the steps that run anyway. The unit is a plain step."""
+
+from collections import deque
+from collections.abc import Hashable
+from statistics import median_low
+
+from core_engine.engine.scheduling.job import Job, Plan
+from core_engine.engine.speculation.source import Source
+
+_SAMPLES_KEPT = 7
+_FEWEST_SAMPLES = 3
+_STEPS_TO_FORGET_A_SAMPLE = 256
+"""So that a cost that keeps guesses from being made is measured again."""
+_STEPS_BETWEEN_PLAIN_ONES = 48
+
+
+class Costs:
+    def __init__(self) -> None:
+        self._jobs: list[Job] = []
+        self._plain: deque[float] = deque(maxlen=_FEWEST_SAMPLES)
+        """The seconds of those jobs' latest steps without guesses."""
+        self._samples: dict[Hashable, deque[float]] = {}
+        self._estimates: dict[Hashable, float] = {}
+        self._steps = self._since_plain = 0
+
+    def can_compare(self, plan: Plan) -> bool:
+        """Whether it is known how long this step takes without guesses."""
+        is_recent = len(self._plain) > 1 and self._since_plain < _STEPS_BETWEEN_PLAIN_ONES
+        return is_recent and self._jobs == [chunk.job for chunk in plan.chunks]
+
+    def of_rows(self, jobs: int, rows: int) -> float:
+        """Of verifying so many guesses. Until it is measured, a larger batch is taken to have less time to spare."""
+        each = self._estimates.get((jobs.bit_length(), rows.bit_length()), min(0.7, jobs / (jobs + 8)))
+        return each * rows / jobs
+
+    def of_guessing(self, jobs: int, source: Source) -> float:
+        return self._estimates.get((jobs.bit_length(), source), source.usual_cost)
+
+    def note_guessing(self, jobs: int, source: Source, depth: int, seconds: float) -> None:
+        self._add((jobs.bit_length(), source), seconds / median_low(self._plain) / depth)
+
+    def note_step(self, plan: Plan, seconds: float) -> None:
+        """Of one in which every sequence decodes."""
+        jobs = [chunk.job for chunk in plan.chunks]
+        if rows := plan.tokens - len(jobs):
+            self._since_plain += 1
+            extra = max(0.0, seconds / median_low(self._plain) - 1)
+            self._add((len(jobs).bit_length(), rows.bit_length()), extra * len(jobs) / rows)
+        else:
+            if jobs != self._jobs:
+                self._plain.clear()
+            self._jobs, self._since_plain = jobs, 0
+            self._plain.append(seconds)
+        self._steps += 1
+        if self._steps % _STEPS_TO_FORGET_A_SAMPLE == 0:
+            self._forget_the_oldest()
+
+    def forget_jobs(self) -> None:
+        if not all(job.is_running for job in self._jobs):
+            self._jobs = []
+
+    def _add(self, key: Hashable, sample: float) -> None:
+        samples = self._samples.setdefault(key, deque(maxlen=_SAMPLES_KEPT))
+        samples.append(sample)
+        if len(samples) >= _FEWEST_SAMPLES:  # a low one, as other programs and a size's first use only ever add time
+            self._estimates[key] = sorted(samples)[len(samples) // 3]
+
+    def _forget_the_oldest(self) -> None:
+        for key in list(self._estimates):
+            self._samples[key].popleft()
+            if len(self._samples[key]) < _FEWEST_SAMPLES:
+                del self._estimates[key]
