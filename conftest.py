@@ -11,7 +11,7 @@ SECONDS_TO_LET_GO = 10
 LIMIT, CASES_SEEN = pytest.StashKey(), pytest.StashKey()
 WITHOUT_SELF_TEST = (
     *("tests/chat/", "tests/engine/", "tests/gguf_files/test_families", "tests/families/test_caches"),
-    *("tests/model/test_architectures", "tests/testing/test_architecture", "tests/zoo/"),
+    *("tests/model/test_architectures", "tests/testing/test_architecture", "tests/zoo/", "tests/speculation/"),
 )
 
 

@@ -1,11 +1,9 @@
-"""What the prefix cache, beams, a long queue, prompt logprobs and prompt lookup cost or save."""
+"""What the prefix cache, beams, a long queue and prompt logprobs cost or save."""
 
 import argparse
-import inspect
 import random
 import resource
 import statistics
-import textwrap
 import time
 from collections.abc import Callable
 from typing import Any
@@ -64,34 +62,9 @@ def queue(model: str) -> str:
     return f"{1000 * each[1000]:.2f} ms a request among 1,000, and {1000 * each[10_000]:.2f} ms among 10,000"
 
 
-def lookup(model: str) -> str:
-    code = inspect.getsource(textwrap.shorten) + inspect.getsource(textwrap.fill)
-    tasks = {
-        "editing": f"Original:\n```python\n{code}```\nThe same, with `text` renamed:\n```python\ndef shorten(",
-        "free writing": "Once upon a time, in a village by the sea,",
-    }
-    params = SamplingParams(temperature=0.7, seed=0, max_tokens=200, ignore_eos=True)
-
-    def timed(llm: LLM, prompt: str) -> tuple[float, list[int]]:
-        [result] = llm.generate(prompt, params, use_tqdm=False)
-        return (result.metrics.last_token_time or 0) - (result.metrics.first_token_time or 0), result.outputs[
-            0
-        ].token_ids
-
-    def speedup(prompt: str) -> float:
-        (slow, expected), (fast, tokens) = timed(plain, prompt), timed(guessing, prompt)
-        if tokens != expected:
-            raise SystemExit("prompt lookup changed the output")
-        return slow / fast
-
-    with LLM(model) as plain, LLM(model, prompt_lookup_tokens=8) as guessing:
-        ratios = {name: statistics.median(speedup(prompt) for _ in range(5)) for name, prompt in tasks.items()}
-    return ", ".join(f"{name} {ratio:.2f} times as fast" for name, ratio in ratios.items())
-
-
 def main() -> None:
     # Peak memory only ever rises, so its measurement comes first.
-    benchmarks = {function.__name__: function for function in (prompt_logprobs, prefix, beams, queue, lookup)}
+    benchmarks = {function.__name__: function for function in (prompt_logprobs, prefix, beams, queue)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOLLM2)
     parser.add_argument("--only", nargs="+", choices=list(benchmarks), default=list(benchmarks))

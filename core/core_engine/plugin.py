@@ -26,7 +26,15 @@ from core_engine.contracts.loader import Files, GenerationConfig, Loader, Loader
 from core_engine.contracts.model.caches import PagedCache
 from core_engine.contracts.model.feed_forward import MLP, CustomPart, Experts, LayerEmbedding, LayerEmbeddings
 from core_engine.contracts.model.mixers import Attention, GatedDeltaNet, LatentAttention, Mamba2, Rope, ShortConvolution
-from core_engine.contracts.model.spec import AddedEmbeddings, Classifier, Layer, ModelSpec, Sublayer, TransformersSpec
+from core_engine.contracts.model.spec import (
+    AddedEmbeddings,
+    Classifier,
+    Layer,
+    ModelSpec,
+    MultiTokenPrediction,
+    Sublayer,
+    TransformersSpec,
+)
 from core_engine.contracts.model.tensors import Convolution, LayerNorm, Linear, Norm
 from core_engine.contracts.model.vision import ProcessedImage, Vision
 from core_engine.contracts.options import Option
@@ -102,6 +110,7 @@ __all__ = [
     "LowRankUpdates",
     "Mamba2",
     "ModelSpec",
+    "MultiTokenPrediction",
     "Norm",
     "Option",
     "PackedWeight",

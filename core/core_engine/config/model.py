@@ -37,6 +37,10 @@ class ModelDescription:
     download_dir: str | None = None
     why_no_images: str = ""
     """The error for an image, if `spec` has no vision."""
+    keeps_hidden_states: bool = False
+    """Its first cache group also holds each token's, for multi-token prediction."""
+    takes_hidden_states: bool = False
+    """It is another model's layer for multi-token prediction, and `spec.mtp` says how it joins that model."""
 
     @property
     def files(self) -> Files:

@@ -139,6 +139,11 @@ class Step:
     """Keys, let go of before any image is encoded."""
     rope_positions: IntArray | None = None
     """[tokens], where they differ from `positions`: with multimodal rope an image takes fewer than it has rows."""
+    for_draft: bool = False
+    """It runs the model that guesses, on that model's own caches."""
+    hidden_slots: IntArray | None = None
+    """[tokens], for multi-token prediction: the slot of the main model's first cache group whose hidden state each
+    takes in. A negative one stands for the hidden state of row -1 - slot in the draft's step before."""
 
 
 class TokenScore(NamedTuple):

@@ -22,6 +22,7 @@ from core_engine.engine.request import Request
 from core_engine.engine.scheduling.batcher import Batcher
 from core_engine.engine.scheduling.images import HeldImages
 from core_engine.engine.scheduling.scheduler import Scheduler
+from core_engine.engine.speculation.draft import DraftModel, PredictionLayers
 from core_engine.engine.speculation.lookup import PromptLookup
 from core_engine.engine.speculation.source import Source
 from core_engine.engine.speculation.speculator import Speculator
@@ -56,7 +57,7 @@ class Engine:
         self.prompts, self.prepare = self.preparer.prompts, self.preparer.prepare
         self.new_group, self.require_generator = self.preparer.new_group, self.preparer.require_generator
         self._pid = os.getpid()
-        self._weights = Weights(started.setup, started.num_blocks, self._on_workers)
+        self._weights = Weights(started.setup, started.launcher.num_blocks, self._on_workers)
 
         self._dispatcher = Dispatcher(len(batchers))
         self.abort, self.cancel = self._dispatcher.abort, self._dispatcher.cancel
@@ -155,12 +156,18 @@ def _batcher(
     )
     processors = Processors(classes, config, sequences=setup.max_sequences, length=length, vocab_size=model.vocab_size)
     images = HeldImages(model.spec, model.spec.vision) if model.spec.vision else None
-    return Batcher(scheduler, detokenizer, model.dtype, processors, images, _speculator(started, scheduler))
+    return Batcher(scheduler, detokenizer, model.dtype, processors, images, _speculator(started, args, scheduler))
 
 
-def _speculator(started: Started, scheduler: Scheduler) -> Speculator:
+def _speculator(started: Started, args: EngineArgs, scheduler: Scheduler) -> Speculator:
     asked = started.speculation
     sources: list[Source] = []
     if tokens := LOOKUP_TOKENS * started.same_bits if asked.lookup_tokens is None else asked.lookup_tokens:
         sources.append(PromptLookup(tokens, asked.shortest_match, asked.longest_match))
+    if asked.draft and (draft := started.draft):
+        cache = CacheManager(draft.layout, draft.num_blocks, prefix_caching=args.enable_prefix_caching)
+        kind, setup = PredictionLayers if draft.setup.model.takes_hidden_states else DraftModel, draft.setup
+        sources.append(
+            kind(cache, most=asked.draft.tokens, max_tokens=setup.max_tokens, max_length=setup.max_model_len)
+        )
     return Speculator(scheduler, sources, adaptive=asked.adaptive)

@@ -1,7 +1,7 @@
 """Starts a replica's workers, and makes later ones the equals of the first."""
 
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,7 +17,8 @@ class WorkerLauncher:
     spec: ExecutorSpec
     worker: WorkerSpec
     versions: Mapping[str, str]
-    num_blocks: tuple[int, ...] = ()
+    num_blocks: Sequence[tuple[int, ...]] = ()
+    """For the model and then any draft."""
     files: Mapping[str, object] = field(default_factory=dict)
     """By host, the versions of the checkpoint's files that the first workers read."""
 

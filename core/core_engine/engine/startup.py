@@ -14,17 +14,19 @@ from core_engine.config.args import EngineArgs
 from core_engine.config.generation_config import SamplingDefaults, read_sampling_defaults, with_overrides
 from core_engine.config.setup import ModelSetup
 from core_engine.config.speculation import Speculation, read_speculation
-from core_engine.contracts.errors import ConfigError, SelfTestError
+from core_engine.contracts.errors import SelfTestError
 from core_engine.contracts.executor import Executor, WorkerSpec
 from core_engine.engine.adapters import Adapters, check_ranks
 from core_engine.engine.cache import sizing
-from core_engine.engine.cache.layout import CacheLayout, Group
+from core_engine.engine.cache.budget import Blocks, ModelCaches, pool_sizes, requested_blocks
+from core_engine.engine.cache.layout import CacheLayout
 from core_engine.engine.launcher import WorkerLauncher
 from core_engine.loaders.peft import read_adapter
 from core_engine.registry import discover
 from core_engine.registry.blame import naming_broken_libraries
 from core_engine.registry.core_checks import checking_core
 from core_engine.registry.description import describe_model
+from core_engine.registry.drafts import describe_draft
 from core_engine.registry.loaders import load_tokenizer, open_loader
 from core_engine.registry.placement import choose_for_workers
 from core_engine.runner.host import HostSetup, WorkerHost
@@ -34,8 +36,12 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-Blocks = tuple[int, ...]
-"""A number for each pool."""
+
+@dataclass(frozen=True)
+class StartedDraft:
+    setup: ModelSetup
+    layout: CacheLayout
+    num_blocks: Blocks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +57,7 @@ class Started:
     max_model_len: int
     asynchronous: bool
     speculation: Speculation
+    draft: StartedDraft | None
     same_bits: bool
 
 
@@ -78,21 +85,26 @@ def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | 
             check_ranks(own_adapter, args.max_lora_rank)
         placed = choose_for_workers(registry, args, model, failed)
         tokenizer = load_tokenizer(model, args.tokenizer, registry)
-    choices = placed.choices
+        chosen = [choices := placed.choices]
+        if speculation.draft:
+            described = describe_draft(registry, args, speculation.draft, choices)
+            chosen.append(choose_for_workers(registry, *described, failed).choices)
     setup = choices.setup
-    layout, demand = _layout_of(setup), _demand(args, setup)
-    host = HostSetup(
-        model=setup,
-        backends=choices.names,
-        kernels=choices.kernels,
-        plugin_options=args.plugin_options,
-        self_test=os.environ.get(SKIP_VARIABLE) != "1",
-        registry=registry,
+    host, *drafts = (
+        HostSetup(
+            model=one.setup,
+            backends=one.names,
+            kernels=one.kernels,
+            plugin_options=args.plugin_options,
+            self_test=os.environ.get(SKIP_VARIABLE) != "1",
+            registry=registry,
+        )
+        for one in chosen
     )
     launcher = WorkerLauncher(
         executor=registry.load("executor", choices.names["executor"]),
         spec=choices.executor,
-        worker=WorkerSpec(device=choices.device, setup=host),
+        worker=WorkerSpec(device=choices.device, setup=replace(host, draft=drafts[0] if drafts else None)),
         versions=placed.versions,
     )
 
@@ -111,9 +123,9 @@ def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | 
                 raise
             failed[error.kind, error.backend] = str(error)
             return None
-        requested = _requested_blocks(args, demand, layout, device.bytes_per_block)
-        if requested is not None:
-            _fit_length(args, setup, layout, requested, device.bytes_per_block)
+        caches = [ModelCaches(args, one.setup, size) for one, size in zip(chosen, device.bytes_per_block, strict=True)]
+        if requested := requested_blocks(args, caches):
+            caches[0].fit_length(requested[0])
 
         load = partial(WorkerHost.load, show_progress=logger.isEnabledFor(logging.INFO))
         for kind, cost in _on_every_worker(executors, load)[0].items():
@@ -123,9 +135,9 @@ def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | 
         adapters = Adapters(setup, targets, loader, own=own_adapter, enabled=args.enable_lora, kept=args.max_cpu_loras)
         same_bits = choices.same_bits and _on_every_worker(executors, WorkerHost.runs_only_kernels)[0]
         budget = min(_on_every_worker(executors, WorkerHost.cache_budget))
-        num_blocks = _pool_sizes(requested, budget, demand, layout, device.bytes_per_block)
-        max_model_len = _fit_length(args, setup, layout, num_blocks, device.bytes_per_block)
-        _on_every_worker(executors, partial(WorkerHost.allocate, num_blocks=num_blocks))
+        all_blocks = pool_sizes(requested, budget, caches)
+        layout, num_blocks, max_model_len = caches[0].layout, all_blocks[0], caches[0].fit_length(all_blocks[0])
+        _on_every_worker(executors, partial(WorkerHost.allocate, num_blocks=all_blocks))
         on_failure.pop_all()
 
     if max_model_len < setup.max_model_len:
@@ -144,12 +156,16 @@ def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | 
         f"{model.model_type} to {model.pooler}" if model.pooler else model.model_type,
         setup.model.dtype,
         ", ".join(f"{kind}: {name}" for kind, name in {**choices.names, "kernels": "+".join(choices.kernels)}.items()),
-        f"{_tokens_held(layout, num_blocks, max_model_len):,}",
-        _counted(layout, num_blocks),
-        sizing.total_bytes(num_blocks, device.bytes_per_block) / 2**30,
+        f"{caches[0].tokens_held(num_blocks, max_model_len):,}",
+        caches[0].counted(num_blocks),
+        caches[0].total_bytes(num_blocks) / 2**30,
         max_model_len,
         "".join(f" | {advice}" for advice in choices.advice),
     )
+    draft = StartedDraft(caches[1].setup, caches[1].layout, all_blocks[1]) if drafts else None
+    if draft:
+        counted, size = caches[1].counted(draft.num_blocks), caches[1].total_bytes(draft.num_blocks) / 2**30
+        logger.info("draft from %s | its cache: %s, %.2f GiB", draft.setup.model.source, counted, size)
     if defaults.values:
         logger.info("sampling defaults from %s: %s (--generation-config vllm takes none)", stated.place, defaults)
     return Started(
@@ -158,12 +174,13 @@ def _attempt(args: EngineArgs, failed: dict[tuple[str, str], str]) -> Started | 
         sampling_defaults=defaults,
         adapters=adapters,
         executors=executors,
-        launcher=replace(launcher, num_blocks=num_blocks, files=files),
+        launcher=replace(launcher, num_blocks=all_blocks, files=files),
         layout=layout,
         num_blocks=num_blocks,
         max_model_len=max_model_len,
         asynchronous=device.asynchronous or executors[0].asynchronous(),
         speculation=speculation,
+        draft=draft,
         same_bits=same_bits,
     )
 
@@ -178,70 +195,3 @@ def _on_every_worker(executors: list[Executor], call: Callable[[WorkerHost], T])
             for executor in executors[1:]:
                 executor.interrupt()
             raise
-
-
-def _layout_of(setup: ModelSetup) -> CacheLayout:
-    model = setup.model
-    return CacheLayout(
-        block_size=setup.block_size,
-        groups=tuple(Group(group.cache.window, group.pool) for group in model.cache_groups),
-        has_state=model.has_state,
-        rope_switch=model.spec.rope_switch,
-        longest_span=model.spec.longest_span,
-    )
-
-
-def _demand(args: EngineArgs, setup: ModelSetup) -> sizing.Demand:
-    return sizing.Demand(
-        length=setup.max_model_len,
-        sequences=setup.max_sequences,
-        step_tokens=setup.max_tokens,
-        is_length_stated=args.max_model_len is not None,
-        is_budget_stated=args.kv_cache_memory_bytes is not None,
-    )
-
-
-def _requested_blocks(args: EngineArgs, demand: sizing.Demand, layout: CacheLayout, sizes: Blocks) -> Blocks | None:
-    if args.num_gpu_blocks_override is not None:
-        return sizing.blocks_as_stated(args.num_gpu_blocks_override, sizes, layout)
-    if args.kv_cache_memory_bytes is not None:
-        return sizing.blocks_within(args.kv_cache_memory_bytes, sizes, layout, demand)
-    return None
-
-
-def _pool_sizes(
-    requested: Blocks | None, budget: int, demand: sizing.Demand, layout: CacheLayout, sizes: Blocks
-) -> Blocks:
-    budget -= sum(sizes)  # for the null blocks
-    if requested is None:
-        return sizing.blocks_within(budget, sizes, layout, demand)
-    if (wanted := sizing.total_bytes(requested, sizes)) > budget:
-        logger.warning("a cache of %d bytes was asked for, and free memory allows about %d", wanted, budget)
-    return requested
-
-
-def _fit_length(args: EngineArgs, setup: ModelSetup, layout: CacheLayout, num_blocks: Blocks, sizes: Blocks) -> int:
-    fits = layout.longest_sequence(num_blocks, setup.max_model_len)
-    if fits >= (args.max_model_len or 2):
-        return fits
-    needed = layout.blocks_needed(args.max_model_len or 2)
-    shorten = f"set max_model_len to {fits} or less, or " if fits >= 2 else ""
-    raise ConfigError(
-        f"the cache holds a sequence of {fits} tokens ({_counted(layout, num_blocks)}), and "
-        f"max_model_len is {setup.max_model_len}\n  fix: {shorten}make room for "
-        f"{_counted(layout, needed)} ({sizing.total_bytes(needed, sizes):,} bytes) or more with "
-        "gpu_memory_utilization, kv_cache_memory_bytes or num_gpu_blocks_override"
-    )
-
-
-def _counted(layout: CacheLayout, num_blocks: Blocks) -> str:
-    paged = " + ".join(f"{count:,}" for count in num_blocks[: len(layout.groups_by_pool)])
-    parts = [f"{paged} blocks of {layout.block_size}"] * bool(paged) + [f"{num_blocks[-1]:,} states"] * layout.has_state
-    return " and ".join(parts)
-
-
-def _tokens_held(layout: CacheLayout, num_blocks: Blocks, max_model_len: int) -> int:
-    """By the pools that grow with a sequence, if there are any."""
-    growing = layout.growing_pools or range(len(layout.groups_by_pool))
-    held = (num_blocks[pool] * layout.block_size // layout.groups_by_pool[pool] for pool in growing)
-    return min(held, default=num_blocks[-1] * max_model_len)

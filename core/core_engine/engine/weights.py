@@ -1,6 +1,6 @@
 """Changes a running engine's weights, and takes them out of memory and back. Call it while no request runs."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,10 @@ _TAGS = frozenset({"weights", "kv_cache"})
 
 class Weights:
     def __init__(
-        self, setup: ModelSetup, num_blocks: tuple[int, ...], on_workers: Callable[[Callable[[WorkerHost], Any]], None]
+        self,
+        setup: ModelSetup,
+        num_blocks: Sequence[tuple[int, ...]],
+        on_workers: Callable[[Callable[[WorkerHost], Any]], None],
     ) -> None:
         self._setup, self._num_blocks, self._on_workers = setup, num_blocks, on_workers
         self._asleep: frozenset[str] = frozenset()
@@ -91,7 +94,7 @@ def _checked_pairs(given: Any) -> Iterator[tuple[str, torch.Tensor]]:
         raise RequestError("load_weights got no tensors; an iterator can be read only once, so make one for each call")
 
 
-def _rebuild(host: WorkerHost, *, num_blocks: tuple[int, ...]) -> None:
+def _rebuild(host: WorkerHost, *, num_blocks: Sequence[tuple[int, ...]]) -> None:
     host.unload()  # whatever an attempt that failed has left
     host.load(show_progress=False)
     host.allocate(num_blocks=num_blocks)

@@ -11,7 +11,8 @@ from torch import Tensor
 from core_engine.config.setup import ModelSetup
 from core_engine.contracts.attention import AttentionBackend, AttentionBatch
 from core_engine.contracts.model.caches import StateCache
-from core_engine.contracts.step import BlockCopy, Step
+from core_engine.contracts.model.spec import ModelSpec
+from core_engine.contracts.step import BlockCopy, IntArray, Step
 
 
 class _PagedPool:
@@ -27,8 +28,28 @@ class _PagedPool:
 
     def copy(self, pairs: list[tuple[int, int]]) -> None:
         sources, targets = np.array(pairs, dtype=np.int32).T.copy()
-        for cache in self.caches:
+        for cache in self.caches[: self._count]:
             self._backend.copy_blocks(cache=cache, sources=sources, targets=targets)
+
+
+class _PoolWithHiddenStates(_PagedPool):
+    """Each slot also holds its token's last hidden state, which so goes wherever its keys and values go."""
+
+    def __init__(self, backend: AttentionBackend, count: int, width: int) -> None:
+        super().__init__(backend, count)
+        self._shape, self._dtype = (backend.spec.block_size, width), getattr(torch, backend.spec.dtype)
+
+    def bytes_per_block(self) -> int:
+        return super().bytes_per_block() + prod(self._shape) * int(self._dtype.itemsize)
+
+    def allocate(self, num_blocks: int) -> None:
+        super().allocate(num_blocks)
+        self.caches.append(torch.empty(num_blocks, *self._shape, dtype=self._dtype, device=self._backend.spec.device))
+
+    def copy(self, pairs: list[tuple[int, int]]) -> None:
+        super().copy(pairs)
+        for source, target in pairs:
+            self.caches[-1][target] = self.caches[-1][source]
 
 
 class _StatePool:
@@ -63,7 +84,10 @@ class Caches:
         for group, its_backend in zip(groups, self._backends, strict=True):
             if group.pool == len(self._pools):
                 count = max(len(other.members) for other in groups if other.pool == group.pool)
-                self._pools.append(_PagedPool(its_backend, count))
+                if setup.model.keeps_hidden_states and not self._pools and isinstance(setup.model.spec, ModelSpec):
+                    self._pools.append(_PoolWithHiddenStates(its_backend, count, setup.model.spec.width))
+                else:
+                    self._pools.append(_PagedPool(its_backend, count))
             self._paged |= {place: (its_backend, group.pool, index) for index, place in enumerate(group.members)}
 
         states = {place: one for place, one in enumerate(setup.model.spec.caches) if isinstance(one, StateCache)}
@@ -71,6 +95,8 @@ class Caches:
         if states:
             shapes = [shape for state in states.values() for shape in state.shapes(setup.world_size)]
             self._pools.append(_StatePool(shapes, device))
+        self.slots: list[IntArray] = []
+        """For each group, where the rows of the step that was last planned are stored."""
         self._block_size = setup.block_size
         self._counting = np.arange(setup.max_sequences, dtype=np.int32)
 
@@ -101,8 +127,8 @@ class Caches:
         last_visible = step.positions.copy() if step.spans else step.positions
         for first, stop in step.spans:
             last_visible[first:stop] = last_visible[stop - 1]
-        for backend, tables in zip(self._backends, step.block_tables, strict=True):
-            slots = tables[owners, columns] * self._block_size + offsets
+        self.slots = [tables[owners, columns] * self._block_size + offsets for tables in step.block_tables]
+        for backend, tables, slots in zip(self._backends, step.block_tables, self.slots, strict=True):
             batch = AttentionBatch(
                 query_starts=starts,
                 sequence_lengths=lengths,
@@ -117,6 +143,12 @@ class Caches:
         """`tensors` are those of `AttentionBackend.run`."""
         backend, pool, index = self._paged[place]
         backend.run(cache=self._pools[pool].caches[index], **tensors)
+
+    @property
+    def hidden_states(self) -> Tensor:
+        """By slot of the first group, for a model that keeps them."""
+        states: Tensor = self._pools[0].caches[-1].flatten(0, 1)
+        return states
 
     def state(self, place: int, part: int) -> Tensor:
         """Part 0 is the convolution's, and part 1 the matrices."""

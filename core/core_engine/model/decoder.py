@@ -14,8 +14,17 @@ from core_engine.model.builder import Builder
 from core_engine.model.caches import Caches
 from core_engine.model.inputs import Inputs
 from core_engine.model.matrix import Origin
-from core_engine.model.operations import Operations
-from core_engine.model.parts import added_embeddings, attention, experts, images, layer_embeddings, mlp, recurrent
+from core_engine.model.operations import Operation, Operations
+from core_engine.model.parts import (
+    added_embeddings,
+    attention,
+    experts,
+    images,
+    layer_embeddings,
+    mlp,
+    prediction,
+    recurrent,
+)
 from core_engine.model.pooling_head import PoolingHead
 from core_engine.model.program import Buffer
 from core_engine.model.unread import HEADS, refuse_unread
@@ -36,21 +45,34 @@ _PARTS: Mapping[type, Callable[[Builder, Any, Buffer, Buffer], None]] = {
 
 class Decoder:
     def __init__(
-        self, spec: ModelSpec, setup: ModelSetup, operations: Operations, caches: Caches, inputs: Inputs
+        self,
+        spec: ModelSpec,
+        setup: ModelSetup,
+        operations: Operations,
+        caches: Caches,
+        inputs: Inputs,
+        main: "Decoder | None" = None,
     ) -> None:
+        """A layer for multi-token prediction is given the `main` decoder, whose embedding and head it shares."""
         build = Builder(spec, setup, operations, caches, inputs)
         stream = _ResidualStream(build)
         head = build.weights.checkpoint.find(HEAD, f"{build.root.partition('.')[0]}.{HEAD}")
         embedding, shape = build.root + spec.embedding, (spec.vocab_size, spec.width)
         unused = tuple(f"{build.root}{module}." for module in spec.unused)
-        if pooler := setup.model.pooler:
-            embed, self.pooling_head = operations.embedding(embedding, shape), PoolingHead(build, pooler, head)
+        self._embed: Operation
+        self._project: Operation
+        if main:
+            self._embed, self._project = main._embed, main._project
+        elif pooler := setup.model.pooler:
+            self._embed, self.pooling_head = operations.embedding(embedding, shape), PoolingHead(build, pooler, head)
             unused += () if pooler.reads_classifier else HEADS
         else:
-            embed, self._project = operations.vocabulary(embedding, head, shape, tied=spec.tied)
-        build.add(embed, inputs.token_ids, stream.residual)
+            self._embed, self._project = operations.vocabulary(embedding, head, shape, tied=spec.tied)
+        build.add(self._embed, inputs.token_ids, stream.residual)
         build.adapt(inputs.token_ids, stream.residual, Origin.whole(spec.embedding, (spec.width, spec.vocab_size)))
         build.scale(stream.residual, spec.embedding_multiplier)
+        if main and spec.mtp:
+            self.hidden_taken_in = prediction.join(build, spec.mtp, stream.residual).whole
         if spec.added_embeddings:
             added_embeddings.add(build, spec.added_embeddings, stream.residual)
         self._image_calls: list[tuple[int, images.ImageCall]] = []
@@ -64,7 +86,8 @@ class Decoder:
             if spec.vision and build.layer < spec.vision.added_layers:
                 self._image_calls.append((len(build.calls), images.add(1 + build.layer, stream.residual)))
         self.hidden = stream.read(spec.final_norm).whole
-        refuse_unread(build.weights.checkpoint, unused)
+        if not main:
+            refuse_unread(build.weights.checkpoint, unused)
 
         split, mixed = build.mixed or (len(build.calls), stream.residual)
         self._mixing, self._rest = build.calls[:split], build.calls[split:]

@@ -8,6 +8,7 @@ from core_engine.config.args import EngineArgs
 from core_engine.config.caches import check_heads
 from core_engine.config.model import ModelDescription
 from core_engine.config.model_task import read_pooler
+from core_engine.config.speculation import read_speculation
 from core_engine.contracts.architecture import ArchitectureSpec
 from core_engine.contracts.descriptor import Descriptor, SeparatePlugin
 from core_engine.contracts.errors import MERGE_THE_ADAPTER, ConfigError
@@ -26,7 +27,7 @@ Methods = list[Descriptor | SeparatePlugin]
 
 def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelDescription:
     """Read the model's configuration files, and refuse a model that cannot be run with `args`."""
-    registry = registry or discover(args.plugin_options)
+    draft, registry = read_speculation(args).draft, registry or discover(args.plugin_options)
     loader_name, loader_spec = choose_model_loader(registry, args)
     loader = open_loader(registry, loader_name, loader_spec)
     files, config = loader_spec.files, loader.config()
@@ -70,6 +71,7 @@ def describe_model(args: EngineArgs, registry: Registry | None = None) -> ModelD
         pooler=pooler,
         remote_code=remote_code,
         download_dir=args.download_dir,
+        keeps_hidden_states=bool(draft and draft.model is None),
         why_no_images="" if chosen.spec.vision else f"an image was given, but {why_no_images}",
     )
     if model.takes_inputs_whole:

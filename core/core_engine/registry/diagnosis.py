@@ -7,6 +7,7 @@ from functools import partial
 from importlib import import_module
 
 from core_engine.config.args import EngineArgs
+from core_engine.config.speculation import read_speculation
 from core_engine.contracts.errors import EngineError, PluginError
 from core_engine.contracts.hooks import CONTRACTS
 from core_engine.contracts.libraries import Library
@@ -17,6 +18,7 @@ from core_engine.registry.core_checks import CoreReport, core_against, core_uses
 from core_engine.registry.description import describe_model
 from core_engine.registry.devices import idle_device
 from core_engine.registry.discovery import broken_entry, run_hooks
+from core_engine.registry.drafts import describe_draft
 from core_engine.registry.isolation import Crash, run_isolated
 from core_engine.registry.libraries import import_library
 from core_engine.registry.registry import Registry, enabled_origins
@@ -91,7 +93,10 @@ def choose_in_isolation(registry: Registry, args: EngineArgs, *, timeout: float)
         try:
             with naming_broken_libraries():
                 configured = registry.with_options(args.plugin_options)
-                return choose_backends(configured, args, describe_model(args, configured))
+                choices = choose_backends(configured, args, describe_model(args, configured))
+                if draft := read_speculation(args).draft:
+                    choose_backends(configured, *describe_draft(configured, args, draft, choices))
+                return choices
         except EngineError as error:
             return error
 

@@ -64,7 +64,8 @@ class Forward:
     def run(self, step: Step, drawn: Sequence[Sequence[int] | Tensor], check: FiniteCheck | None = None) -> None:
         """`drawn` holds the tokens that the step before chose, in pieces, on the device."""
         count, size = len(step.token_ids), self._recorded_size(step)
-        rows = None if size is not None and self._at_start_up else _few_rows_read(step)
+        is_whole = self._setup.model.keeps_hidden_states or (size is not None and self._at_start_up)
+        rows = None if is_whole else _few_rows_read(step)
         run = self._model.forward if rows is None else self._model.begin
         if size is not None and size > len(step.token_ids):
             step = _padded(step, size)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from functools import cached_property, wraps
-from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from core_engine.contracts.kernels import Kernels
 from core_engine.contracts.loader import Loader
 from core_engine.contracts.model.spec import ModelSpec
 from core_engine.contracts.quantization import QuantizationMethod
-from core_engine.contracts.step import Scores, Scoring, Step, StepResult
+from core_engine.contracts.step import IntArray, Scores, Scoring, Step, StepResult
 from core_engine.contracts.worker import Worker
 from core_engine.loaders.folder import FolderLoader
 from core_engine.loaders.weight_files import read_module
@@ -87,7 +87,10 @@ class ModelRunner:
         kernels: type[Kernels],
         quantization: type[QuantizationMethod] | None,
         kernel_features: frozenset[str] = frozenset(),
+        main: "ModelRunner | None" = None,
     ) -> None:
+        """For a layer for multi-token prediction, `main` runs the model that it is part of, and is loaded first."""
+        self._main = main
         self._setup, self._worker, self._device = setup, worker, worker.device()
         self._loader = loader(spec=setup.model.loader_spec)
         self._backend, self._kernels, self._quantization = attention, kernels, quantization
@@ -116,6 +119,8 @@ class ModelRunner:
 
     @cached_property
     def weight_store(self) -> WeightStore:
+        if self._main:
+            return self._main.weight_store
         spec = self._setup.model.spec
         is_tied = spec.tied if isinstance(spec, ModelSpec) else getattr(self._config, "tie_word_embeddings", False)
         return WeightStore(self._loader, keeps_all=self._setup.can_sleep, is_tied=is_tied)
@@ -150,7 +155,8 @@ class ModelRunner:
             ):
                 inputs, spec = Inputs(setup, self._device), model.spec
                 if isinstance(spec, ModelSpec):
-                    decoder = Decoder(spec, setup, operations, self._caches, inputs)
+                    main = cast(Decoder, self._main._model) if self._main else None
+                    decoder = Decoder(spec, setup, operations, self._caches, inputs, main)
                     self._model: Model = decoder
                     if model.pooler:
                         self._pooling = Pooling(model.pooler.modes, decoder.pooling_head, transfers, self._finite)
@@ -183,16 +189,20 @@ class ModelRunner:
         return self._caches.bytes_per_block()
 
     @_on_device
-    def cache_budget(self) -> int:
+    def cache_budget(self, *others: "ModelRunner") -> int:
+        """For its caches and those of the `others` on its device together."""
+
         def worst_case() -> None:
-            self.allocate(num_blocks=[1] * len(self.bytes_per_block()))
-            self._run(largest_steps(self._setup))
+            for runner in (self, *others):
+                runner.allocate(num_blocks=[1] * len(runner.bytes_per_block()))
+                runner._run(largest_steps(runner._setup))
             if self._images:
                 self._images.encode_the_largest()
 
         budget = self._worker.cache_budget(worst_case=worst_case)
-        self._forward.forget_recordings()
-        self._caches.release()
+        for runner in (self, *others):
+            runner._forward.forget_recordings()
+            runner._caches.release()
         return budget
 
     @_on_device
@@ -219,11 +229,16 @@ class ModelRunner:
                 self._model.adapters.load(slot, adapter)
         if step.block_copies:
             self._caches.copy_blocks(step.block_copies)
+        if step.hidden_slots is not None:
+            self._take_in_hidden_states(step.hidden_slots)
         image_errors = self._images.update(step) if self._images else {}
         if self._images and step.images:
             self._forward.run_with_images(step, self._latest_tokens, self._finite, self._images.of(step))
         elif len(step.token_ids):
             self._forward.run(step, self._latest_tokens, self._finite)
+        if self._setup.model.keeps_hidden_states and (count := len(step.token_ids)):
+            kept, slots = self._caches.hidden_states, self._transfers.upload(self._caches.slots[0][:count])
+            kept[slots] = self._model.hidden[:count].to(kept.dtype)
         drawn, returned, size = [], {}, self._logits.shape[0]
         for start in range(0, len(step.draws), size):
             draws = step.draws[start : start + size]
@@ -260,12 +275,16 @@ class ModelRunner:
     def close(self) -> None:
         self._drop_the_model()
         vars(self).pop("weight_store", None)
-        self._worker.close()
 
     def _drop_the_model(self) -> None:
         for name in ("_forward", "_model", "_logits", "_sampler", "_pooling", "_caches"):
             vars(self).pop(name, None)
         self._images = None
+
+    def _take_in_hidden_states(self, slots: IntArray) -> None:
+        assert self._main and isinstance(self._model, Decoder)
+        source, rows = (self._model.hidden, -1 - slots) if slots[0] < 0 else (self._main._caches.hidden_states, slots)
+        self._model.hidden_taken_in[: len(rows)] = source[self._transfers.upload(rows)]
 
     def _score(self, step: Step, scoring: Scoring) -> list[Callable[[], list[Scores]]]:
         pieces, size = [], self._logits.shape[0]

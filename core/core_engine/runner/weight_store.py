@@ -6,7 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import IO, NamedTuple
 
 import torch
@@ -101,12 +101,10 @@ class WeightStore:
             stored = self._loader.tensors()
             self.versions = self._file_versions()
             self._listed = replace(stored, readers=dict.fromkeys(stored.readers, Tensor))
-            readers = stored.readers
+            files: Callable[[], StoredTensors] = lambda: stored  # noqa: E731
         else:
-            readers = self._loader.tensors().readers if self._needs_the_files() else {}
-        return replace(
-            self._listed, readers={name: partial(self._read, name, readers.get(name)) for name in self._listed.readers}
-        )
+            files = cache(self._unchanged_files)
+        return replace(self._listed, readers={name: partial(self._read, name, files) for name in self._listed.readers})
 
     def stage(self, name: str, tensor: Tensor) -> None:
         assert self._listed is not None
@@ -124,7 +122,8 @@ class WeightStore:
         """Raise unless the model can be built with them."""
         self._drop_the_tied_head()
         self._stage_the_tied_twin()
-        self._needs_the_files()
+        if self._shapes.keys() - self._kept.keys() - self._staged.keys():
+            self._check_files()
 
     def settle(self, *, commit: bool) -> None:
         for name, extent in self._staged.items():
@@ -132,23 +131,17 @@ class WeightStore:
         self._kept |= self._staged if commit else {}
         self._staged = {}
 
-    def _read(self, name: str, stored: Callable[[], Tensor] | None) -> Tensor:
+    def _read(self, name: str, files: Callable[[], StoredTensors] | None) -> Tensor:
         if name in self._kept:
             tensor = self._spill.read(self._kept[name])
         else:
-            tensor = (stored or self._unchanged_files().readers[name])()
+            tensor = (files or self._unchanged_files)().readers[name]()
             if self._keeps_all:
                 self._kept[name] = self._spill.write(tensor)
         self._shapes[name] = tensor.shape
         if tensor.dtype in DENSE_TYPES:
             self._dense.add(name)
         return tensor
-
-    def _needs_the_files(self) -> bool:
-        needed = bool(self._shapes.keys() - self._kept.keys() - self._staged.keys())
-        if needed:
-            self._check_files()
-        return needed
 
     def _unchanged_files(self) -> StoredTensors:
         self._check_files()

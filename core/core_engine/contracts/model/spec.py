@@ -65,6 +65,22 @@ class Classifier:
     hidden: Linear | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class MultiTokenPrediction:
+    """A layer that guesses the token after the next. It shares the model's embedding and output head.
+
+    It takes in projection([embedding_norm(a token's embedding), hidden_norm(the hidden state that chose it)]), where
+    that state is what the model's final norm gave, or for a later guess what its own did.
+    """
+
+    embedding_norm: Norm
+    hidden_norm: Norm
+    projection: Linear
+    layer: Layer
+    final_norm: Norm
+    """Its names count from the first of the model's `roots` that has this one."""
+
+
 _SCORE = Classifier(output=Linear("score"))
 
 
@@ -93,6 +109,8 @@ class ModelSpec:
     """Modules that checkpoints hold and the model does not use. Any other tensor in a layer must be read."""
     longest_span: int = 0
     """The most tokens that attend both ways together. A step and the cache always have room for so many."""
+    mtp: MultiTokenPrediction | None = None
+    """Read only for speculation, which is refused if the checkpoint turns out not to have it."""
 
     def mixers(self) -> Iterator[tuple[int, Mixer]]:
         """Each with the number of its layer."""

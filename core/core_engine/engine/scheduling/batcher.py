@@ -19,6 +19,7 @@ from core_engine.engine.scheduling.images import HeldImages
 from core_engine.engine.scheduling.job import Chunk, Plan
 from core_engine.engine.scheduling.sampling import SampleJob
 from core_engine.engine.scheduling.scheduler import Scheduler
+from core_engine.engine.scheduling.steps import step_of
 from core_engine.engine.speculation.speculator import Speculator
 from core_engine.engine.structured.masks import MaskStream
 
@@ -116,18 +117,14 @@ class Batcher:
         return [(request, grammar_error(error)) for request, error in errors.items()]
 
     def build_step(self, plan: Plan) -> Step:
-        token_ids: list[int] = []
-        positions: list[int] = []
-        starts = [0]
+        rows = 0
         draws: list[Draw] = []
         scorings: list[Scoring] = []
         poolings: list[range] = []
         token_types: list[int] = []
         for chunk in plan.chunks:
-            job, chunk.first_row = cast(DecodingJob, chunk.job), len(token_ids)
-            token_ids += chunk.token_ids
-            positions += range(chunk.start, chunk.stop)
-            starts.append(len(token_ids))
+            job, chunk.first_row = cast(DecodingJob, chunk.job), rows
+            rows += len(chunk.token_ids)
             is_at_end = chunk.stop >= len(chunk.sequence.token_ids)
             if task := job.request.pooling:
                 token_types += task.token_types or [0] * len(chunk.token_ids)
@@ -143,22 +140,13 @@ class Batcher:
             if chunk.token_ids[0] >= 0 and (scoring := job.scoring(chunk)):
                 chunk.scoring = len(scorings)
                 scorings.append(scoring)
-        layout, sequences = self.scheduler.cache.layout, [chunk.sequence for chunk in plan.chunks]
         adapters = self.scheduler.adapters
-        slots, loads = adapters.place([one.adapter for one in sequences]) if adapters.count else (None, [])
-        step = Step(
-            token_ids=np.array(token_ids, np.int32),
-            positions=np.array(positions, np.int32),
-            query_starts=np.array(starts, np.int32),
-            sequence_lengths=np.array([chunk.stop for chunk in plan.chunks], np.int32),
-            block_tables=self._block_tables(sequences) if layout.groups else (),
-            block_copies=tuple(plan.copies),
-            state_slots=np.array([one.state for one in sequences], np.int32) if layout.has_state else None,
-            snapshots=_snapshots(plan) if layout.has_state else (),
-            long_rope=np.array([one.is_long for one in sequences], np.int32) if layout.rope_switch else None,
+        slots, loads = adapters.place([one.sequence.adapter for one in plan.chunks]) if adapters.count else (None, [])
+        step = step_of(
+            plan,
+            self.scheduler.cache.layout,
             adapter_slots=None if slots is None else np.array(slots, np.int32),
             adapter_loads=loads,
-            spans=_spans(plan),
             token_types=np.array(token_types, np.int32) if any(token_types) else None,
             draws=draws,
             scorings=scorings,
@@ -280,32 +268,6 @@ class Batcher:
         generation.finish(reason)
         del self._generations[generation.request]
         return generation
-
-    def _block_tables(self, sequences: list[Sequence]) -> tuple[np.ndarray, ...]:
-        width = max(len(sequence.tables[0]) for sequence in sequences)
-        tables = np.zeros((len(self.scheduler.cache.layout.groups), len(sequences), width), np.int32)
-        for row, sequence in enumerate(sequences):
-            for group, table in enumerate(sequence.tables):
-                tables[group, row, : len(table)] = table
-        return tuple(tables)
-
-
-def _snapshots(plan: Plan) -> tuple[tuple[int, int], ...]:
-    return tuple(
-        (chunk.first_row + length - 1 - chunk.start, slot)
-        for chunk in plan.chunks
-        for length, slot in chunk.sequence.snapshots.items()
-        if length > chunk.start
-    )
-
-
-def _spans(plan: Plan) -> tuple[tuple[int, int], ...]:
-    return tuple(
-        (chunk.first_row + span.start - chunk.start, chunk.first_row + span.stop - chunk.start)
-        for chunk in plan.chunks
-        for span in chunk.sequence.spans
-        if chunk.start <= span.start < chunk.stop
-    )
 
 
 def _image_error(request: Request, result: StepResult) -> RequestError | None:

@@ -78,6 +78,10 @@ class Chunk:
     def stop(self) -> int:
         return self.start + len(self.token_ids)
 
+    @property
+    def last_row(self) -> int:
+        return self.first_row + len(self.token_ids) - 1
+
 
 @dataclass(slots=True)
 class Plan:

@@ -1,5 +1,7 @@
 """Greedy and random decoding. With several samples, one job reads the prompt and then forks."""
 
+from dataclasses import replace
+
 from core_engine.contracts.step import Draw, StepResult
 from core_engine.engine.cache.sequence import Sequence
 from core_engine.engine.output.completion import Completion
@@ -27,6 +29,11 @@ class SampleJob(DecodingJob):
         if not (is_decoding and self.may_guess) or self.generation.is_processed or completion.is_held:
             return 0
         return self._tokens_left() - 1
+
+    def guess_draw(self, row: int, guesses: list[int]) -> Draw:
+        """For a draft. With the settings and the random number of the draw that will judge it, the two agree more."""
+        draw = self.draw(self.sequences[0], row, self._samples[0], guesses)
+        return replace(draw, settings=replace(draw.settings, num_logprobs=None))
 
     def can_run_ahead(self) -> bool:
         if self.request.bad_words and self.request.bad_words.look_back:

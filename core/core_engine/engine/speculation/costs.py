@@ -12,6 +12,7 @@ _FEWEST_SAMPLES = 3
 _STEPS_TO_FORGET_A_SAMPLE = 256
 """So that a cost that keeps guesses from being made is measured again."""
 _STEPS_BETWEEN_PLAIN_ONES = 48
+_ROWS_OF_A_PROMPT = 32
 
 
 class Costs:
@@ -19,6 +20,7 @@ class Costs:
         self._jobs: list[Job] = []
         self._plain: deque[float] = deque(maxlen=_FEWEST_SAMPLES)
         """The seconds of those jobs' latest steps without guesses."""
+        self._prompt_token: deque[float] = deque(maxlen=_FEWEST_SAMPLES)
         self._samples: dict[Hashable, deque[float]] = {}
         self._estimates: dict[Hashable, float] = {}
         self._steps = self._since_plain = 0
@@ -35,6 +37,14 @@ class Costs:
 
     def of_guessing(self, jobs: int, source: Source) -> float:
         return self._estimates.get((jobs.bit_length(), source), source.usual_cost)
+
+    def of_reading(self, jobs: int, source: Source, tokens: int) -> float:
+        """A draft is taken to be as much quicker than the main model at a prompt as it is at decoding."""
+        return tokens * min(self._prompt_token, default=0) / median_low(self._plain) * self.of_guessing(jobs, source)
+
+    def note_prompt(self, plan: Plan, seconds: float) -> None:
+        if plan.tokens >= _ROWS_OF_A_PROMPT:
+            self._prompt_token.append(seconds / plan.tokens)
 
     def note_guessing(self, jobs: int, source: Source, depth: int, seconds: float) -> None:
         self._add((jobs.bit_length(), source), seconds / median_low(self._plain) / depth)

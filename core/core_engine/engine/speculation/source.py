@@ -22,6 +22,10 @@ class Source(ABC):
     def chances(self, limits: Mapping[Job, int]) -> dict[Job, list[float]]:
         """For as many guesses as it can make, the chance that each is right if those before it are."""
 
+    def backlog(self, job: Job) -> int:
+        """The tokens, such as a prompt, that it must read before it can guess."""
+        return 0
+
     @abstractmethod
     def guess(self, counts: Mapping[Job, int], plan: Plan, run: RunStep) -> dict[Job, list[int]]:
         """Up to so many tokens for each, before `plan` runs."""

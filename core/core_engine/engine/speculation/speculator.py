@@ -30,6 +30,8 @@ class Speculator:
         self._costs = Costs() if adaptive and sources else None
         self._source: Source | None = None
         """Of the guesses in flight."""
+        self._missed = dict.fromkeys(sources, 0.0)
+        """The plain steps that each would have saved, had it had no backlog."""
         self._last_end = 0.0
 
     def would_guess(self, plan: Plan) -> bool:
@@ -55,6 +57,8 @@ class Speculator:
         start, self._last_end = max(plan.started, self._last_end), perf_counter()
         if self._costs and _only_decodes(plan):
             self._costs.note_step(plan, self._last_end - start)
+        elif self._costs:
+            self._costs.note_prompt(plan, self._last_end - start)
 
     def learn(self, chunk: Chunk, accepted: int) -> None:
         if self._source:
@@ -72,7 +76,18 @@ class Speculator:
             return None
         limits = {chunk.job: limit for chunk in plan.chunks if (limit := chunk.job.guess_limit()) > 0}
         offers = (self._offer(source, plan, limits) for source in self._sources)
-        return max(filter(None, offers), key=itemgetter(0), default=None)
+        return max(
+            (offer for offer in offers if offer and self._has_earned(offer, plan)), key=itemgetter(0), default=None
+        )
+
+    def _has_earned(self, offer: _Offer, plan: Plan) -> bool:
+        """A reply may end at any token, so a source reads its backlog only once that would have paid already."""
+        source = offer.source
+        if not self._costs or not (backlog := sum(map(source.backlog, offer.counts))):
+            self._missed[source] = 0.0
+            return True
+        self._missed[source] += 1 - 1 / offer.gain
+        return self._missed[source] >= self._costs.of_reading(len(plan.chunks), source, backlog)
 
     def _offer(self, source: Source, plan: Plan, limits: dict[Job, int]) -> _Offer | None:
         """The likeliest of the source's guesses, as many as bring the highest gain."""

@@ -76,14 +76,15 @@ def _run(subject: Subject, model: ModelDescription, tokens: list[int]) -> None:
         long_rope=np.array([count > switch], dtype=np.int32) if switch else None,
         scorings=[Scoring(first_row=0, targets=token_ids, num_logprobs=0)],  # or the last layer's end is left out
     )
+    worker = subject.find_worker()[1](spec=DeviceSpec(dtype="float32"))
     runner = ModelRunner(
         setup=setup,
-        worker=subject.find_worker()[1](spec=DeviceSpec(dtype="float32")),
+        worker=worker,
         attention=subject.reference("attention"),
         kernels=subject.reference("kernels"),
         quantization=None,
     )
-    with closing(runner):
+    with closing(worker), closing(runner):
         runner.load(show_progress=False)
         runner.allocate(num_blocks=[max(groups, 1)] * len(runner.bytes_per_block()))
         runner.launch(step=step)

@@ -1,16 +1,19 @@
 """DeepSeek-V3 and its kin: latent attention, and experts chosen in groups by a sigmoid, beside shared ones."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from core_engine.plugin import (
     MLP,
     Architecture,
+    ArchitectureSpec,
     Experts,
     LatentAttention,
     Layer,
     Linear,
     ModelSpec,
+    MultiTokenPrediction,
     Norm,
     Routing,
     Sublayer,
@@ -22,7 +25,7 @@ _LATENT_EPS = 1e-6
 
 class DeepseekV3(Architecture):
     def describe(self) -> ModelSpec:
-        return usual.model(self.spec, map(self._layer, range(self.spec.text.num_hidden_layers)))
+        return model(self.spec, self._layer)
 
     def _layer(self, index: int) -> Layer:
         config, name = self.spec.text, f"layers.{index}"
@@ -61,9 +64,22 @@ class DeepseekV3(Architecture):
         ]
 
 
+def model(spec: ArchitectureSpec, layer: Callable[[int], Layer]) -> ModelSpec:
+    """The layer for multi-token prediction is stored as one more after the last."""
+    config, count = spec.text, spec.text.num_hidden_layers
+    mtp = MultiTokenPrediction(
+        embedding_norm=usual.norm(config, f"layers.{count}.enorm"),
+        hidden_norm=usual.norm(config, f"layers.{count}.hnorm"),
+        projection=Linear(f"layers.{count}.eh_proj"),
+        layer=layer(count),
+        final_norm=usual.norm(config, f"layers.{count}.shared_head.norm"),
+    )
+    return usual.model(spec, map(layer, range(count)), mtp=mtp)
+
+
 def feed_forward(config: Any, index: int) -> MLP | tuple[Sublayer, ...]:
     name, kinds = f"layers.{index}.mlp", getattr(config, "mlp_layer_types", None)
-    if kinds[index] == "dense" if kinds else index < config.first_k_dense_replace:
+    if kinds[min(index, len(kinds) - 1)] == "dense" if kinds else index < config.first_k_dense_replace:
         return usual.mlp(config, name)
     parts = [Sublayer(routed_experts(config, name))]
     if width := config.moe_intermediate_size * config.n_shared_experts:

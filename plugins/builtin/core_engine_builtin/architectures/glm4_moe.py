@@ -10,12 +10,12 @@ from core_engine.plugin import (
     usual,
 )
 
-from core_engine_builtin.architectures.deepseek_v3 import feed_forward
+from core_engine_builtin.architectures.deepseek_v3 import feed_forward, model
 
 
 class Glm4Moe(Architecture):
     def describe(self) -> ModelSpec:
-        return usual.model(self.spec, map(self._layer, range(self.spec.text.num_hidden_layers)))
+        return model(self.spec, self._layer)
 
     def _layer(self, index: int) -> Layer:
         config, name = self.spec.text, f"layers.{index}"

@@ -9,6 +9,7 @@ from core_engine.plugin import (
     Layer,
     Linear,
     ModelSpec,
+    MultiTokenPrediction,
     Sublayer,
     Unsupported,
     usual,
@@ -23,7 +24,18 @@ class Qwen3_5(Architecture):
         config = self.spec.text
         layers = map(self._layer, range(config.num_hidden_layers))
         final_norm = usual.norm(config, "norm", offset=1)
-        return usual.model(self.spec, layers, final_norm=final_norm, vision=qwen.vision(self.spec))
+        return usual.model(self.spec, layers, final_norm=final_norm, vision=qwen.vision(self.spec), mtp=self._mtp())
+
+    def _mtp(self) -> MultiTokenPrediction:
+        config, name = self.spec.text, "mtp.layers.0"
+        parts = self._attention(f"{name}.self_attn"), self._feed_forward(0, f"{name}.mlp")
+        return MultiTokenPrediction(
+            embedding_norm=usual.norm(config, "mtp.pre_fc_norm_embedding", offset=1),
+            hidden_norm=usual.norm(config, "mtp.pre_fc_norm_hidden", offset=1),
+            projection=Linear("mtp.fc"),
+            layer=usual.layer(config, name, *parts, offset=1),
+            final_norm=usual.norm(config, "mtp.norm", offset=1),
+        )
 
     def _layer(self, index: int) -> Layer:
         config, name = self.spec.text, f"layers.{index}"
