@@ -132,7 +132,9 @@ def test_both_models_caches_stay_within_the_budget(predicting, method, monkeypat
         held.append(sum(cache.nbytes for cache in pool.caches) * count / (count + 1))
 
     monkeypatch.setattr(ModelRunner, "allocate", measured)
-    LLM(folder, kv_cache_memory_bytes=budget, **always_guessing(3, method, model=folder)).close()
+    LLM(
+        folder, kv_cache_memory_bytes=budget, attention_backend="reference", **always_guessing(3, method, model=folder)
+    ).close()
     assert len(held) == 2 and all(held) and 0.9 * budget < sum(held) <= budget
 
 

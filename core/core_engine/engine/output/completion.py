@@ -61,6 +61,11 @@ class Completion:
         """Whether only some tokens may come next."""
         return self.masks is not None or (self.reply is not None and self.reply.forced_token is not None)
 
+    @property
+    def constraints(self) -> tuple[MaskStream | None, int | None, bool]:
+        """Draws that were prepared for later tokens hold only while this stays the same."""
+        return self.masks, self.reply.forced_token if self.reply else None, bool(self.reply and self.reply.in_calls)
+
     def allowed(self) -> IntArray | None:
         if self.masks:
             return self.masks.mask()

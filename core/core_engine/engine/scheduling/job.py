@@ -51,6 +51,10 @@ class Job(ABC):
         """How many guesses at its next tokens a step could verify."""
         return 0
 
+    def verifiable(self, guesses: list[int]) -> list[int]:
+        """The first of them, as far as it can prepare the draws that follow."""
+        return []
+
     def can_run_ahead(self) -> bool:
         """Whether its next step can be planned before this step's token is known."""
         return False

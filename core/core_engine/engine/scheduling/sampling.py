@@ -1,6 +1,7 @@
 """Greedy and random decoding. With several samples, one job reads the prompt and then forks."""
 
 from dataclasses import replace
+from itertools import takewhile
 
 from core_engine.contracts.step import Draw, StepResult
 from core_engine.engine.cache.sequence import Sequence
@@ -26,14 +27,21 @@ class SampleJob(DecodingJob):
     def guess_limit(self) -> int:
         sequence, completion = self.sequences[0], self._completion
         is_decoding = completion.token_ids and sequence.is_cached and sequence.computed == len(sequence.token_ids) - 1
-        if not (is_decoding and self.may_guess) or self.generation.is_processed or completion.is_held:
+        masks, forced_token, _ = completion.constraints
+        if not (is_decoding and self.may_guess) or self.generation.is_processed or forced_token is not None:
             return 0
-        return self._tokens_left() - 1
+        return self._tokens_left() - 1 if masks is None or masks.takes_guesses else 0
+
+    def verifiable(self, guesses: list[int]) -> list[int]:
+        guesses = list(takewhile(lambda token_id: token_id not in self.request.stop_ids, guesses))
+        masks = self._completion.masks
+        return guesses[: masks.guess(guesses)] if masks and guesses else guesses
 
     def guess_draw(self, row: int, guesses: list[int]) -> Draw:
         """For a draft. With the settings and the random number of the draw that will judge it, the two agree more."""
         draw = self.draw(self.sequences[0], row, self._samples[0], guesses)
-        return replace(draw, settings=replace(draw.settings, num_logprobs=None))
+        allowed = None if guesses and self._completion.masks else draw.allowed
+        return replace(draw, settings=replace(draw.settings, num_logprobs=None), allowed=allowed)
 
     def can_run_ahead(self) -> bool:
         if self.request.bad_words and self.request.bad_words.look_back:
@@ -50,26 +58,29 @@ class SampleJob(DecodingJob):
         if last_known < 0:  # running ahead: the chunk is the token that is still being drawn
             return [self.draw(sequence, first_row, self._samples[0], chunk.token_ids)]
         guesses = chunk.token_ids[last_known + 1 :]
-        return [
+        draws = [
             self.draw(sequence, first_row + last_known + count, sample, guesses[:count])
             for count in range(len(guesses) + 1)
             for sample in self._samples
         ]
+        if guesses and (masks := self._completion.masks):
+            draws[1:] = [replace(draw, allowed=one.mask) for draw, one in zip(draws[1:], masks.guessed, strict=False)]
+        return draws
 
     def advance(self, chunk: Chunk, result: StepResult) -> int:
         if len(self._samples) > 1:
             return self._fork(chunk, result)
         if chunk.token_ids[0] < 0 and self._completion.is_held:  # drawn ahead of the token that began a constraint
             return 0
-        sequence = chunk.sequence
-        known = len(sequence.token_ids)
+        sequence, completion = chunk.sequence, self._completion
+        known, constraints = len(sequence.token_ids), completion.constraints
         # The verifier: a guess stands if the draw before it chose the same token, so each token is the plain one.
         for number, guess in zip(chunk.draws, [*chunk.token_ids[known - chunk.start :], None], strict=True):
             self._append(result, number)
-            if self._completion.finish_reason or self._completion.is_held or result.token_ids[number] != guess:
+            if result.token_ids[number] != guess or completion.finish_reason or completion.constraints != constraints:
                 break
         self.scheduler.cache.commit(sequence, len(sequence.token_ids) - 1)
-        if self._completion.finish_reason:
+        if completion.finish_reason:
             self.end()
         return len(sequence.token_ids) - known
 

@@ -49,7 +49,7 @@ class Speculator:
         if self._costs and (depth := max(map(len, guesses.values()), default=0)):
             self._costs.note_guessing(len(plan.chunks), offer.source, depth, plan.started - began)
         for chunk in plan.chunks:
-            if tokens := guesses.get(chunk.job):
+            if chunk.job in guesses and (tokens := chunk.job.verifiable(guesses[chunk.job])):
                 self._scheduler.add_guesses(plan, chunk, tokens)
 
     def note_end(self, plan: Plan) -> None:
