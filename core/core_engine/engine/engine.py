@@ -162,12 +162,12 @@ def _batcher(
 def _speculator(started: Started, args: EngineArgs, scheduler: Scheduler) -> Speculator:
     asked = started.speculation
     sources: list[Source] = []
-    if tokens := LOOKUP_TOKENS * started.same_bits if asked.lookup_tokens is None else asked.lookup_tokens:
+    default = LOOKUP_TOKENS if started.same_bits else 0
+    if tokens := default if asked.lookup_tokens is None else asked.lookup_tokens:
         sources.append(PromptLookup(tokens, asked.shortest_match, asked.longest_match))
     if asked.draft and (draft := started.draft):
         cache = CacheManager(draft.layout, draft.num_blocks, prefix_caching=args.enable_prefix_caching)
-        kind, setup = PredictionLayers if draft.setup.model.takes_hidden_states else DraftModel, draft.setup
-        sources.append(
-            kind(cache, most=asked.draft.tokens, max_tokens=setup.max_tokens, max_length=setup.max_model_len)
-        )
+        kind = PredictionLayers if draft.setup.model.takes_hidden_states else DraftModel
+        limits = {"max_tokens": draft.setup.max_tokens, "max_length": draft.setup.max_model_len}
+        sources.append(kind(cache, most=asked.draft.tokens, **limits))
     return Speculator(scheduler, sources, adaptive=asked.adaptive)

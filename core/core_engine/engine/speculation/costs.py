@@ -31,9 +31,12 @@ class Costs:
         return is_recent and self._jobs == [chunk.job for chunk in plan.chunks]
 
     def of_rows(self, jobs: int, rows: int) -> float:
-        """Of verifying so many guesses. Until it is measured, a larger batch is taken to have less time to spare."""
-        each = self._estimates.get((jobs.bit_length(), rows.bit_length()), min(0.7, jobs / (jobs + 8)))
-        return each * rows / jobs
+        """Of verifying so many guesses.
+
+        Until that is measured, it goes by the latest of any number, and at first by how large the batch is.
+        """
+        of_any = self._estimates.get(jobs.bit_length(), min(0.7, jobs / (jobs + 8)))
+        return self._estimates.get((jobs.bit_length(), rows.bit_length()), of_any) * rows / jobs
 
     def of_guessing(self, jobs: int, source: Source) -> float:
         return self._estimates.get((jobs.bit_length(), source), source.usual_cost)
@@ -54,8 +57,9 @@ class Costs:
         jobs = [chunk.job for chunk in plan.chunks]
         if rows := plan.tokens - len(jobs):
             self._since_plain += 1
-            extra = max(0.0, seconds / median_low(self._plain) - 1)
-            self._add((len(jobs).bit_length(), rows.bit_length()), extra * len(jobs) / rows)
+            each = max(0.0, seconds / median_low(self._plain) - 1) * len(jobs) / rows
+            self._add(len(jobs).bit_length(), each)
+            self._add((len(jobs).bit_length(), rows.bit_length()), each)
         else:
             if jobs != self._jobs:
                 self._plain.clear()
