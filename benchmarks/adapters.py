@@ -46,9 +46,14 @@ def main() -> None:
     length = args.prompt + args.new_tokens
     with (
         TemporaryDirectory() as folder,
-        LLM(args.model, max_model_len=length) as base,
+        LLM(args.model, max_model_len=length, prompt_lookup_tokens=0) as base,
         LLM(
-            args.model, max_model_len=length, enable_lora=True, max_loras=args.adapters, max_lora_rank=args.rank
+            args.model,
+            prompt_lookup_tokens=0,
+            max_model_len=length,
+            enable_lora=True,
+            max_loras=args.adapters,
+            max_lora_rank=args.rank,
         ) as llm,
     ):
         adapters = write_adapters(args.model, folder, args.adapters, args.rank)

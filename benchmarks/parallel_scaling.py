@@ -17,7 +17,9 @@ def tokens_per_second(args: argparse.Namespace, replicas: int = 1, **options: An
     """Each replica is given as many requests as the single worker had."""
     params = SamplingParams(temperature=0, max_tokens=args.tokens, ignore_eos=True)
     draws, samples = random.Random(0), []
-    with LLM(args.model, device="cpu", max_model_len=512, data_parallel_size=replicas, **options) as llm:
+    with LLM(
+        args.model, device="cpu", max_model_len=512, prompt_lookup_tokens=0, data_parallel_size=replicas, **options
+    ) as llm:
         for _ in range(1 + args.rounds):
             count = args.requests * replicas
             prompts = [{"prompt_token_ids": draws.choices(range(10, 300), k=32)} for _ in range(count)]

@@ -34,7 +34,10 @@ def main() -> None:
     args = parser.parse_args()
     models, rng = [args.dense, *args.quantized], random.Random(0)
     with ExitStack() as stack:
-        engines = [stack.enter_context(LLM(model, max_model_len=2 * PREFILL, max_num_seqs=8)) for model in models]
+        engines = [
+            stack.enter_context(LLM(model, max_model_len=2 * PREFILL, max_num_seqs=8, prompt_lookup_tokens=0))
+            for model in models
+        ]
         _warm_up, *rounds = [[measure(llm, rng) for llm in engines] for _ in range(1 + args.rounds)]
     medians = [[statistics.median(rates) for rates in zip(*runs, strict=True)] for runs in zip(*rounds, strict=True)]
     dense_decode, dense_prefill = medians[0]

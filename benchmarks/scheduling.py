@@ -50,7 +50,7 @@ def prefix(model: str) -> str:
 
 
 def beams(model: str) -> str:
-    with LLM(model) as llm:
+    with LLM(model, prompt_lookup_tokens=0) as llm:
         greedy = median(lambda: seconds(llm, [fresh(llm, 32)], max_tokens=64))
         four = median(lambda: seconds(llm, [fresh(llm, 32)], max_tokens=64, use_beam_search=True, n=4))
     return f"four beams cost {four / greedy:.2f} times one greedy sequence"

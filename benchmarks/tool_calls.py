@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    with LLM(args.model, max_model_len=4096, kv_cache_memory_bytes=2**29) as llm:
+    with LLM(args.model, max_model_len=4096, kv_cache_memory_bytes=2**29, prompt_lookup_tokens=0) as llm:
         if args.what == "loop":
             loop(llm, 20)
         else:

@@ -6,7 +6,7 @@ from benchmarks.compare.engines import Generate, Tokens
 
 
 def load(path: str) -> Generate:
-    llm = LLM(path, max_model_len=4096)
+    llm = LLM(path, max_model_len=4096, prompt_lookup_tokens=0)
 
     def generate(prompts: Tokens, new_tokens: int) -> Tokens:
         params = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)

@@ -34,6 +34,8 @@ def run(args: Namespace) -> int:
             args.usage_error(f"{spellings(option.name)[0]} needs --url")
     if not options["model"] or args.rounds < 1:
         args.usage_error("give a MODEL and at least one round, or --url")
+    if "speculative_config" not in options:  # random prompts make models repeat themselves, which would flatter it
+        options.setdefault("prompt_lookup_tokens", 0)
     with LLM(**options) as llm:
         generate = _random_prompts(llm)
         generate(_BATCH, 8, 4)  # warms up
