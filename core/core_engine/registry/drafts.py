@@ -32,7 +32,8 @@ def describe_draft(
         check_heads(model.spec.caches, args.tensor_parallel_size)
     else:
         own = replace(own, model=draft.model, revision=draft.revision, quantization=draft.quantization)
-        own = replace(own, load_format="auto", model_impl="auto", hf_overrides=None, language_model_only=True)
+        own = replace(own, language_model_only=True, mm_processor_kwargs=None)
+        own = replace(own, load_format="auto", model_impl="auto", hf_overrides=None)
         try:
             model = describe_model(own, registry)
             _check_fit(registry, args, model, main)

@@ -1,6 +1,6 @@
 """Adds to a planned step the guesses that promise the most tokens for their time, or none."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 from operator import itemgetter, mul
@@ -30,8 +30,8 @@ class Speculator:
         self._costs = Costs() if adaptive and sources else None
         self._source: Source | None = None
         """Of the guesses in flight."""
-        self._missed = dict.fromkeys(sources, 0.0)
-        """The plain steps that each would have saved, had it had no backlog."""
+        self._missed: dict[Source, float] = defaultdict(float)
+        """The plain steps that each would have saved the running jobs, had it had no backlog."""
         self._last_end = 0.0
 
     def would_guess(self, plan: Plan) -> bool:
@@ -73,8 +73,10 @@ class Speculator:
 
     def _best_offer(self, plan: Plan) -> _Offer | None:
         if not self._sources or not _only_decodes(plan) or (self._costs and not self._costs.can_compare(plan)):
+            self._missed.clear()
             return None
-        limits = {chunk.job: limit for chunk in plan.chunks if (limit := chunk.job.guess_limit()) > 0}
+        room = self._scheduler.max_tokens - len(plan.chunks)
+        limits = {chunk.job: limit for chunk in plan.chunks if (limit := min(room, chunk.job.guess_limit())) > 0}
         offers = (self._offer(source, plan, limits) for source in self._sources)
         return max(
             (offer for offer in offers if offer and self._has_earned(offer, plan)), key=itemgetter(0), default=None
