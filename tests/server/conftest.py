@@ -16,7 +16,8 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def llm(tiny_folder):
-    with AsyncLLM(tiny_folder, kv_cache_memory_bytes=2**24) as llm:
+    """Without guesses: a random model repeats itself, so they would end a long request too soon."""
+    with AsyncLLM(tiny_folder, kv_cache_memory_bytes=2**24, prompt_lookup_tokens=0) as llm:
         yield llm
 
 

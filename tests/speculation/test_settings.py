@@ -1,14 +1,25 @@
+from argparse import ArgumentParser
+
 import pytest
 from core_engine import LLM, ConfigError, SamplingParams
+from core_engine.cli.engine_flags import add_engine_arguments, engine_options
 from core_engine.config.aliases import engine_args
 from core_engine.config.speculation import read_speculation
 from core_engine.engine.speculation.costs import Costs
+from core_engine.server.budget import Budget
+from core_engine.server.metrics import Metrics
 
-from tests.tiny import tiny_checkpoint
+from tests.tiny import always_guessing, tiny_checkpoint
 
 
 def read(config, **options):
     return read_speculation(engine_args(model="big", speculative_config=config, **options))
+
+
+def test_the_flag_takes_json():
+    add_engine_arguments(parser := ArgumentParser())
+    args = parser.parse_args(["big", "--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}'])
+    assert read_speculation(engine_args(**engine_options(args))).draft.tokens == 2
 
 
 def test_vllms_spellings_are_understood():
@@ -65,3 +76,11 @@ def test_prompt_lookup_is_on_unasked_just_where_it_changes_no_bit(llama, monkeyp
     with LLM(llama, device="cpu", **options) as llm:
         llm.generate("Hello", SamplingParams(max_tokens=20, allowed_token_ids=[40]))
         assert bool(llm.engine.stats().accepted_tokens) == guesses
+
+
+def test_guesses_are_counted_under_vllms_names(llama):
+    with LLM(llama, **always_guessing(4)) as llm:
+        llm.generate({"prompt_token_ids": [40] * 20}, SamplingParams(max_tokens=11, allowed_token_ids=[40]))
+        read = Metrics("m", llm.engine.stats, Budget(1, by_key=False)).registry.get_sample_value
+        names = ("drafts", "draft_tokens", "accepted_tokens")
+        assert [read(f"vllm:spec_decode_num_{name}_total", {"model_name": "m"}) for name in names] == [2, 8, 8]
