@@ -77,12 +77,13 @@ private:
 };
 
 // Runs without the GIL, on the calling thread's team.
-void execute(std::span<const Operation> operations, int threads);
+void execute(std::span<const Operation> operations, const ThreadPlan& plan, std::vector<Index>* task_counts = nullptr);
 
 void bind_kernels(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_experts(nb::module_& module);
 void bind_low_rank(nb::module_& module);
 void bind_recurrent(nb::module_& module);
+void bind_sampling(nb::module_& module);
 
 }  // namespace engine

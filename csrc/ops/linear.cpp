@@ -13,13 +13,16 @@ constexpr Index TASK_SCRATCH = SLAB_SCRATCH + 2 * SUMS * sizeof(float);
 
 // A product, cut into tasks.
 struct Job : Product {
-    Job(const Product& product, int threads) : Product(product), threads(threads) {
+    Job(const Product& product, int threads, Index products) : Product(product), threads(threads) {
         const Matrix& weight = *layer->weight;
         unit = std::max(weight.tile_rows, layer->gate ? layer->gate->tile_rows : 0);
         units = ceil_div(out.rows, unit);
         blocks = ceil_div(out.rows, BLOCK_ROWS);
         // Where it costs few more passes over the weight, each thread keeps to the rows it has in other operations.
         if (blocks >= threads) blocks = std::min<Index>(round_up(blocks, threads), units);
+        // A weight with too few panels for the threads has its rows cut finer.
+        const Index wanted = ceil_div(threads, products * weight.panels());
+        blocks = std::max(blocks, std::min({wanted, ceil_div(out.rows, PACKED_TILE_ROWS), units}));
         const Index block_rows = ceil_div(units, blocks) * unit;
         const bool cached = std::min(block_rows, out.rows) * weight.row_bytes() <= CACHED_BYTES;
         task_panels = cached ? 1 : std::clamp<Index>(blocks * weight.panels() / (16 * threads), 1, TASK_PANELS);
@@ -48,7 +51,10 @@ struct Job : Product {
         const Index first_row = block_start(block), first_panel = task % block_tasks * task_panels;
         const Index end_panel = std::min(first_panel + task_panels, matrix.panels());
         const int rows = block_start(block + 1) - first_row;
-        const Index step = ceil_div(int(matrix.chunks), ceil_div(int(matrix.chunks), SLAB_CHUNKS));
+        // One tile times one panel reads nothing twice, so slabs would only interrupt it.
+        const bool whole = matrix.any_slab && task_panels == 1 && rows <= matrix.tile_rows;
+        const Index step =
+            whole ? matrix.chunks : ceil_div(int(matrix.chunks), ceil_div(int(matrix.chunks), SLAB_CHUNKS));
         for (Index chunk = 0; chunk < matrix.chunks; chunk += step) {
             const int chunks = std::min(step, matrix.chunks - chunk);
             const bool last = chunk + chunks == matrix.chunks;
@@ -111,7 +117,7 @@ void multiply(Context& context, std::span<const Product> products) {
     Index groups = 0, tasks = 0, bytes = 0;
     for (const Product& product : products) {
         if (product.out.rows == 0) continue;
-        Job& job = jobs.emplace_back(product, team.threads());
+        Job& job = jobs.emplace_back(product, team.threads(), products.size());
         job.first_group = groups;
         job.first_task = std::exchange(tasks, tasks + job.tasks);
         if (job.prepared) continue;
@@ -134,7 +140,9 @@ void multiply(Context& context, std::span<const Product> products) {
         job.prepare(*job.layer->weight, job.input, first, count);
         if (job.gate_input != job.input) job.prepare(*job.layer->gate, job.gate_input, first, count);
     });
-    team.parallel(tasks, TASK_SCRATCH, [&](Index task, byte* scratch) {
+    const bool alike = std::ranges::all_of(jobs, [&](const Job& job) { return job.tasks == jobs[0].tasks; });
+    team.parallel(tasks, TASK_SCRATCH, [&](Index index, byte* scratch) {
+        const Index task = alike ? team.by_node(index, jobs.size(), jobs[0].tasks) : index;
         const Job& job = owner(jobs, &Job::first_task, task);
         job.run(task - job.first_task, scratch);
     });

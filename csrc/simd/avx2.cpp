@@ -38,6 +38,11 @@ INLINE void store_low_bytes(int8_t* to, Ints value) {
     store(to + 4, gathered[4]);
 }
 
+INLINE Ints low_halves(Ints first, Ints second) {
+    const __m256i interleaved = _mm256_packus_epi32(__m256i(first & 0xffff), __m256i(second & 0xffff));
+    return Ints(_mm256_permute4x64_epi64(interleaved, 0xd8));
+}
+
 INLINE Ints look_up(Ints table, Ints indices) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(indices))); }
 INLINE Ints repeat_16_bytes(const uint8_t* from) {
     return Ints(_mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
@@ -55,8 +60,14 @@ INLINE Floats accumulate(Floats sum, Floats a, Floats b) {
     return sum;
 }
 
-INLINE Floats accumulate_splat(Floats sum, Floats a, const byte* b) {
+INLINE Floats accumulate_splat(Floats sum, Floats a, const byte* b, int) {
     return accumulate(sum, a, splat(load<float>(b)));
+}
+
+INLINE Floats accumulate_short_pairs(Floats sum, Floats a, Ints b) {
+    Ints products;
+    asm volatile("vpmaddwd %3, %2, %1\n vpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
+    return sum;
 }
 
 INLINE Ints pinned(Ints value) {
@@ -71,12 +82,29 @@ INLINE Ints pinned(Ints value) {
 #include "simd/fixed.h"
 #include "simd/kernels.h"
 #include "simd/packed_row.h"
+#include "simd/short_attention.h"
 
-engine::Isa engine::avx2_isa() { return with_packed_row(with_compact_tile<Widened<BF16>>(make_isa("avx2"))); }
+namespace engine {
+namespace {
 
-engine::Isa engine::avx2_int16_isa() {
-    Isa isa = avx2_isa();
-    isa.name = "avx2_int16";
+BASELINE bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+Isa float_kernels() { return with_compact_tile<Widened<BF16>>(make_isa<row_kernel>()); }
+
+// Older cores multiply integers no faster than floats. No flag says so, but these came with ones that do.
+BASELINE bool has_fast_integers() {
+    return has_avx2() && (__builtin_cpu_supports("vpclmulqdq") || __builtin_cpu_supports("avx512f"));
+}
+
+Isa integer_kernels() {
+    Isa isa = with_short_attention(float_kernels());
     isa.fixed = {fix_weights, fix_inputs, fixed_tile};
     return isa;
 }
+
+}  // namespace
+
+extern constinit const InstructionSet avx2{"avx2", 10, has_avx2, float_kernels};
+extern constinit const InstructionSet avx2_int16{"avx2_int16", 20, has_fast_integers, integer_kernels};
+
+}  // namespace engine

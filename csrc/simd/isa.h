@@ -10,7 +10,7 @@ namespace engine {
 using std::byte;
 using Index = std::ptrdiff_t;
 
-enum Type { F32, F16, BF16, INT8, FP8 };  // only a cache has the last two
+enum Type { F32, F16, BF16, INT8, FP8, INT16 };  // only a cache has the last three
 enum class Activation { silu, gelu, gelu_tanh, identity, sigmoid, relu };
 
 constexpr int LINE = 64;           // bytes in a cache line
@@ -20,14 +20,15 @@ constexpr int CHUNK = 2 * STRIP;   // the inputs that share an int8 scale
 constexpr int MAX_TILE_ROWS = 12;  // of a dense tile; each kernel's `rows` divides this
 constexpr int PACKED_TILE_ROWS = 4 * MAX_TILE_ROWS;
 
-constexpr Index size_of(Type type) { return type == F32 ? 4 : type < INT8 ? 2 : 1; }
+constexpr Index size_of(Type type) { return type == F32 ? 4 : type == INT8 || type == FP8 ? 1 : 2; }
+constexpr bool is_scaled(Type type) { return type >= INT8; }
 constexpr Index strip_bytes(Type type) { return STRIP * STRIP * size_of(type); }
 constexpr auto ceil_div(auto a, auto b) { return (a + b - 1) / b; }
 constexpr auto round_up(auto a, auto b) { return ceil_div(a, b) * b; }
 
-// Where an element lies in a strip. bfloat16 keeps two inputs in one word, as its dot product wants them.
+// Where an element lies in a strip. Two types keep two inputs in one word, as their dot products want them.
 constexpr int strip_index(Type type, int input, int column) {
-    return type == BF16 ? input / 2 * 2 * STRIP + 2 * column + input % 2 : input * STRIP + column;
+    return type == BF16 || type == INT16 ? input / 2 * 2 * STRIP + 2 * column + input % 2 : input * STRIP + column;
 }
 
 // In a panel the left and the right strip take turns pair by pair, so that a tile reads memory strictly in order.
@@ -39,23 +40,6 @@ constexpr Index panel_index(Type type, Index input, int column) {
 struct Patch {
     const float* data;
     Index rows, width, stride;
-};
-
-// A chunk of bfloat16 in 12 bits a weight. A weight's high byte is its sign and most of its exponent, and neighbouring
-// weights seldom have more than 16 different ones, so each has a 4-bit code for a table of them.
-struct CompactChunk {
-    // Two pairs of inputs. The second pair's codes are the high nibbles.
-    struct Quad {
-        uint8_t codes[LINE], lows[2][LINE];
-    };
-    // Where they do have more, the codes are the high bytes' lower halves and these are the upper.
-    struct Spill {
-        uint8_t codes[CHUNK / 4][LINE];
-    };
-
-    uint8_t table[16];
-    const Spill* spill;  // or null
-    Quad quads[CHUNK / 4];
 };
 
 // sums[rows][PANEL] = resumed + x @ weights, adding one input after another.
@@ -83,6 +67,7 @@ struct PanelTile : DenseTile {
     Pieces later{};  // a plain tile also prefetches one of these with each STRIP of inputs
 };
 
+// Inputs of INT16 are followed by each row's scale.
 struct PagedTile : DenseTile {
     const byte* const* strips;  // [depth][2]: the left and the right half of the columns
     const byte* const* ahead;   // [depth]: runs of two strips' size to prefetch
@@ -103,10 +88,20 @@ struct Softmax {
     Index stride;
     int rows, count;
     const Seen* seen;
-    float scale, cap;  // a cap of 0 is none
-    byte* weights;     // written as a tile's x
+    const float *key_scales, *value_scales;  // `count` of each, if the cache is scaled
+    float scale, cap;                        // a cap of 0 is none
+    byte* weights;                           // written as a tile's x
     Normalizer* normalizers;
 };
+
+// What a row may reach as 16-bit integers: each magnitude, their sum, and its length as a vector.
+struct Bounds {
+    float each, sum, length;
+};
+
+// No dot product overflows 32 bits, even if every element is rounded up: not of two KEYS, nor of WEIGHTS and VALUES.
+constexpr float UNBOUNDED = __builtin_inff();
+constexpr Bounds KEYS{32767, UNBOUNDED, 46300}, VALUES{8191, UNBOUNDED, UNBOUNDED}, WEIGHTS{32767, 262000, UNBOUNDED};
 
 struct DenseKernel {
     Type input;
@@ -143,25 +138,8 @@ struct PackedKernel {
     void (*tile)(const PackedTile&);
 };
 
-// A chunk of bfloat16 as integers of BITS and a sign, in 12 bits each: a magnitude, and a code of its sign and shift.
-struct FixedWeights {
-    static constexpr int MAX_SHIFT = 6, BITS = 8 + MAX_SHIFT;
-
-    // Four inputs, as a word for each column. Every eight columns' codes take the low or, in turn, the high nibbles.
-    struct Quad {
-        uint8_t codes[2 * PANEL], magnitudes[4 * PANEL];
-    };
-    // An input's byte in its word: one pair has the even bytes and the other the odd.
-    static constexpr int place(int input) { return input % 2 * 2 + input / 2 % 2; }
-
-    uint8_t exponents[PANEL];  // of each column's unit, biased as a float's
-    Quad quads[CHUNK / 4];
-};
-
-struct FixedInputs {
-    int16_t values[CHUNK];
-    float unit;
-};
+struct FixedWeights;
+struct FixedInputs;
 
 struct FixedTile {
     const FixedInputs* x;  // [chunks][rows]
@@ -222,9 +200,30 @@ struct LowRankKernel {
     void (*expand)(const LowRankTile&);                                        // wide += thin @ weights
 };
 
+// A logit weighs 2 ** ((logit - peak) * scale).
+struct Weighing {
+    float peak, scale;
+};
+
+// Each takes a whole block of logits.
+struct SamplingKernel {
+    static constexpr int BLOCK = 256;
+    struct Two {
+        float first, second;
+    };
+
+    float (*highest)(const float* logits);  // infinity if one is NaN
+    void (*weigh)(const float* logits, Weighing, float* weights);
+    // Both give the total weight of the logits that exceed a bound.
+    Two (*weigh_above)(const float* logits, Weighing, Two bounds);
+    float (*sum_above)(const float* logits, const float* weights, float bound);
+    // The places of the logits in (low, high], in any order. Returns their count.
+    int (*find_between)(const float* logits, float low, float high, int32_t* places);
+};
+
 struct Isa {
     const char* name;
-    DenseKernel exact[3], fast[5];  // by the weights' type; `fast` may round its inputs, and for bytes is only paged
+    DenseKernel exact[3], fast[6];  // by the weights' type; `fast` may round its inputs, and if scaled is only paged
     PackedKernel (*packed)(const PackedFormat&);
     FixedKernel fixed;  // if set, it takes bfloat16 weights in place of `fast`
     // Whether a product of many rows prefetches its next compact slab, and the history for the next attention.
@@ -233,6 +232,8 @@ struct Isa {
     // Converts each row to `runs` runs of STRIP, `stride` bytes apart and padded with zeros. A row's run follows that
     // of the row before. By the target type.
     void (*narrow[3])(const Patch&, Index runs, byte* out, Index stride);
+    // The same for one row and INT16, if the set has that kernel. Returns the row's scale.
+    float (*to_shorts)(const float* x, Index width, Bounds, byte* out, Index stride);
     void (*dequantize)(const PackedSlab&, float* panel);
     void (*finish)(const Finish&);
 
@@ -257,16 +258,7 @@ struct Isa {
     void (*recur)(const Recurrence&);
 
     LowRankKernel low_rank[3];  // by the weights' type
+    SamplingKernel sampling;
 };
-
-Isa portable_isa();
-Isa avx2_isa();
-Isa avx2_int16_isa();
-Isa avx512_isa();
-Isa avx512_vnni_isa();
-Isa avx512_bf16_isa();
-
-// Those that this processor runs, slowest first.
-const std::vector<Isa>& supported_isas();
 
 }  // namespace engine

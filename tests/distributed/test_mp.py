@@ -1,14 +1,14 @@
 import os
+import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
-from core_engine_builtin.executors.cores import Share, share_of, usable_cores
+from core_engine_builtin.cpu.topology import allowed_cpus, read_cores
 
 from tests.distributed.hosts import ROOT
 from tests.distributed.stand_in import PID, running
-
-HYPERTHREADED = [(core, core + 8) for core in range(8)]
 
 UNGUARDED_SCRIPT = """
 import os, signal, time
@@ -25,20 +25,7 @@ with running("mp") as executor:
 """
 
 
-@pytest.mark.parametrize("workers", range(1, 9))
-def test_workers_get_equal_numbers_of_whole_cores_and_share_none(workers):
-    shares = [share_of(HYPERTHREADED, index=index, workers=workers) for index in range(workers)]
-    cpus = [cpu for share in shares for cpu in share.cpus]
-    assert {share.threads for share in shares} == {8 // workers}
-    assert len(cpus) == len(set(cpus)) == 2 * workers * (8 // workers)
-    assert all(cpu ^ 8 in share.cpus for share in shares for cpu in share.cpus)
-
-
-def test_more_workers_than_cores_are_left_to_the_system():
-    assert share_of(HYPERTHREADED, index=8, workers=9) == Share(threads=1)
-
-
-@pytest.mark.skipif(len(usable_cores()) < 2, reason="needs two cores")
+@pytest.mark.skipif(len(read_cores(allowed_cpus())) < 2, reason="needs two cores")
 def test_replicas_run_on_cores_of_their_own_and_leave_the_drivers_alone():
     before = os.sched_getaffinity(0)
     with (
@@ -48,6 +35,17 @@ def test_replicas_run_on_cores_of_their_own_and_leave_the_drivers_alone():
         cpus = [os.sched_getaffinity(executor.broadcast(call=PID)[0]) for executor in (first, second)]
     assert cpus[0].isdisjoint(cpus[1])
     assert os.sched_getaffinity(0) == before
+
+
+def test_a_stop_that_signals_every_process_spares_workers_from_their_first_moment():
+    before = set(psutil.Process().children())
+    with running("mp", world_size=1) as executor:
+        [worker] = set(psutil.Process().children()) - before
+        for _ in ("while it imports", "while it serves"):
+            worker.send_signal(signal.SIGTERM)
+            worker.send_signal(signal.SIGINT)
+            assert executor.broadcast(call=PID) == [worker.pid]
+    assert not worker.is_running()
 
 
 def test_a_script_needs_no_main_guard_and_ctrl_c_reaches_only_the_driver(tmp_path):

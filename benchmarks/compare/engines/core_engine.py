@@ -1,4 +1,4 @@
-"""core-engine with its defaults, through its public API."""
+"""core-engine with its defaults but without speculation, through its public API."""
 
 from core_engine import LLM, SamplingParams
 

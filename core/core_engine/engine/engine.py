@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
 from types import SimpleNamespace
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from core_engine.chat.turn import Chat
 from core_engine.config.args import EngineArgs
 from core_engine.config.speculation import LOOKUP_TOKENS
-from core_engine.contracts.errors import EngineError
+from core_engine.contracts.errors import EngineError, RequestError
 from core_engine.contracts.logits import LogitsProcessor
 from core_engine.engine.cache.manager import CacheManager
 from core_engine.engine.dispatcher import Dispatcher, Sink
@@ -57,14 +57,16 @@ class Engine:
         self.prompts, self.prepare = self.preparer.prompts, self.preparer.prepare
         self.new_group, self.require_generator = self.preparer.new_group, self.preparer.require_generator
         self._pid = os.getpid()
-        self._weights = Weights(started.setup, started.launcher.num_blocks, self._on_workers)
+        self._weights = Weights(
+            started.setup, started.launcher.num_blocks, self._on_workers, self._forget_what_workers_hold
+        )
 
         self._dispatcher = Dispatcher(len(batchers))
         self.abort, self.cancel = self._dispatcher.abort, self._dispatcher.cancel
         self._supervisor = Supervisor(
             self._dispatcher, started.launcher, replicas=len(batchers), max_restarts=args.max_restarts
         )
-        grammars = GrammarCompiler(self.tokenizer, self.model.vocab_size, self.preparer.eos_token_ids)
+        grammars = self._grammars = GrammarCompiler(self.tokenizer, self.model.vocab_size, self.preparer.eos_token_ids)
         self._stop_check = StopCheck(grammars, self._dispatcher.deliver)
         self._replicas = self._dispatcher.replicas
         self._replicas += [
@@ -111,6 +113,12 @@ class Engine:
             finally:
                 self._dispatcher.is_asleep = self.is_sleeping
 
+    def index_vocabulary(self) -> None:
+        """Or the first grammar would, and no other thread runs meanwhile."""
+        if not self.model.pooler:
+            with suppress(RequestError):  # the requests that need it will be told
+                self._grammars.indexed_vocabulary()
+
     def reset_prefix_cache(self) -> None:
         for replica in self._replicas:
             replica.reset_prefix_cache()
@@ -131,6 +139,10 @@ class Engine:
         self._supervisor.close()
         self._stop_check.close()
         self._dispatcher.end_all(EngineError(f"the engine has stopped: {self.failure}"))
+
+    def _forget_what_workers_hold(self) -> None:
+        for replica in self._replicas:
+            replica.forget_what_workers_hold()
 
     def _on_workers(self, call: Callable[[Any], object]) -> None:
         for wait in [replica.on_workers(call) for replica in self._replicas]:
