@@ -45,7 +45,7 @@ class Job(ABC):
 
     @property
     def is_running(self) -> bool:
-        return self.sequences[0].is_cached
+        return bool(self.sequences) and self.sequences[0].is_cached  # a search that has ended has no beams
 
     def guess_limit(self) -> int:
         """How many guesses at its next tokens a step could verify."""
