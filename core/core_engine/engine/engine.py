@@ -9,6 +9,7 @@ from typing import Any
 
 from core_engine.chat.turn import Chat
 from core_engine.config.args import EngineArgs
+from core_engine.config.speculation import LOOKUP_TOKENS
 from core_engine.contracts.errors import EngineError, RequestError
 from core_engine.contracts.logits import LogitsProcessor
 from core_engine.engine.cache.manager import CacheManager
@@ -21,6 +22,10 @@ from core_engine.engine.request import Request
 from core_engine.engine.scheduling.batcher import Batcher
 from core_engine.engine.scheduling.images import HeldImages
 from core_engine.engine.scheduling.scheduler import Scheduler
+from core_engine.engine.speculation.draft import DraftModel, PredictionLayers
+from core_engine.engine.speculation.lookup import PromptLookup
+from core_engine.engine.speculation.source import Source
+from core_engine.engine.speculation.speculator import Speculator
 from core_engine.engine.startup import Started, start
 from core_engine.engine.structured.grammar import GrammarCompiler
 from core_engine.engine.structured.stops import StopCheck
@@ -52,7 +57,9 @@ class Engine:
         self.prompts, self.prepare = self.preparer.prompts, self.preparer.prepare
         self.new_group, self.require_generator = self.preparer.new_group, self.preparer.require_generator
         self._pid = os.getpid()
-        self._weights = Weights(started.setup, started.num_blocks, self._on_workers, self._forget_what_workers_hold)
+        self._weights = Weights(
+            started.setup, started.launcher.num_blocks, self._on_workers, self._forget_what_workers_hold
+        )
 
         self._dispatcher = Dispatcher(len(batchers))
         self.abort, self.cancel = self._dispatcher.abort, self._dispatcher.cancel
@@ -152,7 +159,6 @@ def _batcher(
         CacheManager(started.layout, started.num_blocks, prefix_caching=prefix_caching),
         max_sequences=setup.max_sequences,
         max_tokens=setup.token_budget or setup.max_tokens,
-        max_drafts=args.prompt_lookup_tokens,
         adapter_slots=setup.adapter_slots,
     )
     config = SimpleNamespace(  # what processors read of vLLM's
@@ -162,4 +168,18 @@ def _batcher(
     )
     processors = Processors(classes, config, sequences=setup.max_sequences, length=length, vocab_size=model.vocab_size)
     images = HeldImages(model.spec, model.spec.vision) if model.spec.vision else None
-    return Batcher(scheduler, detokenizer, model.dtype, processors, images)
+    return Batcher(scheduler, detokenizer, model.dtype, processors, images, _speculator(started, args, scheduler))
+
+
+def _speculator(started: Started, args: EngineArgs, scheduler: Scheduler) -> Speculator:
+    asked = started.speculation
+    sources: list[Source] = []
+    default = LOOKUP_TOKENS if started.same_bits else 0
+    if tokens := default if asked.lookup_tokens is None else asked.lookup_tokens:
+        sources.append(PromptLookup(tokens, asked.shortest_match, asked.longest_match))
+    if asked.draft and (draft := started.draft):
+        cache = CacheManager(draft.layout, draft.num_blocks, prefix_caching=args.enable_prefix_caching)
+        kind = PredictionLayers if draft.setup.model.takes_hidden_states else DraftModel
+        limits = {"max_tokens": draft.setup.max_tokens, "max_length": draft.setup.max_model_len}
+        sources.append(kind(cache, most=asked.draft.tokens, **limits))
+    return Speculator(scheduler, sources, adaptive=asked.adaptive)

@@ -1,6 +1,6 @@
 """Changes a running engine's weights, and takes them out of memory and back. Call it while no request runs."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ class Weights:
     def __init__(
         self,
         setup: ModelSetup,
-        num_blocks: tuple[int, ...],
+        num_blocks: Sequence[tuple[int, ...]],
         on_workers: Callable[[Callable[[WorkerHost], Any]], None],
         on_unload: Callable[[], None],
     ) -> None:
@@ -96,7 +96,7 @@ def _checked_pairs(given: Any) -> Iterator[tuple[str, torch.Tensor]]:
         raise RequestError("load_weights got no tensors; an iterator can be read only once, so make one for each call")
 
 
-def _rebuild(host: WorkerHost, *, num_blocks: tuple[int, ...]) -> None:
+def _rebuild(host: WorkerHost, *, num_blocks: Sequence[tuple[int, ...]]) -> None:
     host.unload()  # whatever an attempt that failed has left
     host.load(show_progress=False)
     host.allocate(num_blocks=num_blocks)

@@ -20,6 +20,8 @@ from core_engine.engine.scheduling.images import HeldImages
 from core_engine.engine.scheduling.job import Chunk, Plan
 from core_engine.engine.scheduling.sampling import SampleJob
 from core_engine.engine.scheduling.scheduler import Scheduler
+from core_engine.engine.scheduling.steps import step_of
+from core_engine.engine.speculation.speculator import Speculator
 from core_engine.engine.structured.masks import MaskStream
 
 if TYPE_CHECKING:
@@ -38,8 +40,9 @@ class Batcher:
         dtype: str,
         processors: "Processors | None" = None,
         images: HeldImages | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
-        self.scheduler = scheduler
+        self.scheduler, self.speculator = scheduler, speculator or Speculator(scheduler)
         self._processors, self._images = processors, images
         self._dtype = dtype
         self._detokenizer = detokenizer
@@ -57,6 +60,7 @@ class Batcher:
     def forget_what_workers_hold(self) -> None:
         self.reset_prefix_cache()
         self.scheduler.adapters.clear()
+        self.speculator.forget(everything=True)
         if self._images:
             self._images.clear()
 
@@ -103,6 +107,9 @@ class Batcher:
             return [(request, self._stop(self._generations[request], "abort").output())]
         except Exception as error:
             return [self._fail(request, error)]
+        finally:
+            if not self.scheduler.running:  # no step may follow
+                self.speculator.forget()
 
     def drop_failed(self) -> list[Delivery]:
         """The requests whose grammar or image has failed on another thread."""
@@ -116,18 +123,14 @@ class Batcher:
         return [self._fail(request, grammar_error(error)) for request, error in errors.items()]
 
     def build_step(self, plan: Plan) -> Step:
-        token_ids: list[int] = []
-        positions: list[int] = []
-        starts = [0]
+        rows = 0
         draws: list[Draw] = []
         scorings: list[Scoring] = []
         poolings: list[range] = []
         token_types: list[int] = []
         for chunk in plan.chunks:
-            job, chunk.first_row = cast(DecodingJob, chunk.job), len(token_ids)
-            token_ids += chunk.token_ids
-            positions += range(chunk.start, chunk.stop)
-            starts.append(len(token_ids))
+            job, chunk.first_row = cast(DecodingJob, chunk.job), rows
+            rows += len(chunk.token_ids)
             is_at_end = chunk.stop >= len(chunk.sequence.token_ids)
             if task := job.request.pooling:
                 token_types += task.token_types or [0] * len(chunk.token_ids)
@@ -143,22 +146,13 @@ class Batcher:
             if chunk.token_ids[0] >= 0 and (scoring := job.scoring(chunk)):
                 chunk.scoring = len(scorings)
                 scorings.append(scoring)
-        layout, sequences = self.scheduler.cache.layout, [chunk.sequence for chunk in plan.chunks]
         adapters = self.scheduler.adapters
-        slots, loads = adapters.place([one.adapter for one in sequences]) if adapters.count else (None, [])
-        step = Step(
-            token_ids=np.array(token_ids, np.int32),
-            positions=np.array(positions, np.int32),
-            query_starts=np.array(starts, np.int32),
-            sequence_lengths=np.array([chunk.stop for chunk in plan.chunks], np.int32),
-            block_tables=self._block_tables(sequences) if layout.groups else (),
-            block_copies=tuple(plan.copies),
-            state_slots=np.array([one.state for one in sequences], np.int32) if layout.has_state else None,
-            snapshots=_snapshots(plan) if layout.has_state else (),
-            long_rope=np.array([one.is_long for one in sequences], np.int32) if layout.rope_switch else None,
+        slots, loads = adapters.place([one.sequence.adapter for one in plan.chunks]) if adapters.count else (None, [])
+        step = step_of(
+            plan,
+            self.scheduler.cache.layout,
             adapter_slots=None if slots is None else np.array(slots, np.int32),
             adapter_loads=loads,
-            spans=_spans(plan),
             token_types=np.array(token_types, np.int32) if any(token_types) else None,
             draws=draws,
             scorings=scorings,
@@ -168,6 +162,7 @@ class Batcher:
         return self._images.add_to(step, plan) if self._images else step
 
     def apply(self, plan: Plan, result: StepResult) -> list[Delivery]:
+        self.speculator.note_end(plan)
         chunks, deliveries = self._drop_not_finite(plan.chunks, result)
         advanced: dict[Generation, None] = {}
         for chunk in chunks:
@@ -185,6 +180,7 @@ class Batcher:
                 deliveries += self._report(generation)
             except Exception as error:
                 deliveries.append(self._fail(generation.request, error))
+        self.speculator.forget()
         return deliveries
 
     def stats(self) -> EngineStats:
@@ -222,7 +218,7 @@ class Batcher:
         if job.request.max_tokens and chunk.to_process:
             self._counters.generation_tokens += self._advance_processed(job, chunk, result)
         elif job.request.max_tokens:
-            self._counters.generation_tokens += job.advance(chunk, result)
+            self._count_generated(chunk, job.advance(chunk, result))
         else:
             self.scheduler.cache.commit(chunk.sequence, chunk.stop)
             self._stop(generation, "length")
@@ -274,7 +270,7 @@ class Batcher:
                 continue
             if self._images:
                 self._images.forget(chunk.sequence)
-            if chunk.stop > len(chunk.sequence.token_ids):  # a guess may be to blame, so it runs again without
+            if chunk.guesses:  # a guess may be to blame, so it runs again without
                 job.may_guess = False
                 if self.scheduler.cache.layout.has_state and chunk.sequence.is_cached:
                     self.scheduler.recompute(job)
@@ -288,20 +284,20 @@ class Batcher:
         self._counters.prefix_cache_queries += len(generation.request.prompt_token_ids)
         self._counters.prefix_cache_hits += generation.cached_tokens or 0
 
+    def _count_generated(self, chunk: Chunk, tokens: int) -> None:
+        self._counters.generation_tokens += tokens
+        if chunk.guesses:
+            self._counters.drafts += 1
+            self._counters.guessed_tokens += chunk.guesses
+            self._counters.accepted_tokens += tokens - 1
+            self.speculator.learn(chunk, tokens - 1)
+
     def _stop(self, generation: Generation, reason: str) -> Generation:
         for job in cast(list[DecodingJob], list(generation.jobs)):
             job.end()
         generation.finish(reason)
         del self._generations[generation.request]
         return generation
-
-    def _block_tables(self, sequences: list[Sequence]) -> tuple[np.ndarray, ...]:
-        width = max(len(sequence.tables[0]) for sequence in sequences)
-        tables = np.zeros((len(self.scheduler.cache.layout.groups), len(sequences), width), np.int32)
-        for row, sequence in enumerate(sequences):
-            for group, table in enumerate(sequence.tables):
-                tables[group, row, : len(table)] = table
-        return tuple(tables)
 
 
 def _acquit(chunks: list[Chunk]) -> None:
@@ -311,24 +307,6 @@ def _acquit(chunks: list[Chunk]) -> None:
             job.suspected_until = 0
             if not any(other.suspected_until for other in job.generation.jobs):
                 job.generation.crashes_alone = 0
-
-
-def _snapshots(plan: Plan) -> tuple[tuple[int, int], ...]:
-    return tuple(
-        (chunk.first_row + length - 1 - chunk.start, slot)
-        for chunk in plan.chunks
-        for length, slot in chunk.sequence.snapshots.items()
-        if length > chunk.start
-    )
-
-
-def _spans(plan: Plan) -> tuple[tuple[int, int], ...]:
-    return tuple(
-        (chunk.first_row + span.start - chunk.start, chunk.first_row + span.stop - chunk.start)
-        for chunk in plan.chunks
-        for span in chunk.sequence.spans
-        if chunk.start <= span.start < chunk.stop
-    )
 
 
 def _image_error(request: Request, result: StepResult) -> RequestError | None:

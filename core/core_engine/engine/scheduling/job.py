@@ -43,8 +43,16 @@ class Job(ABC):
     def ready(self, sequence: Sequence) -> bool:
         """False while the sequence's next draw waits for a grammar."""
 
-    def drafts(self, limit: int) -> list[int]:
-        """Guesses at the tokens that come next, for the step to confirm."""
+    @property
+    def is_running(self) -> bool:
+        return bool(self.sequences) and self.sequences[0].is_cached  # a search that has ended has no beams
+
+    def guess_limit(self) -> int:
+        """How many guesses at its next tokens a step could verify."""
+        return 0
+
+    def verifiable(self, guesses: list[int]) -> list[int]:
+        """The first of them, as far as it can prepare the draws that follow."""
         return []
 
     def can_run_ahead(self) -> bool:
@@ -60,6 +68,8 @@ class Chunk:
     sequence: Sequence
     start: int
     token_ids: list[int]
+    guesses: int = 0
+    """How many of the tokens, at their end, are guessed."""
     first_row: int = 0
     draws: range = range(0)
     """Its place among the rows and draws, once the step is built."""
@@ -72,6 +82,10 @@ class Chunk:
     def stop(self) -> int:
         return self.start + len(self.token_ids)
 
+    @property
+    def last_row(self) -> int:
+        return self.first_row + len(self.token_ids) - 1
+
 
 @dataclass(slots=True)
 class Plan:
@@ -80,6 +94,9 @@ class Plan:
     tokens: int = 0
     is_trial: bool = False
     """It holds one suspected request alone."""
+    is_ahead: bool = False
+    """Its tokens are those that the step before it is still drawing."""
+    started: float = 0.0
 
     def add(self, chunk: Chunk) -> None:
         self.chunks.append(chunk)
