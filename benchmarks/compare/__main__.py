@@ -52,13 +52,11 @@ def measure(args: argparse.Namespace, model: str, weights: str, machine: Machine
     costs, timers = Costs(folder, file), start(args, model, folder, file, dense)
     samples: dict[str, dict[str, list[float]]] = {name: {} for name in args.workloads}
     peaks: list[Peaks] = []
-    for turn in range(args.rounds):
-        for name in args.workloads:
-            if name == "long" and turn >= args.long_rounds:
-                continue
-            workload = WORKLOADS[name]
-            if machine:
-                peaks.append(machine.peaks())
+    for name in args.workloads:
+        workload = WORKLOADS[name]
+        if machine:
+            peaks.append(machine.peaks())
+        for turn in range(args.rounds * workload.rounds):
             for engine in list(timers)[:: -1 if turn % 2 else 1]:  # no engine always goes first
                 if rate := timers[engine].rate(workload, random.Random(f"{name} {turn}")):
                     samples[name].setdefault(engine, []).append(rate)
@@ -89,8 +87,7 @@ def main() -> None:
     peer = parser.add_mutually_exclusive_group()
     peer.add_argument("--peer", choices=["llama_cpp", "openvino"], default="llama_cpp")
     peer.add_argument("--llama-bench", type=Path, metavar="PATH", help="the peer is this build, which times no batch")
-    parser.add_argument("--rounds", type=int, default=3, help="the median is reported")
-    parser.add_argument("--long-rounds", type=int, default=1, help="in so many of them, the long prompt is timed")
+    parser.add_argument("--rounds", type=int, default=1, help="decode has five times as many; medians are reported")
     parser.add_argument("--json", type=Path, help="also write the rates here, for plot.py")
     args = parser.parse_args()
 

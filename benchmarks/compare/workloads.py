@@ -10,6 +10,7 @@ class Workload(NamedTuple):
     sequences: int
     prompt: int
     new: int
+    rounds: int = 1
 
     @property
     def decodes(self) -> bool:
@@ -26,8 +27,8 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "decode": Workload(1, 8, 65),
+    "decode": Workload(1, 8, 33, rounds=5),
     "prefill": Workload(1, 512, 1),
     "long": Workload(1, 4000, 1),
-    "batch": Workload(8, 64, 64),
+    "batch": Workload(8, 32, 32),
 }

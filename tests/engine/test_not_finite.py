@@ -246,6 +246,9 @@ def test_overflowing_float16_names_bfloat16_which_then_works(checkpoint, isa, pa
     folder = checkpoint()
     edit_tensors(folder, lambda tensors: tensors[f"model.layers.0.self_attn.{part}.weight"].mul_(50_000))
     with LLM(folder, dtype="float16", **SMALL) as llm:
+        if isa == "avx2_int16":  # its cache holds integers and a scale, which do not overflow
+            assert -100 < generate(llm, SOUND, logprobs=0)[0].outputs[0].cumulative_logprob < 0
+            return
         for _ in range(2):
             with pytest.raises(RequestError, match=f"{NOT_FINITE}.*overflow float16.*--dtype bfloat16"):
                 generate(llm, SOUND)

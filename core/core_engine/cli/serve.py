@@ -160,7 +160,9 @@ def _blaming_the_address(host: str, port: int) -> Iterator[None]:
 
 def _api_keys(given: list[str] | None) -> tuple[str, ...]:
     variable = next((name for name in _KEY_VARIABLES if name in os.environ), None)
-    keys = tuple(key.strip() for key in given or ([os.environ[variable]] if variable else []))
+    lines = os.environ[variable].removeprefix("\ufeff").splitlines() if variable else []
+    from_variable = [line for line in lines if line.strip()] or ([""] if variable else [])
+    keys = tuple(key.strip() for key in given or from_variable)
     if not all(keys):
         without = "leave out --api-key" if given else f"unset {variable}"
         raise ConfigError(f"the API key is empty; give a key, or {without} to serve without one")
