@@ -126,6 +126,8 @@ def test_an_empty_key_in_a_flag_is_refused_at_start_up(tmp_path, flags):
 def test_keys_come_from_the_flag_or_else_the_environment(settings_from, monkeypatch):
     monkeypatch.setenv("CORE_ENGINE_API_KEY", "saved\r\n")
     assert settings_from().api_keys == ("saved",)
+    monkeypatch.setenv("CORE_ENGINE_API_KEY", "\ufeffone\r\n\r\ntwo\r\n")
+    assert settings_from().api_keys == ("one", "two")
     settings = settings_from("--api-key", "a", "b", "--metrics-key", "c")
     assert (settings.api_keys, settings.metrics_key) == (("a", "b"), "c")
 
