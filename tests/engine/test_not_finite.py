@@ -79,6 +79,7 @@ def isa(request, monkeypatch):
     monkeypatch.setenv(LIMIT_VARIABLE, request.param)
     if choose_isa().name != request.param:
         pytest.skip(f"this processor has no {request.param}")
+    return request.param
 
 
 PLACES = [

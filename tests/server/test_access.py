@@ -1,6 +1,7 @@
 """Who may use a server, and what its users learn of each other."""
 
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 from core_engine import ConfigError
@@ -35,7 +36,7 @@ def settings_from(monkeypatch):
 
     def read(*flags):
         with monkeypatch.context() as patch, pytest.raises(StoppedError) as stopped:
-            patch.setattr("core_engine.engine.async_llm.AsyncLLM", lambda **_: nullcontext())
+            patch.setattr("core_engine.engine.async_llm.AsyncLLM", lambda **_: nullcontext(Mock()))
             patch.setattr("socket.socket.listen", lambda _: None)
             patch.setattr(Server, "__init__", stop)
             run_command(serve, "model", "--port", 0, *flags)

@@ -84,7 +84,7 @@ def test_nesting_is_limited_to_200_levels(client):
 
     assert send(199).status_code == 200
     assert "recursion limit" in message_of(send(201), 400)
-    assert "recursion limit" in message_of(send(100_000), 400)
+    assert "nested over 200 deep" in message_of(send(100_000), 400)
 
 
 def test_a_body_saved_on_windows_is_read(client):
