@@ -22,6 +22,11 @@ class Peaks(NamedTuple):
     floats: float
     int8: float
 
+    @property
+    def sixteen_bits(self) -> float:
+        """Integers of 16 bits go at half the rate of bytes."""
+        return max(self.floats, self.int8 / 2)
+
 
 class Machine:
     def __init__(self, cache: Path) -> None:
@@ -43,8 +48,7 @@ class Matrix(NamedTuple):
     packed: bool
 
     def arithmetic_seconds(self, peaks: Peaks) -> float:
-        # 16-bit integers go at half the rate of bytes.
-        return 2 * self.weights / (peaks.int8 if self.packed else max(peaks.floats, peaks.int8 / 2))
+        return 2 * self.weights / (peaks.int8 if self.packed else peaks.sixteen_bits)
 
 
 def tensors_of(file: Path) -> dict[str, tuple[str, list[int], int]]:
@@ -68,8 +72,8 @@ class Costs:
         self.last_layer = [matrix for name, matrix in matrices.items() if name.startswith(last)]
 
         kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-        self.windows = [config.sliding_window for kind in kinds if kind == "sliding_attention"]
-        self.windows += [config.max_position_embeddings] * kinds.count("full_attention")
+        reach = {"sliding_attention": getattr(config, "sliding_window", 0), "full_attention": math.inf}
+        self.windows = [reach.get(kind, 0) for kind in kinds]
         self.head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self.state_values = sum(
             config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
@@ -86,12 +90,12 @@ class Costs:
         layers, last_layer = (sum(m.arithmetic_seconds(peaks) for m in part) for part in (self.layers, self.last_layer))
         weight_bytes = self.head.bytes + sum(matrix.bytes for matrix in self.layers)
 
-        def keys(position: int) -> int:
-            return sum(min(position + 1, window) for window in self.windows)
+        def keys(position: int, windows: list[float] = self.windows) -> float:
+            return sum(min(position + 1, window) for window in windows)
 
-        def mixing_seconds(position: int) -> float:
-            attention = 4 * keys(position) * self.config.num_attention_heads * self.head_dim
-            return float(attention + 6 * self.state_values) / peaks.floats
+        def mixing_seconds(position: int, windows: list[float] = self.windows) -> float:
+            attention = 4 * keys(position, windows) * self.config.num_attention_heads * self.head_dim
+            return float(attention / peaks.sixteen_bits + 6 * self.state_values / peaks.floats)
 
         def step_seconds(position: int) -> float:
             cache_bytes = 4 * keys(position) * self.config.num_key_value_heads * self.head_dim + 4 * self.state_values
@@ -99,6 +103,6 @@ class Costs:
             reading = (weight_bytes + workload.sequences * cache_bytes) / peaks.memory
             return float(max(workload.sequences * arithmetic, reading))
 
-        prompt = sum(layers - last_layer + mixing_seconds(position) for position in range(workload.prompt))
+        prompt = sum(layers - last_layer + mixing_seconds(at, self.windows[:-1]) for at in range(workload.prompt))
         steps = sum(step_seconds(workload.prompt + step) for step in range(workload.new - 1))
         return workload.counted / (steps + (0 if workload.decodes else workload.sequences * prompt))

@@ -1,12 +1,12 @@
 """The two ways to time an engine: in a worker process of ours, or by a llama-bench."""
 
 import json
-import os
 import random
 import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.compare.engines import count_cores
 from benchmarks.compare.workloads import Workload
 
 
@@ -52,17 +52,7 @@ class LlamaBench:
     """It runs one sequence at a time, so it has no rate for a batch."""
 
     def __init__(self, program: Path, model: Path) -> None:
-        self.command = [
-            str(program),
-            "-m",
-            str(model),
-            "-t",
-            str(len(os.sched_getaffinity(0))),
-            "-r",
-            "1",
-            "-o",
-            "json",
-        ]
+        self.command = [str(program), "-m", str(model), "-t", str(count_cores()), "-r", "1", "-o", "json"]
 
     def rate(self, workload: Workload, rng: random.Random) -> float | None:
         if workload.sequences > 1:

@@ -1,12 +1,11 @@
 """llama.cpp through its C API, so that sequences share a batch and no Python sampler slows it."""
 
-import os
 from typing import Any
 
 import llama_cpp as llama
 import numpy as np
 
-from benchmarks.compare.engines import Generate, Tokens
+from benchmarks.compare.engines import Generate, Tokens, count_cores
 
 BATCH = 512
 
@@ -20,7 +19,8 @@ def load(path: str) -> Generate:
     def new_context(sequences: int, length: int) -> Any:
         params = llama.llama_context_default_params()
         params.n_seq_max, params.n_ctx, params.n_batch = sequences, sequences * length, BATCH
-        params.n_threads = params.n_threads_batch = len(os.sched_getaffinity(0))
+        params.n_threads = params.n_threads_batch = count_cores()
+        params.swa_full = False  # as in llama-bench and llama-server; the C API's default slows sliding windows
         return llama.llama_init_from_model(model, params)
 
     single, many = new_context(1, 4096), new_context(8, 256)
