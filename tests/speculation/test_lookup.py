@@ -1,6 +1,11 @@
 import random
 
-from core_engine.engine.speculation.lookup import Repeats
+from core_engine.engine.cache.sequence import Sequence
+from core_engine.engine.speculation import lookup
+from core_engine.engine.speculation.lookup import PromptLookup, Repeats
+
+from tests.engine.simulation import Simulation, make_request
+from tests.engine.test_scheduler import HYBRID, ROOMY
 
 
 class Counted(list):
@@ -12,6 +17,14 @@ class Counted(list):
         found = super().__getitem__(index)
         self.reads += len(found) if isinstance(index, slice) else 1
         return found
+
+
+class Decoding:
+    """As much of a job as lookup reads."""
+
+    def __init__(self, length, seed=0):
+        self.tokens = Counted(random.Random(seed).choices(range(50_000), k=length))
+        self.sequences = [Sequence(self.tokens)]
 
 
 def following(repeats, count=4):
@@ -58,3 +71,47 @@ def test_a_step_reads_a_bounded_number_of_tokens_after_a_prompt_of_100_000():
         tokens.reads, guesses = 0, following(repeats)
         reads.append(tokens.reads)
     assert guesses == start[66:] and max(reads) < 3 * 2100 and max(reads[50:]) < 25
+
+
+def test_a_step_reads_a_bounded_number_of_tokens_after_many_steps_that_asked_for_no_guess():
+    source, job = PromptLookup(8, 2, 8), Decoding(100)
+    source.chances({job: 2})
+    job.tokens += Decoding(20_000, seed=1).tokens
+    job.tokens += job.tokens[-50:-40]
+    job.tokens.reads = 0
+    assert source.chances({job: 2})[job] and job.tokens.reads < 3 * 2100
+    assert source.guess({job: 2}, None, None) == {job: job.tokens[-50:-48]}
+
+
+def test_the_indexes_share_one_limit_and_keep_the_latest_text(monkeypatch):
+    monkeypatch.setattr(lookup, "RUNS_INDEXED", 3000)
+    monkeypatch.setattr(lookup, "TOKENS_INDEXED_IN_A_STEP", 128)
+    source, jobs, rng = PromptLookup(8, 2, 8), [], random.Random(0)
+    for seed in range(8):
+        jobs.append(Decoding(3000, seed))
+        for _ in range(20):
+            for job in jobs:
+                job.tokens += rng.choices(range(50_000), k=9)
+            source.chances(dict.fromkeys(jobs, 8))
+            assert sum(len(one._ends) for one in source._repeats.values()) < 2.2 * 3000
+    for job in jobs:
+        job.tokens += job.tokens[-9:-5]
+    source.chances(dict.fromkeys(jobs, 8))
+    assert source.guess(dict.fromkeys(jobs, 2), None, None) == {job: job.tokens[-9:-7] for job in jobs}
+
+
+def test_a_batch_of_guesses_leaves_the_states_of_earlier_prompts_in_the_cache():
+    simulation = Simulation(HYBRID, [400, 32], max_guesses=8, **ROOMY)
+
+    def run(*requests):
+        for request in requests:
+            simulation.batcher.add(request)
+        simulation.drain()
+        return simulation.outputs[requests[0]][-1]
+
+    earlier = [1, 2, 3, 4, 5] * 4 + [1]
+    run(make_request(earlier, max_tokens=1))
+    only_fives = {"max_tokens": 30, "min_tokens": 30, "stop_token_ids": [1, 2, 3, 4]}
+    run(*(make_request([5, 5, 5], salt=str(number), **only_fives) for number in range(4)))
+    assert simulation.batcher.stats().accepted_tokens > 50
+    assert run(make_request(earlier, max_tokens=1)).num_cached_tokens == 20

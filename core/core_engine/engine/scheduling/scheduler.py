@@ -85,6 +85,11 @@ class Scheduler:
             plan.add(Chunk(chunk.job, chunk.sequence, chunk.stop, [-1 - chunk.draws[0]]))
         return self._with_snapshots(plan)
 
+    def room_for_guesses(self, plan: Plan) -> int:
+        """For all the sequences of a step that only decodes."""
+        rows, states = self.max_tokens - len(plan.chunks), self.cache.states
+        return min(rows, states.room_for_guesses) if states else rows
+
     def add_guesses(self, plan: Plan, chunk: Chunk, guesses: list[int]) -> None:
         """As many as there are free blocks for, once the step is planned, so that they displace nobody."""
         if not self._crosses_switch(chunk.sequence, len(guesses)):

@@ -7,6 +7,8 @@ from core_engine.engine.scheduling.job import Job, Plan
 from core_engine.engine.speculation.source import HitRate, RunStep, Source
 
 TOKENS_INDEXED_IN_A_STEP = 2048
+RUNS_INDEXED = 2**19
+"""Shared by all sequences, at about 100 bytes each. An index that comes to twice its share starts over."""
 _PRIORS = (0.1, 0.2, 0.4, 0.6, 0.8, 0.9)
 """The chance that a match goes on, if it is 1, 2, 4, 8, 16 or 32 tokens long."""
 
@@ -19,9 +21,11 @@ class PromptLookup(Source):
 
     def chances(self, limits: Mapping[Job, int]) -> dict[Job, list[float]]:
         for job in limits:
-            if job not in self._repeats:
-                self._repeats[job] = Repeats(job.sequences[0].token_ids, self._lengths)
-            self._repeats[job].catch_up(max(1, TOKENS_INDEXED_IN_A_STEP // len(limits)))
+            budget, share = max(1, TOKENS_INDEXED_IN_A_STEP // len(limits)), RUNS_INDEXED // len(limits)
+            repeats = self._repeats.get(job)
+            if repeats is None or repeats.unseen > budget + self.most or repeats.runs > 2 * share:
+                repeats = self._repeats[job] = Repeats(job.sequences[0].token_ids, self._lengths)
+            repeats.catch_up(budget if repeats.runs < share else 0)
         return {job: self._repeats[job].chances(limit) for job, limit in limits.items()}
 
     def guess(self, counts: Mapping[Job, int], plan: Plan, run: RunStep) -> dict[Job, list[int]]:
@@ -43,9 +47,18 @@ class Repeats:
         """So many tokens before that place are the same as the last ones."""
         self._rates = [HitRate(prior) for prior in _PRIORS]
 
+    @property
+    def runs(self) -> int:
+        return len(self._ends)
+
+    @property
+    def unseen(self) -> int:
+        """Steps that ask for no guess, such as those beside a prompt, add tokens too."""
+        return len(self._tokens) - self._seen
+
     def catch_up(self, budget: int) -> None:
         """Takes in the new tokens, and up to `budget` of those that it began with, the latest first."""
-        if self._unindexed:
+        if self._unindexed and budget:
             self._index_backwards(max(0, self._unindexed - budget), self._unindexed)
         while self._seen < len(self._tokens):
             self._seen += 1

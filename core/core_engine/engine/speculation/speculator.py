@@ -75,7 +75,7 @@ class Speculator:
         if not self._sources or not _only_decodes(plan) or (self._costs and not self._costs.can_compare(plan)):
             self._missed.clear()
             return None
-        room = self._scheduler.max_tokens - len(plan.chunks)
+        room = self._scheduler.room_for_guesses(plan)
         limits = {chunk.job: limit for chunk in plan.chunks if (limit := min(room, chunk.job.guess_limit())) > 0}
         offers = (self._offer(source, plan, limits) for source in self._sources)
         return max(
@@ -100,7 +100,7 @@ class Speculator:
             for depth, chance in enumerate(accumulate(each, mul), 1)
         ]
         guesses.sort(key=itemgetter(0), reverse=True)
-        del guesses[self._scheduler.max_tokens - len(plan.chunks) :]
+        del guesses[self._scheduler.room_for_guesses(plan) :]
         gain, count = _LEAST_GAIN, len(guesses)
         if costs := self._costs:
             jobs, count, tokens, deepest = len(plan.chunks), 0, float(len(plan.chunks)), 0
