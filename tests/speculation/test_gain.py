@@ -107,3 +107,14 @@ def test_a_draft_reads_a_prompt_only_for_a_reply_that_is_long_enough_to_pay(monk
     draft.clock = Timed(monkeypatch, 0.3, draft)
     draft.clock.speedup(REPEATING, prompt=prompt)
     assert draft.has_read == is_read
+
+
+def test_a_draft_reads_a_prompt_no_sooner_where_steps_could_run_ahead_and_do_not(monkeypatch):
+    def time_taken(run_ahead):
+        draft = Oracle(0.2)
+        draft.clock = Timed(monkeypatch, 0.3, draft, run_ahead=run_ahead)
+        draft.clock.speedup({**REPEATING, "presence_penalty": 0.1}, prompt=500)
+        assert draft.has_read and not draft.clock.ahead
+        return draft.clock.time
+
+    assert time_taken(True) == time_taken(False)

@@ -36,11 +36,11 @@ class Speculator:
 
     def would_guess(self, plan: Plan) -> bool:
         """Then the step after this one should wait for its tokens, and not run ahead."""
-        return self._best_offer(plan) is not None
+        return (self._best_offer(plan) if plan.is_ahead else self._source) is not None  # each step is weighed once
 
     def add_guesses(self, plan: Plan, run: RunStep) -> None:
         """Just before the step is submitted. `run` takes a draft's steps to the workers."""
-        plan.started = perf_counter()
+        self._source, plan.started = None, perf_counter()
         if plan.is_ahead or (offer := self._best_offer(plan)) is None:
             return
         self._source, began = offer.source, perf_counter()
