@@ -19,6 +19,7 @@ def test_a_plugin_is_recorded_as_passed_only_if_its_tests_ran_to_the_end():
     assert verdicts(outcomes) == {"kernels:triton": False, "attention:triton": True, "worker:cuda": True}
 
 
+@pytest.mark.slow
 def test_a_dry_run_goes_through_every_stage_and_records_nothing():
     pytest.importorskip("triton")
     runs = ROOT / "compat_matrix" / "runs.jsonl"
