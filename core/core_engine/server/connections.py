@@ -27,6 +27,7 @@ SLOWEST_BYTES_PER_SECOND = 16 * 2**10
 GRACE_SECONDS = 0.1
 """No connection gives way until it has been quiet so long. Its request may be on the way."""
 BACKLOG = 2048
+_DROPPED_AT_ONCE = 64
 _ACCEPTED_AT_ONCE = 32
 
 
@@ -107,12 +108,14 @@ class Connections:
             if len(self._openings) >= _ACCEPTED_AT_ONCE:
                 await asyncio.sleep(0)
 
-    def drop_overdue(self) -> None:
+    def drop_overdue(self) -> bool:
+        """Whether more are left. Clients that are dropped together come back together, and would hold up the loop."""
         self._forget_closed()
         now = time.monotonic()
-        for connection in self._open:
-            if connection.is_overdue(now):
-                connection.drop()
+        overdue = [connection for connection in self._open if connection.is_overdue(now)]
+        for connection in overdue[:_DROPPED_AT_ONCE]:
+            connection.drop()
+        return len(overdue) > _DROPPED_AT_ONCE
 
     async def _begin(self, connection: Connection) -> None:
         with suppress(OSError):  # a handshake that fails closes its socket

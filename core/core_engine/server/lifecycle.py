@@ -43,6 +43,7 @@ class Server(uvicorn.Server):
         self._connections = Connections(self._connection, settings.max_connections, settings.tls)
         self._accepting: list[asyncio.Task[None]] = []
         self._failed_ticks = 0
+        self._is_sweeping = False
         self._drained_by = math.inf
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -54,8 +55,8 @@ class Server(uvicorn.Server):
             logger.info("serving %s at %s://%s:%d", name, scheme, f"[{host}]" if ":" in host else host, port)
 
     async def on_tick(self, counter: int) -> bool:
-        if counter % TICKS_BETWEEN_SWEEPS == 0:
-            self._connections.drop_overdue()
+        if counter % TICKS_BETWEEN_SWEEPS == 0 or self._is_sweeping:
+            self._is_sweeping = self._connections.drop_overdue()
         if self._engine.failure:
             self._failed_ticks += 1
         if not await super().on_tick(counter) and self._failed_ticks <= TICKS_AFTER_FAILURE:

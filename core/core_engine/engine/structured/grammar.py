@@ -16,6 +16,7 @@ import numpy as np
 
 from core_engine.contracts.errors import RequestError
 from core_engine.contracts.step import IntArray
+from core_engine.engine.structured.lane import Lane
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -45,8 +46,9 @@ class _Vocabulary:
 class Grammar:
     """One sequence's place in a grammar. Use it from one thread at a time."""
 
-    def __init__(self, matcher: LLMatcher, lark: Lark, vocabulary: _Vocabulary) -> None:
+    def __init__(self, matcher: LLMatcher, lark: Lark, vocabulary: _Vocabulary, lane: Lane) -> None:
         self._matcher = matcher
+        self._lane = lane
         self._lark = lark
         self._vocabulary = vocabulary
         self._allowed = vocabulary.text_or_eos
@@ -72,8 +74,9 @@ class Grammar:
         """The tokens that may come next, as in `Draw.allowed`. EOS is one only if the text is whole and valid."""
         matcher, vocabulary = self._matcher, self._vocabulary
         unread, self._unread = self._unread, []
-        matcher.consume_tokens(unread)
-        mask = np.frombuffer(matcher.compute_bitmask(), dtype=np.int32)[: len(vocabulary.eos)].copy()
+        with self._lane.turn():
+            matcher.consume_tokens(unread)
+            mask = np.frombuffer(matcher.compute_bitmask(), dtype=np.int32)[: len(vocabulary.eos)].copy()
         if matcher.is_error():
             raise RequestError(f"the structured output cannot be continued: {matcher.get_error()}")
         mask = self._respelt(mask)
@@ -150,15 +153,15 @@ class GrammarCompiler:
         source = source_of(structured) if structured else ""
         if len(source) > MAX_GRAMMAR_CHARACTERS:
             raise RequestError(f"the grammar has {len(source)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}")
-        matcher, lark = self._compiled(source, salt, reply)
+        matcher, lark, lane = self._compiled(source, salt, reply)
         if matcher.is_error():
             error = matcher.get_error()
             if lark.text != source:  # it points into text that the client did not write
                 error = re.sub(r"^(?:at )?\d+\(\d+\): |\n +\d+ \| (?s:.*)", "", error)
             raise RequestError(f"the structured output cannot be compiled: {error[:1000]}")
-        return Grammar(matcher.deep_copy(), lark, self.indexed_vocabulary())
+        return Grammar(matcher.deep_copy(), lark, self.indexed_vocabulary(), lane)
 
-    def _compile(self, source: str, salt: str, reply: ReplyGrammar | None) -> tuple[LLMatcher, Lark]:
+    def _compile(self, source: str, salt: str, reply: ReplyGrammar | None) -> tuple[LLMatcher, Lark, Lane]:
         from core_engine.engine.structured.gbnf import is_gbnf
         from core_engine.engine.structured.lark import lark_of
 
@@ -188,7 +191,7 @@ class GrammarCompiler:
 
             lark = written(functools.cache(compiles))
             matcher = self._matcher(lark.text, **limits)
-        return matcher, lark
+        return matcher, lark, Lane()
 
     def _matcher(self, lark: str, **raised: Any) -> LLMatcher:
         from llguidance import LLMatcher, LLParserLimits
