@@ -174,18 +174,22 @@ def test_the_parser_gets_a_long_body_a_little_at_a_time(client, monkeypatch):
     assert answer["choices"][0]["token_ids"] == [7] and max(commas) <= 2**15
 
 
-def test_full_collections_wait_while_requests_hold_much_but_not_for_ever(monkeypatch):
-    usual, held = gc.get_threshold(), [2**30]
-    monkeypatch.setattr(gc, "get_count", lambda: (0, 0, usual[2] + 1))
-    monkeypatch.setattr(gc, "get_stats", lambda: [{"collections": len(held)}])
-    with process.without_long_pauses(lambda: held[0]):
-        wait_until(lambda: gc.get_threshold()[2] > usual[2])
-        held[0] = 0
-        wait_until(lambda: gc.get_threshold() == usual)
-        monkeypatch.setattr(process, "LONGEST_DELAY_SECONDS", 0.3)
-        held[:] = [2**30, 0]
-        wait_until(lambda: gc.get_threshold()[2] > usual[2])
-        wait_until(lambda: gc.get_threshold() == usual)
+def test_full_collections_wait_for_a_quiet_moment_but_not_for_ever(monkeypatch):
+    usual, held, looks = gc.get_threshold(), [2**100], []
+    monkeypatch.setattr(process, "PATIENCE_SECONDS", 0.01)
+
+    def collections():
+        return gc.get_stats()[-1]["collections"]
+
+    with process.without_long_pauses(lambda: looks.append(None) or held[0]):
+        wait_until(lambda: gc.get_threshold() != usual)
+        before = collections()
+        for _ in range(usual[2] + 1):
+            gc.collect(1)
+        wait_until(lambda: len(looks) > 2)
+        assert collections() == before
+        held[0] = 2**40  # far over what is quiet at first
+        wait_until(lambda: collections() > before)
     assert gc.get_threshold() == usual
 
 

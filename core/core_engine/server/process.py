@@ -26,9 +26,10 @@ OWN_DESCRIPTORS = 256
 """Kept for weights, adapters and the workers that a restart brings."""
 SWITCH_SECONDS = 0.0005
 """A step gives up the GIL several times, and waits this long for it whenever another thread is busy."""
-QUIET_REQUEST_BYTES = 64 * 2**20
+QUIET_REQUEST_BYTES = 16 * 2**20
 """Requests that weigh more may hold so many objects that a walk through them would be felt."""
-LONGEST_DELAY_SECONDS = 60
+PATIENCE_SECONDS = 10
+"""A full collection waits this long, and each time that passes again, twice as many bytes count as quiet."""
 _WATCH_SECONDS = 0.05
 
 
@@ -65,7 +66,7 @@ def without_long_pauses(request_bytes: Callable[[], int]) -> Iterator[None]:
     if psutil.Process().children():
         gc.freeze()
     sys.setswitchinterval(SWITCH_SECONDS)
-    watcher = threading.Thread(target=_delay_full_collections, args=(request_bytes, done), name="core-engine-collector")
+    watcher = threading.Thread(target=_collect_when_quiet, args=(request_bytes, done), name="core-engine-collector")
     watcher.start()
     try:
         with logging_in_background():
@@ -77,13 +78,15 @@ def without_long_pauses(request_bytes: Callable[[], int]) -> Iterator[None]:
         gc.unfreeze()
 
 
-def _delay_full_collections(request_bytes: Callable[[], int], done: threading.Event) -> None:
-    """While requests hold much. Or an answer's million logprobs would be walked each time they grew by a quarter."""
+def _collect_when_quiet(request_bytes: Callable[[], int], done: threading.Event) -> None:
+    """Python starts a full collection while objects are being made, which is when a heavy request holds the most."""
     young, middle, old = gc.get_threshold()
-    collections, allowed_at = -1, 0.0
+    gc.set_threshold(young, middle, 2**30)
+    last = time.monotonic()
     while not done.wait(_WATCH_SECONDS):
-        is_quiet, so_far = request_bytes() <= QUIET_REQUEST_BYTES, gc.get_stats()[-1]["collections"]
-        if so_far != collections or gc.get_count()[-1] <= old:  # none is owed
-            collections, allowed_at = so_far, time.monotonic() + LONGEST_DELAY_SECONDS
-        gc.set_threshold(young, middle, old if is_quiet or time.monotonic() > allowed_at else 2**30)
+        if gc.get_count()[-1] <= old:  # none is owed
+            last = time.monotonic()
+        rounds = (time.monotonic() - last) / PATIENCE_SECONDS
+        if rounds >= 1 and request_bytes() <= QUIET_REQUEST_BYTES * 2 ** min(rounds - 1, 64):
+            gc.collect()
     gc.set_threshold(young, middle, old)

@@ -12,7 +12,8 @@ MAX_BODY_BYTES_WITH_IMAGES = 64 * 2**20
 """For a model that takes them. A conversation brings all its photos again in every turn."""
 MAX_JSON_DEPTH = 200
 """The parser's own."""
-MAX_JSON_VALUES = 2**21
+MAX_JSON_VALUES = 2**20
+"""Validating a list holds the GIL, for about 0.05 s at this length."""
 MAX_JSON_PARTS = 2**18
 """Arrays, objects and keys in a body."""
 MAX_PROMPTS = 2048
