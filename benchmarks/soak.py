@@ -192,6 +192,7 @@ def report(plain: Record, hard: Record, minutes: float) -> bool:
     for outcome, count in sorted(hard.others.items()):
         print(f"  {outcome} x {count}")
     print("restarts took", ", ".join(f"{end - start:.1f} s" for start, end in hard.restarts))
+    print("slowest polls of /health", ", ".join(f"{took:.3f} s" for took in sorted(hard.health)[-5:]))
     misses, gap, usual = plain.misses + hard.misses, hard.usual_gap(), plain.usual_gap()
     refused = [outcome for outcome in hard.others if re.search(r": (400|413|5\d\d)", outcome)]
     peaks = [part.max() / 2**20 for part in np.array_split(np.array(hard.resident), 3)]
