@@ -38,9 +38,9 @@ INLINE void store_low_bytes(int8_t* to, Ints value) {
     store(to + 4, gathered[4]);
 }
 
-INLINE Ints low_halves(Ints first, Ints second) {
-    const __m256i interleaved = _mm256_packus_epi32(__m256i(first & 0xffff), __m256i(second & 0xffff));
-    return Ints(_mm256_permute4x64_epi64(interleaved, 0xd8));
+INLINE void store_low_halves(byte* to, const Ints (&strip)[2]) {
+    const __m256i interleaved = _mm256_packus_epi32(__m256i(strip[0] & 0xffff), __m256i(strip[1] & 0xffff));
+    store(to, Ints(_mm256_permute4x64_epi64(interleaved, 0xd8)));
 }
 
 INLINE Ints look_up(Ints table, Ints indices) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(indices))); }
@@ -75,6 +75,11 @@ INLINE Ints pinned(Ints value) {
     return value;
 }
 
+// Unsigned, as a sum may wrap if an input is not finite.
+INLINE Ints add_short_pairs(Ints sum, Ints a, Ints b) {
+    return pinned(Ints(Words(sum) + Words(multiply_short_pairs(a, b))));
+}
+
 }  // namespace
 }  // namespace engine
 
@@ -96,11 +101,7 @@ BASELINE bool has_fast_integers() {
     return has_avx2() && (__builtin_cpu_supports("vpclmulqdq") || __builtin_cpu_supports("avx512f"));
 }
 
-Isa integer_kernels() {
-    Isa isa = with_short_attention(float_kernels());
-    isa.fixed = {fix_weights, fix_inputs, fixed_tile};
-    return isa;
-}
+Isa integer_kernels() { return with_fixed_tile(with_short_attention(float_kernels())); }
 
 }  // namespace
 

@@ -5,7 +5,7 @@
 
 namespace engine {
 
-extern const InstructionSet avx512_vnni;
+extern const InstructionSet avx512, avx512_vnni;
 
 namespace {
 
@@ -26,7 +26,8 @@ struct Bfloat16Dot {
 BASELINE bool runs_here() { return avx512_vnni.runs_here() && __builtin_cpu_supports("avx512bf16"); }
 
 Isa kernels() {
-    Isa isa = avx512_vnni.kernels();
+    Isa isa = avx512.kernels();
+    isa.packed = avx512_vnni.kernels().packed;
     isa.fetches_early = true;
     isa.fast[BF16] = dense_kernel<Bfloat16Dot>();
     isa.narrow[BF16] = narrow<round_natively>;

@@ -1,7 +1,29 @@
-// AVX-512 with one instruction for four byte products.
+// AVX-512 with one instruction for four byte products, or two of 16-bit integers.
 #include "simd/avx512.h"
 
+namespace engine {
+namespace {
+
+INLINE Ints add_short_pairs(Ints sum, Ints a, Ints b) {
+    asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+INLINE Floats accumulate_short_pairs(Floats sum, Floats a, Ints b) {
+    asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+INLINE void store_low_halves(byte* to, const Ints (&strip)[1]) {
+    store(to, __builtin_convertvector(Words(strip[0]), Halves));
+}
+
+}  // namespace
+}  // namespace engine
+
+#include "simd/fixed.h"
 #include "simd/packed.h"
+#include "simd/short_attention.h"
 
 namespace engine {
 
@@ -31,7 +53,7 @@ struct VnniDot {
 BASELINE bool runs_here() { return avx512.runs_here() && __builtin_cpu_supports("avx512vnni"); }
 
 Isa kernels() {
-    Isa isa = avx512.kernels();
+    Isa isa = with_fixed_tile(with_short_attention(avx512.kernels()));
     isa.packed = packed_kernel<VnniDot>;
     return isa;
 }

@@ -1,4 +1,5 @@
 // bfloat16 weights times inputs in 16-bit integers, of which some processors multiply more in a cycle than of floats.
+// They define `add_short_pairs`, which adds two products to each of a vector's sums.
 #pragma once
 
 #include "simd/fixed_format.h"
@@ -7,8 +8,7 @@
 namespace engine {
 namespace {
 
-constexpr int QUADS = CHUNK / 4;
-static_assert(LANES == 8, "a vector's columns must share their nibbles");
+constexpr int QUADS = CHUNK / 4, FIXED_ROWS = REGISTERS / 2 / PANEL_VECTORS;  // half of the registers hold sums
 
 // A column's unit is the power of two that puts its largest weight's eight bits at the top of FixedWeights::BITS.
 inline void fix_weights(const uint16_t* plain, FixedWeights& out) {
@@ -82,12 +82,13 @@ INLINE void restore(const FixedWeights::Quad& quad, int v, Ints& first, Ints& se
 template <int ROWS>
 struct FixedSums {
     const FixedInputs* x;
-    Words values[ROWS][PANEL_VECTORS];  // unsigned, as they may wrap if an input is not finite
+    Ints values[ROWS][PANEL_VECTORS];
 
     INLINE void add(int pair, int v, Ints weights, bool first) {
         UNROLLED_FOR (int r = 0; r < ROWS; r++) {
-            const Words products = Words(multiply_short_pairs(weights, splat_word(x[r].values + 2 * pair)));
-            values[r][v] = Words(pinned(Ints(first ? products : values[r][v] + products)));
+            const Ints inputs = splat_word(x[r].values + 2 * pair);
+            values[r][v] =
+                first ? pinned(multiply_short_pairs(weights, inputs)) : add_short_pairs(values[r][v], weights, inputs);
         }
     }
 
@@ -95,7 +96,7 @@ struct FixedSums {
         UNROLLED_FOR (int r = 0; r < ROWS; r++)
             UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) {
                 float* to = out + r * PANEL + v * LANES;
-                store(to, fma(to_floats(Ints(values[r][v])) * units[v], splat(x[r].unit), load<Floats>(to)));
+                store(to, fma(to_floats(values[r][v]) * units[v], splat(x[r].unit), load<Floats>(to)));
             }
     }
 };
@@ -134,7 +135,7 @@ INLINE void more_rows(const RestoredWeights& kept, const Floats* units, const Fi
 }
 
 inline void fixed_tile(const FixedTile& shared_tile) {
-    constexpr int ROWS = 2;
+    constexpr int ROWS = FIXED_ROWS, PIECE_ROWS = 6;
     const FixedTile tile = shared_tile;  // copies, which the stores below cannot be taken to change
     Pieces later = *tile.later;
     const int share = ceil_div(tile.step, std::max((tile.rows - 1) / ROWS, 1)), advance = ceil_div(share, QUADS);
@@ -148,16 +149,14 @@ inline void fixed_tile(const FixedTile& shared_tile) {
         UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++)
             units[v] = Floats(widen_bytes(reinterpret_cast<const byte*>(weights.exponents) + v * LANES) << 23);
         if (tile.rows <= ROWS) {
-            if (tile.rows == 1)
-                first_rows<1, false>(weights, kept, units, x, tile.sums, tile.end);
-            else
-                first_rows<ROWS, false>(weights, kept, units, x, tile.sums, tile.end);
+            with_rows<ROWS>(tile.rows,
+                            [&]<int FEW> { first_rows<FEW, false>(weights, kept, units, x, tile.sums, tile.end); });
             continue;
         }
         first_rows<ROWS, true>(weights, kept, units, x, tile.sums, tile.end);
         int r = ROWS;
         ROLLED_FOR (; r + ROWS <= tile.rows; r += ROWS) {
-            if (later.count > 0 && r % (3 * ROWS) == ROWS) {
+            if (later.count > 0 && (r - ROWS) % PIECE_ROWS < ROWS) {
                 const byte* piece = later.base + *later.numbers++ * Pieces::BYTES;
                 UNROLLED_FOR (int at = 0; at < Pieces::BYTES; at += LINE) prefetch(piece + at);
                 later.count--;
@@ -165,9 +164,16 @@ inline void fixed_tile(const FixedTile& shared_tile) {
             more_rows<ROWS>(kept, units, x + r, tile.sums + r * PANEL, ahead, advance);
             ahead += share;
         }
-        if (r < tile.rows) more_rows<1>(kept, units, x + r, tile.sums + r * PANEL, ahead, advance);
+        with_rows<ROWS - 1>(tile.rows - r, [&]<int REST> {
+            more_rows<REST>(kept, units, x + r, tile.sums + r * PANEL, ahead, advance);
+        });
     }
     *tile.later = later;
+}
+
+inline Isa with_fixed_tile(Isa isa) {
+    isa.fixed = {fix_weights, fix_inputs, fixed_tile};
+    return isa;
 }
 
 }  // namespace

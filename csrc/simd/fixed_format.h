@@ -11,15 +11,15 @@ namespace engine {
 struct FixedWeights {
     static constexpr int MAX_SHIFT = 6, BITS = 8 + MAX_SHIFT;
 
-    // Four inputs, as a word for each column. Every eight columns' codes take the low or, in turn, the high nibbles.
+    // Four inputs, as a word for each column. The left strip's codes take the low nibbles, the right's the high.
     struct Quad {
         uint8_t codes[2 * PANEL], magnitudes[4 * PANEL];
     };
     // An input's byte in its word: one pair has the even bytes and the other the odd.
     static constexpr int place(int input) { return input % 2 * 2 + input / 2 % 2; }
     // Where a column's word of codes starts, and in which nibbles.
-    static constexpr int code_offset(int column) { return 4 * (column / 16 * 8 + column % 8); }
-    static constexpr int code_shift(int column) { return column / 8 % 2 * 4; }
+    static constexpr int code_offset(int column) { return 4 * (column % STRIP); }
+    static constexpr int code_shift(int column) { return column / STRIP * 4; }
 
     uint8_t exponents[PANEL];  // of each column's unit, biased as a float's
     Quad quads[CHUNK / 4];

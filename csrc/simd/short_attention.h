@@ -21,11 +21,10 @@ INLINE float to_shorts(const float* x, Index width, Bounds bounds, byte* out, In
                                  bounds.length != UNBOUNDED ? 0x1p-50f : 0x1p-120f});
     const Floats inverse = splat(1 / unit);
     for (Index i = 0; i < width; i += STRIP, out += stride) {
-        const auto round = [&](int v) {
-            return Ints(fma(load_some(x + i + v * LANES, width - i - v * LANES), inverse, splat(ROUNDER)));
-        };
-        UNROLLED_FOR (int v = 0; v < STRIP / LANES; v += 2)
-            store(out + 2 * v * LANES, low_halves(round(v), round(v + 1)));
+        Ints rounded[STRIP / LANES];
+        UNROLLED_FOR (int v = 0; v < STRIP / LANES; v++)
+            rounded[v] = Ints(fma(load_some(x + i + v * LANES, width - i - v * LANES), inverse, splat(ROUNDER)));
+        store_low_halves(out, rounded);
     }
     return unit;
 }

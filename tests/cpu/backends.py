@@ -9,6 +9,9 @@ from core_engine_builtin.cpu.attention import CpuAttention
 from core_engine_builtin.cpu.kernels import CpuKernels
 from core_engine_builtin.cpu.recording import record
 
+INTEGER_SETS = "avx2_int16", "avx512_vnni"
+"""Those that multiply bfloat16 weights and a 16-bit cache as integers."""
+
 
 def kernels(dtype="float32", kind=CpuKernels):
     return kind(spec=KernelSpec(device="cpu", dtype=dtype, activation_dtype="float32", max_tokens=1024))

@@ -6,7 +6,7 @@ import torch
 from core_engine_builtin.cpu.attention import CpuAttention
 from core_engine_builtin.reference.attention import ReferenceAttention
 
-from tests.cpu.backends import attention, batch, output, relative_error, threads
+from tests.cpu.backends import INTEGER_SETS, attention, batch, output, relative_error, threads
 
 LENGTH = 540
 """Reaches into a third span of keys."""
@@ -69,7 +69,7 @@ def test_attention_matches_the_reference_in_a_cache_full_of_nan(isa, settings):
     backend = attention(**settings)
     rows, cuts = tokens(backend.spec), [1, 100, 530, 531]
     tolerance = 0.02 if (isa, backend.spec.dtype) == ("avx512_bf16", "bfloat16") else 1e-5
-    if isa == "avx2_int16" and "dtype" in settings:  # its integers are finer than either 16-bit float
+    if isa in INTEGER_SETS and "dtype" in settings:  # its integers are finer than either 16-bit float
         settings, tolerance = settings | {"dtype": "float32"}, 1e-3
     with threads(1):
         expected = in_chunks(attention(ReferenceAttention, **settings), rows, cuts)
@@ -116,7 +116,7 @@ def test_the_cache_rounds_as_torch_does(isa, dtype):
     rows = torch.zeros(1, 3, 1024)
     rows[0, 2] = torch.cat([ties, torch.randn(998) * torch.logspace(-9, 4, 998), torch.tensor([65519.0, -7e4])])
     out = step(backend, backend.allocate_cache(num_blocks=2), [([1], range(1))], rows)
-    if isa == "avx2_int16":
+    if isa in INTEGER_SETS:
         assert (out[0, 0] - rows[0, 2]).abs().max() < 7e4 / 8191 * 0.501
     else:
         assert out[0, 0].equal(rows[0, 2].to(getattr(torch, dtype)).float())
@@ -130,7 +130,7 @@ def error_of_16_bits(rows, kind, **shape):
     return relative_error(attend(kind, "bfloat16"), attend(ReferenceAttention, "float32"))
 
 
-@pytest.mark.parametrize("isa", ["avx2_int16"], indirect=True)
+@pytest.mark.parametrize("isa", INTEGER_SETS, indirect=True)
 @pytest.mark.parametrize("head_dim", [1, 17, 1024])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_integer_sums_do_not_overflow_where_every_product_is_the_largest(isa, head_dim, sign):
@@ -139,7 +139,7 @@ def test_integer_sums_do_not_overflow_where_every_product_is_the_largest(isa, he
     assert error_of_16_bits(rows, CpuAttention, scale=2 / head_dim) < 1e-3
 
 
-@pytest.mark.parametrize("isa", ["avx2_int16"], indirect=True)
+@pytest.mark.parametrize("isa", INTEGER_SETS, indirect=True)
 @pytest.mark.parametrize("outlier", [1, 10, 100])
 def test_integer_attention_is_closer_than_bfloat16_with_outliers_and_a_sink(isa, outlier):
     rows = torch.randn(300, 3, 128)

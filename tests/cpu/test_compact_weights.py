@@ -4,9 +4,9 @@ import pytest
 import torch
 from core_engine_builtin.cpu.isa import NAMES
 
-from tests.cpu.backends import kernels, output
+from tests.cpu.backends import INTEGER_SETS, kernels, output
 
-pytestmark = pytest.mark.parametrize("isa", [name for name in NAMES if name != "avx2_int16"], indirect=True)
+pytestmark = pytest.mark.parametrize("isa", [name for name in NAMES if name not in INTEGER_SETS], indirect=True)
 
 
 def from_bits(bits):

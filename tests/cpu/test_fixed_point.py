@@ -4,10 +4,10 @@ import pytest
 import torch
 from core_engine_builtin.cpu.isa import NAMES
 
-from tests.cpu.backends import kernels, output, relative_error
+from tests.cpu.backends import INTEGER_SETS, kernels, output, relative_error
 
 pytestmark = [
-    pytest.mark.parametrize("isa", [name for name in NAMES if name == "avx2_int16"], indirect=True),
+    pytest.mark.parametrize("isa", [name for name in NAMES if name in INTEGER_SETS], indirect=True),
     pytest.mark.usefixtures("isa"),
 ]
 
@@ -45,7 +45,7 @@ def test_only_weights_far_below_their_neighbours_move_and_by_little(make):
     assert (found == given)[given.abs() >= peaks / 64].all()
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 48, 49, 700])
+@pytest.mark.parametrize("rows", [*range(1, 18), 48, 49, 700])
 def test_a_product_with_the_identity_gives_the_weights_as_they_are_held(rows):
     weight = (torch.randn(75, 700) * 2.0 ** torch.randint(-12, 1, (75, 700))).bfloat16()
     found = product(torch.eye(700)[-rows:], weight)

@@ -9,6 +9,7 @@ from core_engine import LLM, AsyncLLM, EngineError, RequestError, SamplingParams
 from core_engine.engine.speculation.lookup import Repeats
 from core_engine_builtin.cpu.isa import LIMIT_VARIABLE, NAMES, choose_isa
 
+from tests.cpu.backends import INTEGER_SETS
 from tests.model.harness import edit_tensors
 from tests.quantization.fixtures import copy_of
 from tests.tiny import always_guessing, tiny_checkpoint
@@ -247,7 +248,7 @@ def test_overflowing_float16_names_bfloat16_which_then_works(checkpoint, isa, pa
     folder = checkpoint()
     edit_tensors(folder, lambda tensors: tensors[f"model.layers.0.self_attn.{part}.weight"].mul_(50_000))
     with LLM(folder, dtype="float16", **SMALL) as llm:
-        if isa == "avx2_int16":  # its cache holds integers and a scale, which do not overflow
+        if isa in INTEGER_SETS:  # its cache holds integers and a scale, which do not overflow
             assert -100 < generate(llm, SOUND, logprobs=0)[0].outputs[0].cumulative_logprob < 0
             return
         for _ in range(2):
