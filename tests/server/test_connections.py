@@ -5,10 +5,12 @@ import resource
 import socket
 import threading
 import time
+import urllib.request
 from contextlib import ExitStack, suppress
 
 import pytest
 from core_engine.server import connections
+from core_engine.server.settings import MAX_BODY_BYTES
 
 from tests.server.serving import (
     MESSAGES,
@@ -53,6 +55,15 @@ def test_a_client_that_stops_before_its_request_is_whole_is_dropped(impatient):
         for connection in (*fresh, used):
             wait_for_the_end(connection)
     wait_until(lambda: impatient.server.traffic.budget.used == 0)
+
+
+@pytest.mark.parametrize(("key", "status", "cause"), [("right", 413, "larger than the limit"), ("wrong", 401, "key")])
+def test_a_client_that_writes_everything_first_and_asks_to_close_still_reads_an_early_refusal(llm, key, status, cause):
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
+    with server_thread(llm, api_keys=("right",)) as client, pytest.raises(urllib.error.HTTPError) as refusal:
+        request = urllib.request.Request(str(client.base_url.join(TEXT)), b" " * (4 * MAX_BODY_BYTES), headers)
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=PATIENCE)
+    assert refusal.value.status == status and cause in refusal.value.read().decode()
 
 
 @pytest.mark.parametrize("sent", [1, 200], ids=["headers", "body"])

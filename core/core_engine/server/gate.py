@@ -43,6 +43,7 @@ class Gate:
         self._error_response = error_response
         self._root_path = settings.root_path
         self._log_requests = settings.log_requests
+        self._client_timeout = settings.client_timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = scope["exchange"] = Exchange()
@@ -86,6 +87,8 @@ class Gate:
         exchange = scope["exchange"]
         with suppress(asyncio.CancelledError):  # a client that reads nothing holds up no exit
             if exchange.status is None:
+                if not exchange.body_is_read and _closes_after_answer(scope):
+                    send = partial(_send_and_linger, self._client_timeout, receive, send)
                 await self._error_response(scope["path"], error)(scope, receive, send)
             elif exchange.last_events and not exchange.answered:
                 await send({"type": "http.response.body", "body": b"".join(exchange.last_events(error))})
@@ -104,6 +107,22 @@ async def _send_in_pieces(exchange: Exchange, send: Send, message: Message) -> N
     exchange.answered = "body" in message and not message.get("more_body")
 
 
+def _closes_after_answer(scope: Scope) -> bool:
+    return scope["http_version"] == "1.0" or "close" in Headers(scope=scope).get("connection", "").lower()
+
+
+async def _send_and_linger(seconds: float, receive: Receive, send: Send, message: Message) -> None:
+    """Closing on unread bytes resets the connection, and a client that is still writing would never see the answer."""
+    if "body" not in message:
+        return await send(message)
+    await send({**message, "more_body": True})
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while (await receive()).get("more_body"):
+                pass
+    await send({**message, "body": b""})
+
+
 async def _read_body(exchange: Exchange, request: Request, limit: int) -> None:
     """It is weighed as it comes, so that a length that is only announced takes nobody's room."""
     if int(request.headers.get("content-length", 0)) <= limit:
@@ -114,5 +133,6 @@ async def _read_body(exchange: Exchange, request: Request, limit: int) -> None:
             exchange.memory.add(len(chunk), "send less in each request")
             exchange.body += chunk
         else:
+            exchange.body_is_read = True
             return
     raise ApiError(413, f"the body is larger than the limit of {limit} bytes; send less in each request")

@@ -38,6 +38,7 @@ class Exchange:
     lanes: Lanes | None = None
     body: bytearray = field(default_factory=bytearray)
     body_bytes: int = 0
+    body_is_read: bool = False
     status: int | None = None
     answered: bool = False
     last_events: Callable[[ApiError], Iterator[bytes]] | None = None
