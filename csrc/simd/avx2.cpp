@@ -94,7 +94,7 @@ namespace {
 
 BASELINE bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
-Isa float_kernels() { return with_compact_tile<Widened<BF16>>(make_isa<row_kernel>()); }
+Isa float_kernels() { return with_compact_tile<Widened<BF16>>(make_isa<row_kernel<ShortDot>>()); }
 
 // Older cores multiply integers no faster than floats. No flag says so, but these came with ones that do.
 BASELINE bool has_fast_integers() {

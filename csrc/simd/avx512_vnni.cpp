@@ -22,7 +22,7 @@ INLINE void store_low_halves(byte* to, const Ints (&strip)[1]) {
 }  // namespace engine
 
 #include "simd/fixed.h"
-#include "simd/packed.h"
+#include "simd/packed_row.h"
 #include "simd/short_attention.h"
 
 namespace engine {
@@ -54,7 +54,7 @@ BASELINE bool runs_here() { return avx512.runs_here() && __builtin_cpu_supports(
 
 Isa kernels() {
     Isa isa = with_fixed_tile(with_short_attention(avx512.kernels()));
-    isa.packed = packed_kernel<VnniDot>;
+    isa.packed = row_kernel<VnniDot>;
     return isa;
 }
 

@@ -1,5 +1,5 @@
-// The packed tile for 16 registers, which cannot hold a chunk's weights. It keeps two rows' sums for a whole panel in
-// them instead. A chunk's first rows unpack its weights, and leave them in memory if there are more rows.
+// Packed tiles that keep one or two rows' sums for a whole panel in registers, and unpack weights as they go. With 16
+// registers, which cannot hold a chunk's weights, taller tiles do so too: their first rows leave the weights in memory.
 #pragma once
 
 #include "simd/packed.h"
@@ -77,23 +77,34 @@ struct RowChunk {
 
 // With USUAL the headers' types are constants, which saves a lone row a fifth of its instructions.
 template <class S, bool USUAL>
-void row_tile(const PackedTile& shared_tile) {
+using RowReader = FactorReader<USUAL ? &S::USUAL_HEADERS : nullptr>;
+
+// For so few rows that their totals stay in registers too.
+template <class S, bool USUAL, int ROWS>
+void short_tile(const PackedTile& shared_tile) {
     const PackedTile tile = shared_tile;  // copies, which the stores below cannot be taken to change
-    FactorReader<USUAL ? &S::USUAL_HEADERS : nullptr> reader(*tile.weights.format, tile.weights.panel);
+    RowReader<S, USUAL> reader(*tile.weights.format, tile.weights.panel);
+    const auto* x = reinterpret_cast<const S::Inputs*>(tile.x);
+    Floats totals[ROWS][PANEL_VECTORS];
+    UNROLLED_FOR (int r = 0; r < ROWS; r++)
+        UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++)
+            totals[r][v] = tile.resume ? load<Floats>(tile.sums + r * PANEL + v * LANES) : Floats{};
+    for (int c = 0; c < tile.weights.chunks; c++, x += ROWS) {
+        RowChunk<S> chunk;
+        chunk.template first_rows<ROWS, false>(tile, c, reader, x, totals);
+    }
+    UNROLLED_FOR (int r = 0; r < ROWS; r++)
+        UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) store(tile.sums + r * PANEL + v * LANES, totals[r][v]);
+}
+
+// For two rows or more.
+template <class S, bool USUAL>
+void row_tile(const PackedTile& shared_tile) {
+    const PackedTile tile = shared_tile;
+    RowReader<S, USUAL> reader(*tile.weights.format, tile.weights.panel);
     const auto* x = reinterpret_cast<const S::Inputs*>(tile.x);
     auto* out = reinterpret_cast<Floats(*)[PANEL_VECTORS]>(tile.sums);
     for (int i = 0; !tile.resume && i < tile.rows * PANEL; i += LANES) store(tile.sums + i, pinned(Ints{}));
-
-    if (tile.rows == 1) {
-        Floats totals[1][PANEL_VECTORS];
-        UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) totals[0][v] = load<Floats>(tile.sums + v * LANES);
-        for (int c = 0; c < tile.weights.chunks; c++) {
-            RowChunk<S> chunk;
-            chunk.template first_rows<1, false>(tile, c, reader, x + c, totals);
-        }
-        UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) store(tile.sums + v * LANES, totals[0][v]);
-        return;
-    }
     RowChunk<S> chunk;
     for (int c = 0; c < tile.weights.chunks; c++, x += tile.rows) {
         for (int at = 0; tile.rows > MAX_TILE_ROWS && at < tile.step; at += LINE)
@@ -105,11 +116,23 @@ void row_tile(const PackedTile& shared_tile) {
     }
 }
 
-inline PackedKernel row_kernel(const PackedFormat& format) {
+template <class S, bool USUAL>
+void any_tile(const PackedTile& tile) {
+    if (tile.rows == 1) return short_tile<S, USUAL, 1>(tile);
+    if constexpr (REGISTERS <= 16)
+        row_tile<S, USUAL>(tile);
+    else if (tile.rows == 2)
+        short_tile<S, USUAL, 2>(tile);
+    else
+        packed_tile<S>(tile);
+}
+
+template <class Dot>
+PackedKernel row_kernel(const PackedFormat& format) {
     PackedKernel kernel{};
-    with_scheme<ShortDot>(format, [&]<class S> {
+    with_scheme<Dot>(format, [&]<class S> {
         const bool usual = static_cast<const Headers&>(format) == S::USUAL_HEADERS;
-        kernel = {sizeof(typename S::Inputs), S::quantize, usual ? row_tile<S, true> : row_tile<S, false>};
+        kernel = {sizeof(typename S::Inputs), S::quantize, usual ? any_tile<S, true> : any_tile<S, false>};
     });
     return kernel;
 }
