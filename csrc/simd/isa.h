@@ -148,7 +148,7 @@ struct FixedTile {
     const FixedWeights* weights;
     float* sums;  // [rows][PANEL]
     bool resume;
-    const byte* ahead;  // prefetch `step` bytes from here on with each chunk, if there are over two rows
+    const byte* ahead;  // prefetch `step` bytes from here on with each chunk, unless there are few rows
     int step;
     const byte* end;  // of the weights that this thread will probably read
     Pieces* later;    // the tile prefetches as many as it has time for, and takes them off

@@ -32,8 +32,8 @@ struct RowChunk {
             UNROLLED_FOR (int r = 0; r < ROWS; r++) inputs[r] = S::inputs(x[r], word_at(part, step), step % S::PASSES);
             UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) {
                 const Ints levels = pinned(weights_at(step, v));
-                UNROLLED_FOR (int r = 0; r < ROWS; r++)  // a sum starts from an offset only without zeros
-                    sums[r][v] = S::add(sums[r][v], step == 0, S::offset(Ints{}, x[r], part), levels, inputs[r]);
+                UNROLLED_FOR (int r = 0; r < ROWS; r++)
+                    sums[r][v] = S::add(sums[r][v], step == 0, S::offset(zeros[v], x[r], part), levels, inputs[r]);
             }
         }
         ready();
@@ -60,9 +60,9 @@ struct RowChunk {
                 if constexpr (KEEPS) weights[part][step][v] = levels;
                 return levels;
             };
+            UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) zeros[v] = S::zeros(reader, place.parts[part], v);
             multiply<ROWS>(x, part, out, unpack, [&]() __attribute__((always_inline)) {
                 reader.template read<S::OFFSET>(place.parts[part], S::CENTER, factors[part]);
-                UNROLLED_FOR (int v = 0; v < PANEL_VECTORS; v++) zeros[v] = S::zeros(reader, place.parts[part], v);
             });
         }
     }
