@@ -66,6 +66,13 @@ def test_a_client_that_writes_everything_first_and_asks_to_close_still_reads_an_
     assert refusal.value.status == status and cause in refusal.value.read().decode()
 
 
+def test_a_refusal_at_the_end_of_a_body_closes_at_once(llm):
+    with server_thread(llm, request_memory_bytes=1000, client_timeout=10 * PATIENCE) as client, connect(client) as sent:
+        sent.sendall(raw_request(TEXT, "Connection: close\r\n", prompt="a" * 2000))
+        assert sent.recv(12) == b"HTTP/1.1 400"
+        wait_for_the_end(sent)
+
+
 @pytest.mark.parametrize("sent", [1, 200], ids=["headers", "body"])
 def test_a_byte_now_and_then_buys_no_time(impatient, sent):
     with connect(impatient) as connection, pytest.raises(ConnectionError):

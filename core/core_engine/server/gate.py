@@ -49,7 +49,7 @@ class Gate:
         exchange = scope["exchange"] = Exchange()
         if scope["path"].startswith(f"{self._root_path}/"):  # here, so that access and routes go by the same path
             scope["path"] = scope["path"].removeprefix(self._root_path)
-        send = partial(_send_in_pieces, exchange, send)
+        receive, send = partial(_receive_and_note, exchange, receive), partial(_send_in_pieces, exchange, send)
         try:
             with exchange.cleanup:
                 await self._admit_and_answer(scope, receive, send)
@@ -85,6 +85,7 @@ class Gate:
 
     async def _fail(self, scope: Scope, receive: Receive, send: Send, error: ApiError) -> None:
         exchange = scope["exchange"]
+        exchange.body = bytearray()  # the budget no longer counts it
         with suppress(asyncio.CancelledError):  # a client that reads nothing holds up no exit
             if exchange.status is None:
                 if not exchange.body_is_read and _closes_after_answer(scope):
@@ -92,6 +93,12 @@ class Gate:
                 await self._error_response(scope["path"], error)(scope, receive, send)
             elif exchange.last_events and not exchange.answered:
                 await send({"type": "http.response.body", "body": b"".join(exchange.last_events(error))})
+
+
+async def _receive_and_note(exchange: Exchange, receive: Receive) -> Message:
+    message = await receive()
+    exchange.body_is_read = not message.get("more_body")
+    return message
 
 
 async def _send_in_pieces(exchange: Exchange, send: Send, message: Message) -> None:
@@ -133,6 +140,5 @@ async def _read_body(exchange: Exchange, request: Request, limit: int) -> None:
             exchange.memory.add(len(chunk), "send less in each request")
             exchange.body += chunk
         else:
-            exchange.body_is_read = True
             return
     raise ApiError(413, f"the body is larger than the limit of {limit} bytes; send less in each request")
