@@ -6,22 +6,33 @@ import os
 import platform
 import random
 import statistics
+import subprocess
 import sys
 from pathlib import Path
 
+import gguf
 from transformers import AutoTokenizer
 
 from benchmarks.compare import models
+from benchmarks.compare.engines import THREADS_VARIABLE
 from benchmarks.compare.limits import Costs, Machine, Peaks
 from benchmarks.compare.timers import LlamaBench, Worker
-from benchmarks.compare.workloads import WORKLOADS
+from benchmarks.compare.workloads import LIMIT, OURS, WORKLOADS
 
 CACHE = Path(os.environ["PEERS_CACHE"])
 MODELS = ["qwen3.5-0.8b", "qwen3-0.6b", "gemma3-270m", "qwen3-moe-cut", "gpt-oss-cut", "granite-moe"]
-OURS, LIMIT = "core_engine", "limit"
+FILE_TYPES = [kind.name.removeprefix("MOSTLY_") for kind in gguf.LlamaFileType if kind.name.startswith("MOSTLY_")]
 
 Rates = dict[str, float]
 """Tokens a second of each engine, and of the limit."""
+
+
+def count_cores(python: str) -> int:
+    """Those that this process may use, within a container's quota. Both engines' defaults leave hyperthreads out."""
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = len({Path(siblings.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
+    asking = f"from core_engine.machine import within_cpu_quota; print(within_cpu_quota({cores}))"
+    return int(subprocess.check_output([python, "-c", asking]))
 
 
 def start(
@@ -52,12 +63,12 @@ def measure(args: argparse.Namespace, model: str, weights: str, machine: Machine
     costs, timers = Costs(folder, file), start(args, model, folder, file, dense)
     samples: dict[str, dict[str, list[float]]] = {name: {} for name in args.workloads}
     peaks: list[Peaks] = []
-    for name in args.workloads:
+    for number, name in enumerate(args.workloads):
         workload = WORKLOADS[name]
         if machine:
             peaks.append(machine.peaks())
         for turn in range(args.rounds * workload.rounds):
-            for engine in list(timers)[:: -1 if turn % 2 else 1]:  # no engine always goes first
+            for engine in list(timers)[:: -1 if (number + turn) % 2 else 1]:  # no engine always goes first
                 if rate := timers[engine].rate(workload, random.Random(f"{name} {turn}")):
                     samples[name].setdefault(engine, []).append(rate)
     for timer in timers.values():
@@ -82,7 +93,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", required=True, help="an interpreter with core-engine and engine-gguf installed")
     parser.add_argument("--models", nargs="+", choices=[*models.SHAPES, *models.PUBLISHED], default=MODELS)
-    parser.add_argument("--weights", nargs="+", default=["16", "Q4_K_M"], help="16, or a type of GGUF file")
+    parser.add_argument(
+        "--weights", nargs="+", choices=["16", *FILE_TYPES], default=["16", "Q4_K_M"], metavar="16|GGUF_TYPE"
+    )
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     peer = parser.add_mutually_exclusive_group()
     peer.add_argument("--peer", choices=["llama_cpp", "openvino"], default="llama_cpp")
@@ -90,6 +103,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1, help="decode has five times as many; medians are reported")
     parser.add_argument("--json", type=Path, help="also write the rates here, for plot.py")
     args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    os.environ[THREADS_VARIABLE] = os.environ.get(THREADS_VARIABLE) or str(count_cores(args.python))
 
     machine = Machine(CACHE) if platform.machine() == "x86_64" else None
     print("The ratio, then our and the peer's tokens a second, and our share of the machine's limit.\n")

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.compare.engines import count_cores
+from benchmarks.compare.engines import threads
 from benchmarks.compare.workloads import Workload
 
 
@@ -52,7 +52,7 @@ class LlamaBench:
     """It runs one sequence at a time, so it has no rate for a batch."""
 
     def __init__(self, program: Path, model: Path) -> None:
-        self.command = [str(program), "-m", str(model), "-t", str(count_cores()), "-r", "1", "-o", "json"]
+        self.command = [str(program.absolute()), "-m", str(model), "-t", str(threads()), "-r", "1", "-o", "json"]
 
     def rate(self, workload: Workload, rng: random.Random) -> float | None:
         if workload.sequences > 1:

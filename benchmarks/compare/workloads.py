@@ -3,6 +3,9 @@
 import random
 from typing import NamedTuple
 
+OURS, LIMIT = "core_engine", "limit"
+"""The names that a workload's rates have beside the peer's."""
+
 
 class Workload(NamedTuple):
     """With one new token the prompt's tokens are counted, and otherwise the new ones."""

@@ -5,7 +5,7 @@ from typing import Any
 import llama_cpp as llama
 import numpy as np
 
-from benchmarks.compare.engines import Generate, Tokens, count_cores
+from benchmarks.compare.engines import Generate, Tokens, threads
 
 BATCH = 512
 
@@ -19,7 +19,7 @@ def load(path: str) -> Generate:
     def new_context(sequences: int, length: int) -> Any:
         params = llama.llama_context_default_params()
         params.n_seq_max, params.n_ctx, params.n_batch = sequences, sequences * length, BATCH
-        params.n_threads = params.n_threads_batch = count_cores()
+        params.n_threads = params.n_threads_batch = threads()
         params.swa_full = False  # as in llama-bench and llama-server; the C API's default slows sliding windows
         return llama.llama_init_from_model(model, params)
 
