@@ -76,7 +76,7 @@ def measure(args: argparse.Namespace, model: str, weights: str, machine: Machine
     rates = {name: {engine: statistics.median(all_) for engine, all_ in row.items()} for name, row in samples.items()}
     if peaks:  # the best of each, so that a busy moment of the host cannot flatter a share
         best = Peaks(*map(max, zip(*peaks, strict=True)))
-        print(f"{model}, {weights}: {best}", file=sys.stderr)
+        print(f"Peaks beside {model}, {weights}: {best}", file=sys.stderr)
         for name in rates:
             rates[name][LIMIT] = costs.tokens_a_second(WORKLOADS[name], best)
     return rates
@@ -86,12 +86,14 @@ def cell(rates: Rates) -> str:
     ours, peers = rates[OURS], [rate for engine, rate in rates.items() if engine not in (OURS, LIMIT)]
     shown = " / ".join(f"{rate:.1f}" if rate < 100 else f"{rate:,.0f}" for rate in (ours, *peers))
     share = f", {ours / rates[LIMIT]:.0%}" if LIMIT in rates else ""
-    return f"**{ours / peers[0]:.2f}** ({shown}{share})" if peers else f"({shown}{share})"
+    if ours > rates.get(LIMIT, ours):
+        share = ", above the measured limit: was the machine busy?"
+    return f"**{ours / peers[0]:.2f}** ({shown}{share})" if peers else f"ours alone ({shown}{share})"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--python", required=True, help="an interpreter with core-engine and engine-gguf installed")
+    parser = argparse.ArgumentParser(prog="benchmarks/compare/run", description=__doc__)
+    parser.add_argument("--python", required=True, help=argparse.SUPPRESS)
     parser.add_argument("--models", nargs="+", choices=[*models.SHAPES, *models.PUBLISHED], default=MODELS)
     parser.add_argument(
         "--weights", nargs="+", choices=["16", *FILE_TYPES], default=["16", "Q4_K_M"], metavar="16|GGUF_TYPE"
@@ -105,10 +107,13 @@ def main() -> None:
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if args.llama_bench and not args.llama_bench.is_file():
+        parser.error(f"{args.llama_bench} is not a file; give the path of the llama-bench program")
     os.environ[THREADS_VARIABLE] = os.environ.get(THREADS_VARIABLE) or str(count_cores(args.python))
 
     machine = Machine(CACHE) if platform.machine() == "x86_64" else None
-    print("The ratio, then our and the peer's tokens a second, and our share of the machine's limit.\n")
+    name = args.llama_bench or args.peer.replace("_", ".")
+    print(f"The ratio, then our and {name}'s tokens a second, and our share of the machine's limit.\n")
     print(f"| model | weights | {' | '.join(args.workloads)} |\n|{'---|' * (len(args.workloads) + 2)}", flush=True)
     table: dict[str, dict[str, dict[str, Rates]]] = {}
     for weights in args.weights:

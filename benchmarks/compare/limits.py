@@ -22,6 +22,9 @@ class Peaks(NamedTuple):
     floats: float
     int8: float
 
+    def __str__(self) -> str:
+        return f"{self.memory / 1e9:.0f} GB/s; {self.floats / 1e9:.0f} Gop/s in floats, {self.int8 / 1e9:.0f} in int8"
+
     @property
     def sixteen_bits(self) -> float:
         """Integers of 16 bits go at half the rate of bytes."""

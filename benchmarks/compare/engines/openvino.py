@@ -1,7 +1,5 @@
 """OpenVINO GenAI's continuous-batching pipeline."""
 
-import os
-
 import numpy as np
 import openvino
 import openvino_genai as genai
@@ -14,9 +12,7 @@ def load(path: str) -> Generate:
     scheduler.cache_size = 2
     scheduler.max_num_batched_tokens = 512
     scheduler.enable_prefix_caching = True
-    # Held to AVX2, it still picks bf16 where the processor has it, and then fails.
-    properties = {"INFERENCE_PRECISION_HINT": "f32"} if "ONEDNN_MAX_CPU_ISA" in os.environ else {}
-    pipeline = genai.ContinuousBatchingPipeline(path, scheduler, "CPU", properties)
+    pipeline = genai.ContinuousBatchingPipeline(path, scheduler, "CPU")
 
     def generate(prompts: Tokens, new_tokens: int) -> Tokens:
         config = genai.GenerationConfig(max_new_tokens=new_tokens, ignore_eos=True, do_sample=False)
