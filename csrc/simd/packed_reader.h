@@ -43,8 +43,8 @@ struct Factors {
     Floats scales[PANEL_VECTORS], offsets[PANEL_VECTORS];
 };
 
-// The headers may be KNOWN while compiling.
-template <const Headers* KNOWN = nullptr>
+// If a scheme is named, the headers are its usual ones, and known while compiling.
+template <class Usual = void>
 class FactorReader {
 public:
     INLINE FactorReader(const PackedFormat& format, const byte* panel) : format_(format), panel_(panel) {
@@ -83,7 +83,7 @@ public:
 
 private:
     INLINE const Headers& headers() const {
-        if constexpr (KNOWN != nullptr) return *KNOWN;
+        if constexpr (!std::is_void_v<Usual>) return Usual::USUAL_HEADERS;
         return format_;
     }
 

@@ -77,7 +77,7 @@ struct RowChunk {
 
 // With USUAL the headers' types are constants, which saves a lone row a fifth of its instructions.
 template <class S, bool USUAL>
-using RowReader = FactorReader<USUAL ? &S::USUAL_HEADERS : nullptr>;
+using RowReader = FactorReader<std::conditional_t<USUAL, S, void>>;
 
 // For so few rows that their totals stay in registers too.
 template <class S, bool USUAL, int ROWS>
