@@ -10,9 +10,13 @@ import json
 import statistics
 import textwrap
 import time
+from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cache, partial
+from multiprocessing import get_context
+from typing import Any, NamedTuple
 
 from core_engine import LLM, SamplingParams
 
@@ -61,31 +65,45 @@ def tasks(tokens: int) -> dict[str, Task]:
     }
 
 
-def timed(llm: LLM, task: Task) -> tuple[float, list[list[int]]]:
+class Run(NamedTuple):
+    seconds: float
+    output: list[list[int]]
+    guessed: int
+    accepted: int
+
+
+@cache
+def loaded(model: str, options: str) -> LLM:
+    llm = LLM(model, **json.loads(options))
+    # The first grammar indexes the vocabulary.
+    llm.generate("Hello", SamplingParams(max_tokens=4, structured_outputs={"regex": ".*"}), use_tqdm=False)
+    return llm
+
+
+def timed(model: str, options: str, task: Task) -> Run:
+    llm = loaded(model, options)
     llm.reset_prefix_cache()
-    start = time.perf_counter()
+    before, start = llm.engine.stats(), time.perf_counter()
     results = llm.chat(task.conversations, task.params, use_tqdm=False)
-    return time.perf_counter() - start, [list(result.outputs[0].token_ids) for result in results]
+    seconds, after = time.perf_counter() - start, llm.engine.stats()
+    output = [list(result.outputs[0].token_ids) for result in results]
+    guessed, accepted = after.guessed_tokens - before.guessed_tokens, after.accepted_tokens - before.accepted_tokens
+    return Run(seconds, output, guessed, accepted)
 
 
-def row(engines: dict[str, LLM], task: Task, rounds: int) -> list[str]:
-    before = {name: llm.engine.stats() for name, llm in engines.items()}
-    seconds: dict[str, list[float]] = {name: [] for name in engines}
-    outputs = []
+def row(engines: dict[str, Callable[[Task], Future[Run]]], task: Task, rounds: int) -> list[str]:
+    runs: dict[str, list[Run]] = {name: [] for name in engines}
     for number in range(rounds):
         for name in list(engines)[:: -1 if number % 2 else 1]:
-            taken, output = timed(engines[name], task)
-            seconds[name].append(taken)
-            outputs.append(output)
-    if any(output != outputs[0] for output in outputs):
+            runs[name].append(engines[name](task).result())
+    if any(run.output != runs["plain"][0].output for own in runs.values() for run in own):
         raise SystemExit("speculation changed the output")
-    plain = seconds.pop("plain")
-    cells = [f"{sum(map(len, outputs[0])) / statistics.median(plain):.0f}"]
-    for name, own in seconds.items():
-        stats, ratios = engines[name].engine.stats(), [slow / fast for slow, fast in zip(plain, own, strict=True)]
-        guessed = stats.guessed_tokens - before[name].guessed_tokens
-        accepted = stats.accepted_tokens - before[name].accepted_tokens
-        cells.append(f"{statistics.median(ratios):.2f} ({accepted // rounds} of {guessed // rounds})")
+    plain = runs.pop("plain")
+    cells = [f"{sum(map(len, plain[0].output)) / statistics.median(run.seconds for run in plain):.0f}"]
+    for own in runs.values():
+        ratio = statistics.median(slow.seconds / fast.seconds for slow, fast in zip(plain, own, strict=True))
+        guessed, accepted = sum(run.guessed for run in own), sum(run.accepted for run in own)
+        cells.append(f"{ratio:.2f} ({accepted // rounds} of {guessed // rounds})")
     return cells
 
 
@@ -104,9 +122,10 @@ def main() -> None:
         methods["draft alone"] = {"speculative_config": {"model": args.draft}, "prompt_lookup_tokens": 0}
     with ExitStack() as stack:
         options = {"max_model_len": 2048, "kv_cache_memory_bytes": 2**29} | args.options
-        engines = {name: stack.enter_context(LLM(args.model, **own, **options)) for name, own in methods.items()}
-        for llm in engines.values():  # the first grammar indexes the vocabulary
-            llm.generate("Hello", SamplingParams(max_tokens=4, structured_outputs={"regex": ".*"}), use_tqdm=False)
+        engines: dict[str, Callable[[Task], Future[Run]]] = {}
+        for name, own in methods.items():  # in one process, their threads would outnumber the cores and sleep sooner
+            process = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+            engines[name] = partial(process.submit, timed, args.model, json.dumps(own | options))
         print("Times as fast as plain decoding (guesses accepted of those made)\n")
         print("| task | plain, tokens/s | " + " | ".join(list(methods)[1:]) + " |\n|---|" + "---|" * len(methods))
         for name in args.only:

@@ -109,6 +109,20 @@ def test_a_draft_reads_a_prompt_only_for_a_reply_that_is_long_enough_to_pay(monk
     assert draft.has_read == is_read
 
 
+def test_the_time_for_reading_prompts_is_not_taken_for_that_of_guessing(monkeypatch):
+    class Rereading(Oracle):
+        def guess(self, counts, plan, run):
+            guesses = super().guess(counts, plan, run)
+            steps.append(self.has_read)
+            self.has_read = len(steps) > 3  # as after short replies, each to a new prompt
+            return guesses
+
+    steps, draft = [], Rereading(0.2)
+    draft.clock = Timed(monkeypatch, 0.3, draft)
+    draft.clock.speedup(REPEATING, prompt=100)
+    assert len(steps) > TOKENS / 8
+
+
 def test_a_draft_reads_a_prompt_no_sooner_where_steps_could_run_ahead_and_do_not(monkeypatch):
     def time_taken(run_ahead):
         draft = Oracle(0.2)

@@ -43,10 +43,11 @@ class Speculator:
         self._source, plan.started = None, perf_counter()
         if plan.is_ahead or (offer := self._best_offer(plan)) is None:
             return
+        reads_backlog = any(map(offer.source.backlog, offer.counts))  # that time says nothing about later guesses
         self._source, began = offer.source, perf_counter()
         guesses = offer.source.guess(offer.counts, plan, run)
         plan.started = perf_counter()
-        if self._costs and (depth := max(map(len, guesses.values()), default=0)):
+        if self._costs and not reads_backlog and (depth := max(map(len, guesses.values()), default=0)):
             self._costs.note_guessing(len(plan.chunks), offer.source, depth, plan.started - began)
         for chunk in plan.chunks:
             if chunk.job in guesses and (tokens := chunk.job.verifiable(guesses[chunk.job])):
