@@ -1068,6 +1068,7 @@ SIGNATURES = {
     'core_engine.server.gate: import starlette.requests.ClientDisconnect': {'library': 'starlette', 'release': 'starlette 1.11.2'},
     'core_engine.server.gate:Gate._admit_and_answer Headers': {'library': 'starlette', 'release': 'starlette 1.11.2', 'function': 'Headers', 'positional': ['headers', 'raw', 'scope'], 'keywords': ['scope'], 'defaults': {'raw': 'None', 'headers': 'None'}},
     'core_engine.server.gate:Gate._admit_and_answer Request': {'library': 'starlette', 'release': 'starlette 1.11.2', 'function': 'Request', 'positional': ['scope', 'receive', 'send']},
+    'core_engine.server.gate:_closes_after_answer Headers': {'library': 'starlette', 'release': 'starlette 1.11.2', 'function': 'Headers', 'positional': ['headers', 'raw', 'scope'], 'keywords': ['scope'], 'defaults': {'raw': 'None', 'headers': 'None'}},
     'core_engine.server.gate:_read_body request.stream': {'library': 'starlette', 'release': 'starlette 1.11.2', 'function': 'Request.stream'},
     'core_engine.server.lifecycle: import uvicorn.None': {'library': 'uvicorn', 'release': 'uvicorn 0.58.0'},
     'core_engine.server.lifecycle: uvicorn.Server': {'library': 'uvicorn', 'release': 'uvicorn 0.58.0'},
