@@ -11,7 +11,7 @@ import statistics
 import textwrap
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -91,11 +91,15 @@ def timed(model: str, options: str, task: Task) -> Run:
     return Run(seconds, output, guessed, accepted)
 
 
-def row(engines: dict[str, Callable[[Task], Future[Run]]], task: Task, rounds: int) -> list[str]:
+def timed_in(process: ProcessPoolExecutor, model: str, options: str, task: Task) -> Run:
+    return process.submit(timed, model, options, task).result()
+
+
+def row(engines: dict[str, Callable[[Task], Run]], task: Task, rounds: int) -> list[str]:
     runs: dict[str, list[Run]] = {name: [] for name in engines}
     for number in range(rounds):
         for name in list(engines)[:: -1 if number % 2 else 1]:
-            runs[name].append(engines[name](task).result())
+            runs[name].append(engines[name](task))
     if any(run.output != runs["plain"][0].output for own in runs.values() for run in own):
         raise SystemExit("speculation changed the output")
     plain = runs.pop("plain")
@@ -122,10 +126,10 @@ def main() -> None:
         methods["draft alone"] = {"speculative_config": {"model": args.draft}, "prompt_lookup_tokens": 0}
     with ExitStack() as stack:
         options = {"max_model_len": 2048, "kv_cache_memory_bytes": 2**29} | args.options
-        engines: dict[str, Callable[[Task], Future[Run]]] = {}
+        engines: dict[str, Callable[[Task], Run]] = {}
         for name, own in methods.items():  # in one process, their threads would outnumber the cores and sleep sooner
             process = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
-            engines[name] = partial(process.submit, timed, args.model, json.dumps(own | options))
+            engines[name] = partial(timed_in, process, args.model, json.dumps(own | options))
         print("Times as fast as plain decoding (guesses accepted of those made)\n")
         print("| task | plain, tokens/s | " + " | ".join(list(methods)[1:]) + " |\n|---|" + "---|" * len(methods))
         for name in args.only:

@@ -7,9 +7,9 @@
 namespace engine {
 namespace {
 
-using Tokens = MatrixOf<int32_t>;
+using TokenTable = MatrixOf<int32_t>;
 
-States states_of(const FloatArray& state, const Tokens& rows) {
+States states_of(const FloatArray& state, const TokenTable& rows) {
     require(state.ndim() > 1, "the state must be [slots, ...]");
     Index size = 1;
     for (size_t axis = state.ndim(); axis-- > 0; size *= axis ? state.shape(axis) : 1)
@@ -27,7 +27,7 @@ void bind_recurrent(nb::module_& module) {
     module.def(
         "convolve",
         [](const Isa& isa, FloatArray x, FloatArray weight, OptionalVector bias, bool silu, FloatArray state,
-           Tokens rows, FloatArray out) {
+           TokenTable rows, FloatArray out) {
             return Recording(
                 convolve(isa, rows_of(x), rows_of(weight), span_of(bias), silu, states_of(state, rows), rows_of(out)),
                 x, weight, bias, state, rows, out);
@@ -35,7 +35,7 @@ void bind_recurrent(nb::module_& module) {
         "isa"_a, "x"_a, "weight"_a, "bias"_a.none(), "silu"_a, "state"_a, "rows"_a, "out"_a);
     module.def("gated_delta_rule",
                [](const Isa& isa, FloatArray query, FloatArray key, FloatArray value, FloatArray dt, Vector dt_bias,
-                  Vector rates, FloatArray beta, FloatArray state, Tokens rows, FloatArray out) {
+                  Vector rates, FloatArray beta, FloatArray state, TokenTable rows, FloatArray out) {
                    const Scan inputs{rows_of(query),
                                      rows_of(key),
                                      rows_of(value),
@@ -50,7 +50,7 @@ void bind_recurrent(nb::module_& module) {
                                     dt_bias, rates, beta, state, rows, out);
                });
     module.def("selective_scan", [](const Isa& isa, FloatArray query, FloatArray key, FloatArray value, FloatArray dt,
-                                    Vector dt_bias, Vector rates, Vector skip, FloatArray state, Tokens rows,
+                                    Vector dt_bias, Vector rates, Vector skip, FloatArray state, TokenTable rows,
                                     FloatArray out, float lowest_dt, float highest_dt) {
         const Scan inputs{rows_of(query), rows_of(key), rows_of(value), rows_of(dt), span_of(dt_bias),
                           span_of(rates), {},           span_of(skip),  lowest_dt,   highest_dt};

@@ -8,14 +8,14 @@ namespace engine {
 namespace {
 
 constexpr Index TASK_CHANNELS = 512, LEAST_CHANNELS = 64, MAX_TAPS = 64;
-enum Column { SLOT, POSITION, SNAPSHOT };
+enum StateField { SLOT, POSITION, SNAPSHOT };
 
 // The first token of each sequence, and then the number of tokens.
 std::vector<Index> sequence_starts(const States& states) {
     const Grid<int32_t>& tokens = states.tokens;
     std::vector<Index> starts, slots;
     for (Index token = 0; token < tokens.rows; token++) {
-        for (const Column column : {SLOT, SNAPSHOT})
+        for (const StateField column : {SLOT, SNAPSHOT})
             require(0 <= tokens(token, column) && tokens(token, column) < states.slots, "a slot is outside the state");
         const Index slot = tokens(token, SLOT);
         require(slot == 0 || tokens(token, SNAPSHOT) != slot, "a snapshot needs another slot than its sequence's");
